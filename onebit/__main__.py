@@ -1,0 +1,3 @@
+from onebit.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Use cases: gather facts, resolve `auto` and wire the parts together."""

@@ -1,0 +1,1 @@
+"""HTTP clients of any server: probes, benchmarks, verdicts and reports."""

@@ -1,0 +1,1 @@
+"""Typer commands and their rendering. No decisions are made here."""

@@ -1,0 +1,149 @@
+"""The entry point: finds the command, and turns every error into a message and an exit code."""
+
+import os
+import sys
+from importlib import import_module
+from typing import Annotated, Any
+
+import typer
+from typer._click.exceptions import ClickException
+from typer.core import TyperCommand, TyperGroup
+
+from onebit import __version__
+from onebit.cli import output
+from onebit.errors import OnebitError, UsageError, did_you_mean
+
+# Name: the module under onebit.cli, the function or Typer app in it, and the panel and line for --help.
+# Only the command that runs is imported.
+COMMANDS = {
+    "serve": ("serve", "serve", "Serve", "Serve a model, or several, behind one port."),
+    "plan": ("plan", "plan", "Serve", "Show what serve would run, and why."),
+    "chat": ("chat", "chat", "Serve", "Chat with the running server."),
+    "status": ("instance", "status", "Serve", "Show the running server's state."),
+    "logs": ("instance", "logs", "Serve", "Print the server's log."),
+    "reload": ("instance", "reload", "Serve", "Apply changed settings without closing the port."),
+    "stop": ("instance", "stop", "Serve", "Stop the running server."),
+    "worker": ("worker", "worker", "Serve", "Lend this machine to another's `serve --rpc`."),
+    "build": ("build", "build", "Set up", "Build a pinned llama.cpp for a device."),
+    "engine": ("engine", "app", "Set up", "List, add, switch and remove engines."),
+    "pull": ("pull", "pull", "Set up", "Download a model from Hugging Face."),
+    "models": ("models", "models", "Set up", "List the models on this machine."),
+    "profile": ("profile", "app", "Set up", "List, show, save and remove profiles."),
+    "config": ("config", "app", "Set up", "Read and change config.yaml."),
+    "service": ("service", "app", "Set up", "Run as a systemd unit."),
+    "launcher": ("launcher", "app", "Set up", "Add a profile to the desktop's menu."),
+    "doctor": ("doctor", "doctor", "Prove", "Find what is wrong with this machine's set-up."),
+    "verify": ("verify", "verify", "Prove", "Check that a setup answers correctly."),
+    "bench": ("bench", "bench", "Prove", "Measure a setup's speed."),
+    "tune": ("tune", "tune", "Prove", "Search for faster settings and save them."),
+    "qualify": ("qualify", "qualify", "Prove", "Judge a new engine against the current one."),
+    "version": ("main", "version", "Set up", "Print the version."),
+}
+_TAKE_ENGINE_ARGS = ("serve", "plan", "verify", "bench", "tune", "qualify", "profile")
+
+
+def load_command(name: str) -> Any:
+    module, attribute, _, _ = COMMANDS[name]
+    found = getattr(import_module(f"onebit.cli.{module}"), attribute)
+    holder = typer.Typer(add_completion=False)
+    if isinstance(found, typer.Typer):
+        holder.add_typer(found, name=name, no_args_is_help=True)
+        return typer.main.get_group(holder).commands[name]
+    holder.command(name)(found)
+    return typer.main.get_command(holder)
+
+
+class _LazyGroup(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        """Enough of a command to list it."""
+        _, _, panel, summary = COMMANDS[cmd_name]
+        return TyperCommand(cmd_name, help=summary, rich_help_panel=panel)
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, rest = args[0], args[1:]
+        if name not in COMMANDS:
+            if ctx.resilient_parsing:
+                return None, None, rest
+            raise UsageError(
+                f"onebit has no command {name!r}.", f"{did_you_mean(name, COMMANDS)}See `onebit --help`."
+            )
+        command = load_command(name)
+        if name in _TAKE_ENGINE_ARGS and not ctx.resilient_parsing:
+            from onebit.cli.misplaced import refuse_engine_flags
+
+            refuse_engine_flags(command, args, ctx.obj or [])
+        return name, command, rest
+
+
+app = typer.Typer(
+    cls=_LazyGroup, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]}
+)
+
+
+def version() -> None:
+    """Print the version."""
+    output.say(f"onebit {__version__}")
+
+
+def _version_option(asked: bool) -> None:
+    if asked:
+        version()
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_version_option, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Serve language models with llama.cpp on AMD machines: every flag explained, every setup provable."""
+
+
+def _as_onebit_error(error: Exception) -> OnebitError:
+    if isinstance(error, OnebitError):
+        return error
+    if isinstance(error, ClickException):
+        context = getattr(error, "ctx", None)
+        return UsageError(
+            error.format_message(), f"See `{context.command_path if context else 'onebit'} --help`."
+        )
+    if isinstance(error, OSError) and error.filename:
+        return OnebitError(
+            f"{error.filename}: {error.strerror}.", "Check the path, its permissions and free space."
+        )
+    if os.environ.get("ONEBIT_DEBUG"):
+        raise error
+    return OnebitError(
+        f"Unexpected {type(error).__name__}: {error}",
+        "This is a bug. ONEBIT_DEBUG=1 prints a traceback to report.",
+    )
+
+
+def run(argv: list[str]) -> int:
+    own, engine_args = argv, []
+    # Typer would take what follows `--` for the model.
+    if "--" in argv and argv[0] in _TAKE_ENGINE_ARGS:
+        own, engine_args = argv[: argv.index("--")], argv[argv.index("--") + 1 :]
+    try:
+        result = app(own, prog_name="onebit", standalone_mode=False, obj=engine_args)
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except Exception as caught:
+        error = _as_onebit_error(caught)
+        if not error.message:  # A bare group has printed its help.
+            return error.exit_code
+        if "--json" in own:
+            output.print_json({"error": error.to_json()})
+        output.note(f"error: {error.message}", "bold red")
+        if error.hint:
+            output.note(error.hint)
+        return error.exit_code
+    return result if isinstance(result, int) else 0
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

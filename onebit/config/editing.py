@@ -1,0 +1,43 @@
+"""Changing one key of config.yaml while every other line, comments included, stays as typed."""
+
+from typing import Any
+
+from onebit.config import folders, yamlfile
+from onebit.config.files import FORMAT, locked, write_atomic
+from onebit.config.layers import from_entries, normal_key
+from onebit.config.schema import EITHER_OR
+from onebit.errors import UsageError
+
+
+def set_key(key: str, value: Any) -> None:
+    """Store a parsed value; None removes the key."""
+    path = folders.config_file()
+    if key == "extends":
+        raise UsageError(
+            "config.yaml cannot extend a profile.", "Use `onebit profile save NAME --profile BASE`."
+        )
+    with locked(folders.state_dir() / "config.lock"):
+        text = yamlfile.read_text(path) if path.exists() else f"format: {FORMAT}\n"
+        entries = yamlfile.parse(text, path)
+        rivals = next((pair for pair in EITHER_OR if key in pair and value is not None), (key, f"no_{key}"))
+        replaced = [entry for entry in entries if normal_key(entry.key) in rivals]
+        expected = dict(from_entries([e for e in entries if e not in replaced], path, "").values)
+
+        lines = text.removesuffix("\n").split("\n") if text else []
+        for entry in reversed(replaced):
+            del lines[entry.line - 1 : entry.last_line]
+        if value is not None:
+            expected[key] = value
+            at = replaced[0].line - 1 if replaced else len(lines)
+            lines[at:at] = yamlfile.dump({key: value}).removesuffix("\n").split("\n")
+        edited = "".join(f"{line}\n" for line in lines)
+
+        try:
+            intact = from_entries(yamlfile.parse(edited, path), path, "").values == expected
+        except UsageError:
+            intact = False
+        if not intact:
+            raise UsageError(
+                f"{path} is laid out in a way that onebit cannot edit safely.", "Edit it by hand."
+            )
+        write_atomic(path, edited)

@@ -1,0 +1,94 @@
+"""Stored files: atomic writes, versioned records, caches and locks."""
+
+import fcntl
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from onebit.errors import NotNowError, UsageError
+
+FORMAT = 1
+"""The version of every record and profile that this release writes."""
+
+_NAME = re.compile(r"\w[\w.+-]{0,99}")
+
+
+def check_name(name: str, kind: str) -> str:
+    """Refuse a name that could not safely be a file name."""
+    if not _NAME.fullmatch(name) or len(name.encode()) > 200:
+        raise UsageError(
+            f"{name!r} cannot be the name of {kind}.",
+            "Use up to 100 letters, digits, dots, dashes and underscores, starting with a letter or digit.",
+        )
+    return name
+
+
+def write_atomic(path: Path, content: str | bytes, mode: int = 0o644) -> None:
+    """Replace a file in one step. A link is followed, and an existing file keeps its mode."""
+    path = Path(os.path.realpath(path))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileNotFoundError):
+        mode = path.stat().st_mode & 0o777
+    data = content.encode(errors="surrogateescape") if isinstance(content, str) else content
+    temporary = path.with_name(f".{os.urandom(6).hex()}.tmp")
+    try:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def check_format(version: object, path: Path) -> None:
+    if str(version) != str(FORMAT):
+        raise UsageError(
+            f"{path} has format {version}, and this onebit reads format {FORMAT}.",
+            "Upgrade onebit. The file has not been changed.",
+        )
+
+
+def write_record(path: Path, record: Mapping[str, Any], mode: int = 0o644) -> None:
+    write_atomic(path, json.dumps({"format": FORMAT, **record}, indent=2) + "\n", mode)
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """A record less its format version. A missing file raises FileNotFoundError."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        record = None
+    if not isinstance(record, dict) or "format" not in record:
+        raise UsageError(f"{path} is damaged: it is not a record that onebit wrote.", "Restore or remove it.")
+    check_format(record.pop("format"), path)
+    return record
+
+
+def read_cache(path: Path) -> dict[str, Any]:
+    """Like `read_record`, but whatever cannot be read is simply not cached."""
+    try:
+        return read_record(path)
+    except (OSError, UsageError):
+        return {}
+
+
+def write_cache(path: Path, record: Mapping[str, Any]) -> None:
+    with suppress(OSError):
+        write_record(path, record)
+
+
+@contextmanager
+def locked(path: Path, busy: NotNowError | None = None) -> Iterator[None]:
+    """Hold a lock that dies with the process. With `busy`, raise that rather than wait."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if busy else 0))
+        except BlockingIOError as error:
+            raise (busy or error) from None
+        yield

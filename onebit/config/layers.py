@@ -1,0 +1,140 @@
+"""Layers of settings, and their merging. Every merged value knows which layer gave it."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from onebit.config import kinds, yamlfile
+from onebit.config.files import check_format
+from onebit.config.schema import EITHER_OR, OPTIONS, Settings, option_name
+from onebit.errors import UsageError, did_you_mean
+
+COMMAND_LINE = "command line"
+_SYNONYMS = {
+    "np": "parallel",
+    "slots": "parallel",
+    "c": "ctx_size",
+    "context": "ctx_size",
+    "ngl": "gpu_layers",
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    source: str
+    values: Mapping[str, Any]
+    """Parsed values by setting. None takes back what weaker layers set."""
+
+    @property
+    def env(self) -> dict[str, str | None]:
+        return {**(self.values.get("env") or {}), **dict.fromkeys(self.values.get("unset_env") or ())}
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Layers, weakest first, and the name of the profile that they stand for."""
+
+    layers: tuple[Layer, ...]
+    profile: str | None = None
+
+    @cached_property
+    def given(self) -> dict[str, tuple[Any, str]]:
+        """Value and source by setting. The planner merges `args` and `env` itself, layer by layer."""
+        given: dict[str, tuple[Any, str]] = {}
+        for layer in self.layers:
+            for key, value in layer.values.items():
+                for pair in EITHER_OR:
+                    if key in pair and value is not None:
+                        given.pop(pair[1 - pair.index(key)], None)
+                if value is None:
+                    given.pop(key, None)
+                elif key in ("ignore_rule", "model_dirs") and key in given:
+                    given[key] = (tuple(dict.fromkeys(given[key][0] + value)), layer.source)
+                else:
+                    given[key] = (value, layer.source)
+        return given
+
+    @cached_property
+    def settings(self) -> Settings:
+        return Settings(**{key: value for key, (value, _) in self.given.items()})
+
+    def source(self, key: str) -> str:
+        return self.given[key][1] if key in self.given else "default"
+
+    def over(self, source: str, **values: Any) -> "Stack":
+        """This stack with one stronger layer, of values that are already parsed."""
+        return Stack((*self.layers, Layer(source, values)), self.profile)
+
+
+def read_value(key: str, raw: kinds.Raw, where: str, base: str) -> Any:
+    try:
+        return OPTIONS[key].kind.read(raw, base)
+    except ValueError as error:
+        # What `env` and `args` hold may be secret.
+        shown = (
+            f"cannot be {raw[:60]!r}"
+            if isinstance(raw, str) and key not in ("env", "args")
+            else "is not valid"
+        )
+        raise UsageError(f"{where} {shown}.", f"Give {error}.") from None
+
+
+def from_command_line(raw: Mapping[str, kinds.Raw]) -> Layer:
+    try:
+        base = os.getcwd()
+    except FileNotFoundError:
+        base = "/"
+    values = {key: read_value(key, each, option_name(key), base) for key, each in raw.items()}
+    for pair in EITHER_OR:
+        if all(key in values for key in pair):
+            first, second = map(option_name, pair)
+            raise UsageError(f"{first} and {second} are two ways to say one thing.", "Give one of them.")
+    return Layer(COMMAND_LINE, values)
+
+
+def normal_key(typed: str) -> str:
+    return "_".join(typed.lower().replace("-", " ").split())
+
+
+def known_key(typed: str, where: str = "") -> str:
+    key = normal_key(typed)
+    if key not in OPTIONS:
+        guess = f"Did you mean {_SYNONYMS[key]}? " if key in _SYNONYMS else did_you_mean(key, OPTIONS)
+        raise UsageError(
+            f"{where}{typed[:60]!r} is not a setting.",
+            f"{guess}`onebit config get` lists the settings; llama-server's own flags go under `args`.",
+        )
+    return key
+
+
+def is_negation(key: str) -> bool:
+    """`no_self_check: true` says what `--no-self-check` does."""
+    return key.startswith("no_") and key[3:] in OPTIONS and OPTIONS[key[3:]].kind is kinds.SWITCH
+
+
+def from_file(path: Path, source: str) -> Layer:
+    return from_entries(yamlfile.parse(yamlfile.read_text(path), path), path, source)
+
+
+def from_entries(entries: Iterable[yamlfile.Entry], path: Path, source: str) -> Layer:
+    """Relative paths start from the file's own folder, so the file means the same from anywhere."""
+    values: dict[str, Any] = {}
+    lines: dict[str, int] = {}
+    for entry in sorted(entries, key=lambda each: normal_key(each.key) != "format"):
+        key, where = normal_key(entry.key), f"{path}, line {entry.line}: "
+        if key == "format":
+            check_format(entry.value if isinstance(entry.value, str) else "?", path)
+            continue
+        negated = is_negation(key)
+        key = key[3:] if negated else known_key(entry.key, where)
+        rivals = next((pair for pair in EITHER_OR if key in pair and entry.value is not None), (key,))
+        if earlier := next((k for k in rivals if k == key in values or values.get(k) is not None), None):
+            raise UsageError(
+                f"{where}{key} repeats {earlier} of line {lines[earlier]}.", "Keep one of the two."
+            )
+        value = None if entry.value is None else read_value(key, entry.value, where + key, str(path.parent))
+        values[key], lines[key] = (not value if negated and value is not None else value), entry.line
+    return Layer(source, values)

@@ -1,0 +1,126 @@
+"""Named profiles: finding them, following `extends`, and storing them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from onebit.config import folders, yamlfile
+from onebit.config.files import FORMAT, check_name, write_atomic
+from onebit.config.layers import Layer, Stack, from_file
+from onebit.errors import UsageError, did_you_mean
+
+MAX_FILES = 32
+_SUFFIXES = (".yml", ".yaml")
+
+
+def _in_folder(folder: Path) -> dict[str, Path]:
+    files = sorted(folder.glob("[!.]*"), reverse=True) if folder.is_dir() else []
+    return {path.stem: path for path in files if path.suffix.lower() in _SUFFIXES}
+
+
+def shipped() -> dict[str, Path]:
+    return _in_folder(folders.shipped("profiles"))
+
+
+def own() -> dict[str, Path]:
+    return _in_folder(folders.profiles_dir())
+
+
+def available() -> dict[str, Path]:
+    """A user's profile hides a shipped one of the same name."""
+    return dict(sorted((shipped() | own()).items()))
+
+
+def find(name: str, base: Path | None = None) -> Path:
+    """A profile by name, in any letter case, or by the path of its file."""
+    if name.lower().endswith(_SUFFIXES):
+        path = ((base or Path()) / Path(name).expanduser()).absolute()
+        if "/" in name or path.exists():
+            return path
+        name = Path(name).stem
+    known = available()
+    found = known.get(name) or next(
+        (path for each, path in known.items() if each.lower() == name.lower()), None
+    )
+    if not found:
+        raise UsageError(
+            f"There is no profile named {name!r}.", f"{did_you_mean(name, known)}See `onebit profile list`."
+        )
+    return found
+
+
+def chain(name: str) -> tuple[Layer, ...]:
+    """A profile's layers, weakest first. A base that is reached twice counts once, at its first place."""
+    done: dict[Path, Layer] = {}
+
+    def visit(path: Path, trail: tuple[Path, ...]) -> None:
+        if path in trail:
+            circle = " -> ".join(each.stem for each in (*trail, path))
+            raise UsageError(
+                f"Profiles extend each other in a circle: {circle}.", f"Edit `extends` in {trail[-1]}."
+            )
+        if path in done:
+            return
+        if len(trail) + len(done) >= MAX_FILES:
+            raise UsageError(f"{name} extends more than {MAX_FILES} profiles.", "Merge some of them.")
+        layer = from_file(path, f"profile {path.stem}")
+        for parent in layer.values.get("extends") or ():
+            # A profile that extends its own name builds on the shipped one that it hides.
+            hidden = shipped().get(parent) if parent == path.stem else None
+            try:
+                found = hidden or find(parent, path.parent)
+            except UsageError as error:
+                raise UsageError(f"{path}: extends: {error.message}", error.hint) from None
+            visit(found, (*trail, path))
+        done[path] = layer
+
+    visit(find(name), ())
+    return tuple(done.values())
+
+
+def stack(profile: str | None = None, command_line: Layer | None = None) -> Stack:
+    """config.yaml, then the profile, then the command line."""
+    layers: list[Layer] = []
+    if (path := folders.config_file()).exists():
+        layers.append(from_file(path, "config.yaml"))
+        if layers[0].values.get("extends"):
+            raise UsageError(f"{path} cannot extend a profile.", "Move `extends` into a profile.")
+    if profile:
+        layers += chain(profile)
+    if command_line:
+        layers.append(command_line)
+    return Stack(tuple(layers), find(profile).stem if profile else None)
+
+
+def path_to_save(name: str, force: bool = False) -> Path:
+    existing = own().get(check_name(name, "a profile"))
+    if existing and not force:
+        raise UsageError(f"The profile {name} exists: {existing}.", "Pick another name, or add --force.")
+    return existing or folders.profiles_dir() / f"{name}.yaml"
+
+
+def save(name: str, values: Mapping[str, Any], force: bool = False) -> Path:
+    path = path_to_save(name, force)
+    write_atomic(path, yamlfile.dump({"format": FORMAT, **values}))
+    return path
+
+
+def remove(name: str) -> Path:
+    mine = own()
+    if name not in mine:
+        if find(name) in shipped().values():
+            raise UsageError(
+                f"{name} ships with onebit and cannot be removed.", "It does nothing unless named."
+            )
+        raise UsageError(f"You have no profile named exactly {name!r}.", "See `onebit profile list`.")
+    if name not in shipped() and (users := [each for each, path in mine.items() if _extends(path, name)]):
+        raise UsageError(f"{name} is extended by {', '.join(users)}.", "Remove or edit those first.")
+    mine[name].unlink()
+    return mine[name]
+
+
+def _extends(path: Path, name: str) -> bool:
+    try:
+        return path.stem != name and name in (from_file(path, "").values.get("extends") or ())
+    except UsageError:
+        return False

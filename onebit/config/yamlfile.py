@@ -1,0 +1,153 @@
+"""YAML as people type it. Every scalar stays text, so `off` and `11.50` mean what was typed."""
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from onebit.errors import UsageError
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 16
+_NULLS = ("", "~", "null", "Null", "NULL")
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A top-level key, its value, and the lines that the two take up (from 1, inclusive)."""
+
+    key: str
+    value: Any
+    line: int
+    last_line: int
+
+
+def read_text(path: Path) -> str:
+    """A small text file in UTF-8 or, with a BOM, UTF-16; line ends become LF."""
+    try:
+        if path.is_fifo() or path.is_char_device():
+            raise UsageError(f"{path} is not a regular file.", "Name a text file.")
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions."
+        ) from None
+    if len(data) > MAX_BYTES:
+        raise UsageError(
+            f"{path} is larger than the limit of {MAX_BYTES // 1024} KiB.", "Is it the right file?"
+        )
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: this is not UTF-8 text.", "Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def load(path: Path) -> dict[str, Any]:
+    return {entry.key: entry.value for entry in parse(read_text(path), path)}
+
+
+def parse(text: str, path: Path) -> list[Entry]:
+    try:
+        return _Reader(text, path).document()
+    except yaml.MarkedYAMLError as error:
+        lines = text.split("\n")
+        marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
+        at = min(marks[0] if marks else 0, len(lines) - 1)
+        problem, hint = (
+            error.problem,
+            "Write `key: value`, and quote a value that holds `: `, `#` or a bracket.",
+        )
+        if "\t" in lines[at]:
+            problem, hint = "a tab cannot indent YAML", "Replace the tab with spaces."
+        near = lines[at].strip().partition(":")[0][:40]
+        raise UsageError(
+            f"{path}, line {at + 1}{f' (at {near})' if near else ''}: {problem}.", hint
+        ) from None
+    except yaml.YAMLError:
+        raise UsageError(f"{path} holds a control character.", "Save the file as plain UTF-8 text.") from None
+
+
+class _Reader:
+    """Builds values from parser events, so that limits apply before any work is done."""
+
+    def __init__(self, text: str, path: Path) -> None:
+        self._events: Iterator[Any] = iter(yaml.parse(text, Loader=_LOADER))
+        self._path = path
+        self._anchors: dict[str, Any] = {}
+        self._last_line = 0
+
+    def _error(self, event: Any, problem: str, hint: str) -> UsageError:
+        return UsageError(f"{self._path}, line {event.start_mark.line + 1}: {problem}.", hint)
+
+    def document(self) -> list[Entry]:
+        entries: list[Entry] | None = None
+        for event in self._events:
+            if not isinstance(event, yaml.NodeEvent) or getattr(event, "value", None) == "":
+                continue
+            if entries is not None:
+                raise self._error(event, "a second document starts here", "Remove the `---` above it.")
+            if not isinstance(event, yaml.MappingStartEvent):
+                raise self._error(event, "expected `key: value` lines", "Put a space after each colon.")
+            entries = self._mapping(1)
+        return entries or []
+
+    def _mapping(self, depth: int) -> list[Entry]:
+        entries: dict[str, Entry] = {}
+        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
+            if not isinstance(event, yaml.ScalarEvent):
+                raise self._error(event, "a key must be plain text", "Put quotes around it.")
+            key, line = event.value, self._start_line(event)
+            if key in entries:
+                problem = f"{key} is set again, after line {entries[key].line}"
+                raise self._error(event, problem, "Keep one of the two.")
+            self._last_line = line
+            value = self._value(next(self._events), depth)
+            entries[key] = Entry(key, value, line, self._last_line)
+        self._passed(event)
+        return list(entries.values())
+
+    def _value(self, event: Any, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise self._error(event, f"nesting is deeper than the limit of {MAX_DEPTH}", "Flatten it.")
+        value: Any
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._error(event, f"*{event.anchor} names no anchor", "Put quotes around the value.")
+            self._passed(event)
+            return self._anchors[event.anchor]
+        if isinstance(event, yaml.MappingStartEvent):
+            value = {entry.key: entry.value for entry in self._mapping(depth + 1)}
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = []
+            while not isinstance(item := next(self._events), yaml.SequenceEndEvent):
+                value.append(self._value(item, depth + 1))
+            self._passed(item)
+        else:
+            value = None if not event.style and event.value in _NULLS else event.value
+            self._passed(event)
+        if event.anchor:
+            self._anchors[event.anchor] = value
+        return value
+
+    @staticmethod
+    def _start_line(event: Any) -> int:
+        return int(event.start_mark.line) + 1
+
+    def _passed(self, event: Any) -> None:
+        """Note where the text of a value ends. The end of a block has no text of its own."""
+        start, end = event.start_mark, event.end_mark
+        if (start.line, start.column) != (end.line, end.column):
+            self._last_line = end.line + (1 if end.column else 0)
+
+
+def dump(values: dict[str, Any]) -> str:
+    plain = {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
+    return yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, width=10**6)

@@ -1,0 +1,1 @@
+"""The HTTP front: guard, route, admit, relay."""

@@ -1,0 +1,1 @@
+"""GGUF headers, the model library and downloads."""

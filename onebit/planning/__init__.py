@@ -1,0 +1,1 @@
+"""From settings and facts to a command line. No I/O."""

@@ -1,0 +1,1 @@
+"""Child processes, their supervision, and which models are resident."""

@@ -1,0 +1,86 @@
+# What holds on every device. Rules here follow the device's own.
+cmake:
+  CMAKE_BUILD_TYPE: Release
+  CMAKE_BUILD_RPATH_USE_ORIGIN: "ON"
+  GGML_RPC: "ON"
+  LLAMA_BUILD_TESTS: "OFF"
+  LLAMA_BUILD_EXAMPLES: "OFF"
+  # The chat page is an unpinned download, and onebit fetches models itself.
+  LLAMA_USE_PREBUILT_UI: "OFF"
+  LLAMA_OPENSSL: "OFF"
+
+args: [--jinja, --metrics]
+why:
+  --jinja: Uses the model's own chat template, which tool calls need.
+  --metrics: Lets onebit pass the engine's counters on at /metrics.
+  -ngl: Puts every layer on the GPU.
+
+rules:
+  - id: hrx-pin-qwen4exp
+    family: hrx
+    when: {architecture: [qwen4exp]}
+    verdict: refuse
+    why: The hrx pin does not have the qwen4exp architecture.
+    hint: Use the upstream pin, with `onebit build --device vulkan --pin upstream` and --device vulkan.
+
+  - id: hrx-pin-auto-context
+    family: hrx
+    when: {}
+    max_auto_context: 32768
+    repeatable: false
+    why: On the hrx pin, onebit chooses at most 32768 tokens of context in total.
+
+  - id: hrx-pin-long-context
+    family: hrx
+    when: {context_over: 32768}
+    verdict: warn
+    why: Failures with more than 32768 tokens of context were fixed only after the hrx pin.
+    hint: Use -c 32k or less, or check this setup with `onebit verify`.
+
+  - id: hrx-pin-large-ubatch
+    family: hrx
+    when: {ubatch_over: 512}
+    verdict: warn
+    why: Failures with a micro-batch over 512 were fixed only after the hrx pin.
+    hint: Use --ubatch-size 512, or check this setup with `onebit verify`.
+
+  - id: hrx-pin-mtp
+    family: hrx
+    when: {speculation: [draft-mtp]}
+    verdict: warn
+    why: Faults with MTP drafts were fixed only after the hrx pin.
+    hint: Use --spec none, or check this setup with `onebit verify`.
+
+  - id: hrx-pin-mla
+    family: hrx
+    when: {mla: true}
+    verdict: warn
+    why: Faults with MLA models were fixed only after the hrx pin.
+    hint: Use the upstream pin on vulkan, or check this setup with `onebit verify`.
+
+  - id: hrx-pin-quant
+    family: hrx
+    when: {weight_types: [Q2_K, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, MXFP4]}
+    verdict: warn
+    why: Garbage and slow paths with Q2_K, IQ1, IQ2, IQ3_XXS and MXFP4 weights were fixed only after the hrx pin.
+    hint: Use another quant such as Q4_K_M, or check this setup with `onebit verify`.
+
+  - id: strix-halo-qwen4exp-kv
+    family: strix-halo
+    when: {architecture: [qwen4exp], kv_type_not: [f16]}
+    verdict: refuse
+    why: The strix-halo fork asserts while loading qwen4exp with any KV type but f16.
+    hint: Use --cache-type f16.
+
+  - id: strix-halo-mtp-width
+    family: strix-halo
+    when: {architecture: [qwen4exp], speculation: [draft-mtp], draft_max_over: 2}
+    verdict: warn
+    why: At commits be905cf7 and d67d5883 of the strix-halo fork, an MTP draft of 3 tokens was never accepted.
+    hint: Use --draft-max 2, and check acceptance with `onebit verify`.
+
+  - id: unified-memory-inherited
+    when: {inherited: GGML_CUDA_ENABLE_UNIFIED_MEMORY}
+    verdict: warn
+    why: GGML_CUDA_ENABLE_UNIFIED_MEMORY is exported, and is reported to corrupt output on gfx1151.
+    hint: Add --unset-env GGML_CUDA_ENABLE_UNIFIED_MEMORY. On some builds a value of 0 does not turn it off.

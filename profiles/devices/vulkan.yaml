@@ -1,0 +1,9 @@
+prefix: Vulkan
+nodes: [render]
+auto_slots: 4
+args: [-ngl, "99"]
+build:
+  pin: upstream
+  backends: [vulkan, cpu]
+  cmake:
+    GGML_VULKAN: "ON"

@@ -1,0 +1,58 @@
+"""Every test has its own home folder. The real engines and models are built once, outside the checkout."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from scripts import testbed
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
+settings.load_profile("quick")
+
+REAL_ENVIRONMENT = dict(os.environ)
+_FOREIGN = ("ONEBIT_", "LLAMA_", "GGML_", "HSA_", "IREE_", "XDG_", "LISTEN_", "NOTIFY_", "WATCHDOG_")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """ONEBIT_HOME. HOME, the Hugging Face cache and the sockets' folder are the test's own too."""
+    for name in os.environ:
+        if name.startswith(_FOREIGN) or name in ("HF_HUB_CACHE", "FORCE_COLOR", "RUNTIME_DIRECTORY"):
+            monkeypatch.delenv(name)
+    sockets = tempfile.mkdtemp(prefix="ob", dir="/tmp")
+    for folder in ("user", "onebit"):
+        (tmp_path / folder).mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("XDG_RUNTIME_DIR", sockets)
+    monkeypatch.setenv("ONEBIT_HOME", str(tmp_path / "onebit"))
+    monkeypatch.setenv("ONEBIT_ENGINE_SOURCE", "mirror")
+    yield tmp_path / "onebit"
+    shutil.rmtree(sockets, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def engine() -> Path:
+    """The pinned llama-server, as `onebit build --device cpu` made it. ggml-rpc-server lies beside it."""
+    return testbed.pinned_engine()
+
+
+@pytest.fixture(scope="session")
+def old_engine() -> Path:
+    """conda-forge's build 9222."""
+    return testbed.old_engine()
+
+
+@pytest.fixture(scope="session")
+def model() -> Path:
+    """SmolLM2-135M-Instruct in Q8_0."""
+    return testbed.chat_model()
+
+
+@pytest.fixture(scope="session")
+def embedding_model() -> Path:
+    return testbed.embedding_model()
