@@ -1,0 +1,120 @@
+"""Asking a llama-server binary what it supports and which devices it sees."""
+
+import hashlib
+import os
+import re
+import signal
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from onebit.config import folders
+from onebit.config.files import read_cache, write_cache
+from onebit.config.values import MIB
+from onebit.errors import EngineError, NotNowError
+
+_DEADLINE = 20
+_DEVICE = re.compile(r"^\s+([\w.\[\]:-]+): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
+_SOFTWARE = re.compile(r"llvmpipe|lavapipe|swiftshader", re.IGNORECASE)
+_BACKENDS = ("vulkan", "hip", "hrx")
+
+
+@dataclass(frozen=True)
+class ListedDevice:
+    id: str
+    description: str
+    total: int
+    free: int
+
+    @property
+    def software(self) -> bool:
+        return bool(_SOFTWARE.search(self.description))
+
+
+def _ask(binary: Path, flag: str, env: Mapping[str, str] | None) -> str:
+    """A stray LLAMA_ARG_* variable could make the binary fail, or contact a worker, so none is passed."""
+    clean = {k: v for k, v in (os.environ if env is None else env).items() if not k.startswith("LLAMA_ARG_")}
+    try:
+        process = subprocess.Popen(
+            [binary, flag],
+            env=clean,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise EngineError(
+            f"Cannot run {binary}: {error.strerror}.", "Name a llama-server binary, or run `onebit build`."
+        ) from None
+    try:
+        output = process.communicate(timeout=_DEADLINE)[0].decode(errors="replace")
+    except subprocess.TimeoutExpired:
+        raise NotNowError(
+            f"`{binary} {flag}` gave no answer in {_DEADLINE} s.", "The GPU driver may hang: see `dmesg`."
+        ) from None
+    finally:
+        if process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode:
+        last = output.strip().rpartition("\n")[2][:300]
+        raise EngineError(
+            f"`{binary} {flag}` failed with status {process.returncode}: {last}",
+            "A llama-server needs its libraries beside it. `onebit build` makes a whole one.",
+        )
+    return output
+
+
+def _libraries(binary: Path) -> list[Path]:
+    folder = binary.resolve().parent
+    near = (folder, folder.parent / "lib")
+    return sorted(path for each in near for name in ("libllama*", "libggml*") for path in each.glob(name))
+
+
+def identity(binary: Path) -> str | None:
+    """Changes when the binary or its libraries do. None for a script, which could start anything."""
+    try:
+        with binary.open("rb") as file:
+            if file.read(4) != b"\x7fELF":
+                return None
+        stats = [(str(path), path.stat()) for path in (binary.resolve(), *_libraries(binary))]
+    except OSError:
+        return None
+    marks = [(name, stat.st_ino, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
+    return hashlib.sha256(repr((marks, os.environ.get("LD_LIBRARY_PATH"))).encode()).hexdigest()[:32]
+
+
+def help_text(binary: Path, env: Mapping[str, str] | None = None) -> str:
+    key = identity(binary)
+    path = folders.cache_dir() / "help" / f"{key}.json"
+    if key and isinstance(cached := read_cache(path).get("help"), str):
+        return cached
+    text = _ask(binary, "--help", env)
+    if key:
+        write_cache(path, {"help": text})
+    return text
+
+
+def list_devices(binary: Path, env: Mapping[str, str] | None = None) -> tuple[ListedDevice, ...]:
+    """Never cached: GPUs come up late, change order, and depend on the environment."""
+    listing = _ask(binary, "--list-devices", env).rpartition("Available devices:")[2]
+    return tuple(
+        ListedDevice(name, description, int(total) * MIB, int(free) * MIB)
+        for name, description, total, free in _DEVICE.findall(listing)
+    )
+
+
+def backends_beside(binary: Path) -> tuple[str, ...] | None:
+    """The GPU back ends among the binary's libraries; None when it has no libraries to tell by."""
+    names = [path.name for path in _libraries(binary)]
+    if not any(name.startswith("libggml") for name in names):
+        return None
+    return tuple(device for device in _BACKENDS if any(f"ggml-{device}" in name for name in names))
+
+
+def version(binary: Path) -> str | None:
+    found = re.search(r"^version: (.+)$", _ask(binary, "--version", None), re.MULTILINE)
+    return found[1].strip() if found else None
