@@ -1,0 +1,272 @@
+"""The engines on this machine: a record for each, and which one is current for each device."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from onebit.config import folders
+from onebit.config.files import check_name, locked, read_record, write_record
+from onebit.errors import EngineError, UsageError, did_you_mean
+
+SERVER = "llama-server"
+BY_PREFERENCE = ("vulkan", "hip", "hrx", "cpu")
+_LONGEST_HISTORY = 50
+
+
+@dataclass(frozen=True)
+class EngineRecord:
+    name: str
+    binary: Path
+    family: str | None = None
+    pin: str | None = None
+    commit: str | None = None
+    devices: tuple[str, ...] = ("cpu",)
+    """What it can serve. The first is the device that it was made for."""
+    patches: tuple[Mapping[str, str], ...] = ()
+    """The `name` and `sha256` of each, in the order applied."""
+    hashes: Mapping[str, str] = field(default_factory=dict)
+    """SHA-256 of the binary and its libraries, by path from the binary's folder."""
+    rocm_path: str | None = None
+    rpc_protocol: tuple[int, int, int] | None = None
+    source: str | None = None
+    runtime_commit: str | None = None
+    gfx: str | None = None
+    options: Mapping[str, str] = field(default_factory=dict)
+    compiler: str | None = None
+    version: str | None = None
+    created: str | None = None
+    recipe: str | None = None
+    """A digest of all that went into the build. None for an engine that onebit did not build."""
+
+    def to_json(self) -> dict[str, Any]:
+        plain = {
+            key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()
+        }
+        return plain | {"binary": str(self.binary)}
+
+
+@dataclass
+class _Choices:
+    current: dict[str, str]
+    history: list[dict[str, str]]
+    """For each switch, oldest first, the engine that each of its devices had before."""
+
+
+def root() -> Path:
+    return folders.data_dir() / "engines"
+
+
+def _record_path(name: str) -> Path:
+    return root() / "records" / f"{name}.json"
+
+
+def _damaged(path: Path) -> UsageError:
+    return UsageError(f"{path} is damaged: it is not a record that onebit wrote.", "Restore or remove it.")
+
+
+def _read(name: str) -> EngineRecord:
+    stored = read_record(_record_path(name))
+    known = {each.name: stored[each.name] for each in fields(EngineRecord) if each.name in stored}
+    values = {key: tuple(value) if isinstance(value, list) else value for key, value in known.items()}
+    shapes = {"binary": str, "devices": tuple, "hashes": dict}
+    if not all(isinstance(values.get(key), kind) for key, kind in shapes.items()) or not values["devices"]:
+        raise _damaged(_record_path(name))
+    values.update(name=name, binary=root() / stored["binary"])
+    return EngineRecord(**values)
+
+
+def names() -> list[str]:
+    return sorted(path.stem for path in (root() / "records").glob("*.json"))
+
+
+def list_engines() -> list[EngineRecord]:
+    """Those whose records can be read. `get_engine` says what is wrong with any other of `names`."""
+    engines = []
+    for name in names():
+        with suppress(UsageError, FileNotFoundError):
+            engines.append(_read(name))
+    return engines
+
+
+def get_engine(name: str) -> EngineRecord:
+    known = names()
+    if name not in known:
+        others = f"There are {', '.join(known)}." if known else "Make one with `onebit build`."
+        raise UsageError(f"There is no engine named {name!r}.", did_you_mean(name, known) + others)
+    return _read(name)
+
+
+def engine_with_binary(path: Path) -> EngineRecord | None:
+    """Of several records of one binary, one that knows its family."""
+    real = os.path.realpath(path)
+    found = [engine for engine in list_engines() if os.path.realpath(engine.binary) == real]
+    return min(found, key=lambda engine: engine.family is None, default=None)
+
+
+def _choices() -> _Choices:
+    path = root() / "current.json"
+    try:
+        stored = read_record(path)
+    except FileNotFoundError:
+        return _Choices({}, [])
+    known = names()
+    try:
+        current, *history = (
+            {device: name for device, name in each.items() if name in known and device in BY_PREFERENCE}
+            for each in (stored["current"], *stored["history"])
+        )
+    except (KeyError, TypeError, AttributeError):
+        raise _damaged(path) from None
+    return _Choices(current, history)
+
+
+def current_names() -> dict[str, str]:
+    """The current engine's name, by device."""
+    return _choices().current
+
+
+def current_for(name: str) -> list[str]:
+    return [device for device, current in current_names().items() if current == name]
+
+
+def current_engine(device: str) -> EngineRecord | None:
+    name = current_names().get(device)
+    return _read(name) if name else None
+
+
+def stable_folder(device: str | None = None) -> Path:
+    """Its `llama-server` links to the device's current engine; with no device, to the best device's."""
+    return root() / "current" / (device or "auto")
+
+
+@contextmanager
+def _changing() -> Iterator[_Choices]:
+    with locked(root() / "store.lock"):
+        choices = _choices()
+        yield choices
+        history = [
+            kept
+            for switch in choices.history[-_LONGEST_HISTORY:]
+            if (kept := {device: name for device, name in switch.items() if _record_path(name).exists()})
+        ]
+        write_record(root() / "current.json", {"current": choices.current, "history": history})
+        best = next((device for device in BY_PREFERENCE if device in choices.current), "")
+        for device in (None, *BY_PREFERENCE):
+            _link(stable_folder(device) / SERVER, choices.current.get(device or best))
+
+
+def _link(link: Path, name: str | None) -> None:
+    if name is None:
+        link.unlink(missing_ok=True)
+        return
+    link.parent.mkdir(parents=True, exist_ok=True)
+    temporary = link.with_name(".next")
+    temporary.unlink(missing_ok=True)
+    with suppress(UsageError):  # One damaged record must not block the switch away from it.
+        temporary.symlink_to(_read(name).binary)
+        temporary.replace(link)
+
+
+def _switch(choices: _Choices, engine: EngineRecord, device: str | None) -> None:
+    """With no device: the engine's own, and those others that had the same engine as that one."""
+    leaving = choices.current.get(engine.devices[0])
+    devices = [device] if device else [d for d in engine.devices if choices.current.get(d) in (None, leaving)]
+    before = {d: choices.current[d] for d in devices if choices.current.get(d, engine.name) != engine.name}
+    choices.history.append(before)
+    choices.current.update(dict.fromkeys(devices, engine.name))
+
+
+def check_name_is_free(name: str, recipe: str | None) -> None:
+    """A build may take over the name of an earlier build, unless that would change what is current."""
+    if check_name(name, "an engine") not in names():
+        return
+    holder = _read(name)
+    if recipe is None or holder.recipe is None:
+        raise UsageError(
+            f"There already is an engine named {name}.",
+            f"Choose another name, or run `onebit engine remove {name}` first.",
+        )
+    if holder.recipe != recipe and (devices := current_for(name)):
+        raise UsageError(
+            f"{name} is the current engine for {', '.join(devices)}, and this build differs from it.",
+            "Choose another --name, and switch with `onebit engine use` once it has proved itself.",
+        )
+
+
+def save_engine(engine: EngineRecord, make_current: bool = False) -> None:
+    """In any case it becomes current for those of its devices that have no engine yet."""
+    inside = engine.binary.is_relative_to(root())
+    binary = engine.binary.relative_to(root()) if inside else engine.binary
+    with _changing() as choices:
+        check_name_is_free(engine.name, engine.recipe)
+        write_record(_record_path(engine.name), engine.to_json() | {"binary": str(binary)})
+        choices.history = [
+            {
+                device: name
+                for device, name in switch.items()
+                if name != engine.name or device in engine.devices
+            }
+            for switch in choices.history
+        ]
+        if make_current:
+            _switch(choices, engine, None)
+        for device in engine.devices:
+            choices.current.setdefault(device, engine.name)
+
+
+def _usable(name: str) -> EngineRecord:
+    engine = get_engine(name)
+    if not os.access(engine.binary, os.X_OK):
+        raise EngineError(
+            f"The binary of engine {name} is gone: {engine.binary}.",
+            f"Build it again, or forget it with `onebit engine remove {name}`.",
+        )
+    return engine
+
+
+def use_engine(name: str, device: str | None = None) -> EngineRecord:
+    with _changing() as choices:
+        engine = _usable(name)
+        if device and device not in engine.devices:
+            raise UsageError(
+                f"Engine {name} serves {', '.join(engine.devices)}, not {device}.",
+                f"Build one that does with `onebit build --device {device}`.",
+            )
+        _switch(choices, engine, device)
+    return engine
+
+
+def rollback(device: str | None = None) -> dict[str, str]:
+    """Undo the last switch, or the last that changed one device. Returns what is current again."""
+    with _changing() as choices:
+        for switch in reversed(choices.history):
+            undone = {
+                each: name
+                for each, name in switch.items()
+                if device in (None, each) and choices.current.get(each) != name
+            }
+            if undone:
+                for each, name in undone.items():
+                    choices.current[each] = _usable(name).name
+                    del switch[each]
+                return undone
+        raise UsageError(
+            f"There is no earlier engine to go back to{f' for {device}' if device else ''}.",
+            "`onebit engine list` shows the engines, and `onebit engine use NAME` picks one.",
+        )
+
+
+def forget_engine(name: str) -> None:
+    """Drop the record. Its devices go back to the engine that they had before, or to any that serves them."""
+    with _changing() as choices:
+        _record_path(name).unlink(missing_ok=True)
+        others = list_engines()
+        for device in [device for device, current in choices.current.items() if current == name]:
+            able = [engine.name for engine in others if device in engine.devices]
+            earlier = [switch[device] for switch in reversed(choices.history) if switch.get(device) in able]
+            del choices.current[device]
+            if able:
+                choices.current[device] = (earlier or able)[0]

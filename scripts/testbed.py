@@ -1,0 +1,148 @@
+"""What the tests and benchmarks run on: two real engines, two real models and some Debian packages.
+
+`python -m scripts.testbed` prepares them all. They are kept in ~/.cache/onebit-testbed, so every
+checkout shares them. ONEBIT_TEST_ENGINE=PATH names a llama-server to use instead of building the pin.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from onebit.config.files import locked
+from onebit.config.hashing import sha256_file
+
+# Both are taken at import, because tests change HOME and much else.
+_ENVIRONMENT = dict(os.environ)
+FOLDER = user_cache_path("onebit-testbed")
+
+_CHECKOUT = Path(__file__).parent.parent
+_OLD_ENGINE = "llama.cpp=9222=cpu*"
+# Each program that is needed, and the Debian package that has it.
+_FOR_TESTS = {
+    "chromium": "chromium",
+    "systemd-analyze": "systemd",
+    "desktop-file-validate": "desktop-file-utils",
+    "gio": "libglib2.0-bin",
+    "dbus-daemon": "dbus",
+}
+_FOR_BENCHMARKS = {"nginx": "nginx-light"}
+
+
+class SetupError(Exception):
+    """Something that the tests need cannot be had."""
+
+
+def _run(*argv: object, timeout: float = 1800, **variables: str) -> str:
+    command = [str(each) for each in argv]
+    done = subprocess.run(
+        command,
+        env=_ENVIRONMENT | variables,
+        cwd=_CHECKOUT,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        text=True,
+        timeout=timeout,
+    )
+    if done.returncode:
+        raise SetupError(
+            f"`{' '.join(command)}` failed with status {done.returncode}.\n{done.stdout[-2000:]}"
+        )
+    return done.stdout
+
+
+def _which(program: str) -> str | None:
+    return shutil.which(program, path=f"{_ENVIRONMENT.get('PATH', os.defpath)}:/usr/sbin")
+
+
+@cache
+def pinned_engine() -> Path:
+    """The pinned llama-server, with ggml-rpc-server and llama-fit-params beside it."""
+    if given := _ENVIRONMENT.get("ONEBIT_TEST_ENGINE"):
+        return Path(given).absolute()
+    build = (sys.executable, "-m", "onebit", "build", "--device", "cpu", "--json")
+    with locked(FOLDER / "pinned.lock"):
+        record = _run(*build, timeout=7200, ONEBIT_HOME=str(FOLDER / "home"), ONEBIT_ENGINE_SOURCE="mirror")
+    return Path(json.loads(record)["binary"])
+
+
+@cache
+def old_engine() -> Path:
+    """conda-forge's build 9222, whose flags differ from the pin's."""
+    prefix, installed = FOLDER / "b9222", FOLDER / "b9222" / ".installed"
+    with locked(FOLDER / "b9222.lock"):
+        if not installed.exists():
+            installer = next(filter(None, map(_which, ("micromamba", "mamba", "conda"))), None)
+            if installer is None:
+                raise SetupError(
+                    f"The tests need conda-forge's {_OLD_ENGINE}. Install micromamba, mamba or conda."
+                )
+            shutil.rmtree(prefix, ignore_errors=True)
+            channel = ("--override-channels", "--channel", "conda-forge")
+            _run(installer, "create", "--yes", "--quiet", "--prefix", prefix, *channel, _OLD_ENGINE)
+            installed.touch()
+    return prefix / "bin" / "llama-server"
+
+
+def _converted(constant: str) -> Path:
+    """Each model has a folder of its own, named after the converter that made it."""
+    from scripts import convert
+
+    original = getattr(convert, constant)
+    folder = FOLDER / "models" / f"{constant.lower()}-{sha256_file(Path(convert.__file__))[:8]}"
+    target = folder / original.file_name
+    with locked(FOLDER / "models.lock"):
+        if not target.exists():
+            # A process of its own, so that the download sees the real environment.
+            code = f"from scripts.convert import *; download_and_convert({constant}, Path(sys.argv[1]))"
+            _run(sys.executable, "-c", code, target)
+    return target
+
+
+@cache
+def chat_model() -> Path:
+    """SmolLM2-135M-Instruct in Q8_0."""
+    return _converted("CHAT")
+
+
+@cache
+def embedding_model() -> Path:
+    """all-MiniLM-L6-v2 in Q8_0."""
+    return _converted("EMBEDDING")
+
+
+def install_packages(programs: dict[str, str]) -> None:
+    missing = [package for program, package in programs.items() if not _which(program)]
+    if not missing:
+        return
+    sudo = [] if os.geteuid() == 0 else ["sudo", "-n"]
+    allowed = not sudo or (
+        _which("sudo") and subprocess.run([*sudo, "true"], capture_output=True, timeout=30).returncode == 0
+    )
+    if not allowed or not _which("apt-get"):
+        raise SetupError(
+            f"Some programs are missing. Run `sudo apt-get install {' '.join(missing)}`, "
+            "or install your distribution's like packages, and try again."
+        )
+    print(f"Installing {', '.join(missing)}.", flush=True)
+    apt = (*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300")
+    _run(*apt, "update")
+    _run(*apt, "install", "--yes", "--no-install-recommends", *missing)
+
+
+def main() -> None:
+    try:
+        install_packages(_FOR_BENCHMARKS if "--bench" in sys.argv[1:] else _FOR_TESTS)
+        for prepare in (chat_model, embedding_model, old_engine, pinned_engine):
+            print(f"{prepare.__name__}: {prepare()}", flush=True)
+    except SetupError as error:
+        raise SystemExit(str(error)) from None
+
+
+if __name__ == "__main__":
+    main()
