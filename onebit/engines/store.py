@@ -70,7 +70,9 @@ def _damaged(path: Path) -> UsageError:
 def _read(name: str) -> EngineRecord:
     stored = read_record(_record_path(name))
     known = {each.name: stored[each.name] for each in fields(EngineRecord) if each.name in stored}
-    values = {key: tuple(value) if isinstance(value, list) else value for key, value in known.items()}
+    values: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in known.items()
+    }
     shapes = {"binary": str, "devices": tuple, "hashes": dict}
     if not all(isinstance(values.get(key), kind) for key, kind in shapes.items()) or not values["devices"]:
         raise _damaged(_record_path(name))
@@ -225,6 +227,12 @@ def _usable(name: str) -> EngineRecord:
             f"Build it again, or forget it with `onebit engine remove {name}`.",
         )
     return engine
+
+
+def mend_links(name: str) -> None:
+    """Make sure that an engine is still there, and the stable folders right, as after a move of the store."""
+    with _changing():
+        _usable(name)
 
 
 def use_engine(name: str, device: str | None = None) -> EngineRecord:

@@ -1,0 +1,225 @@
+"""From what was asked for to all that decides a build: source, patches, options and tools."""
+
+import hashlib
+import json
+import os
+import platform
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from onebit.config.devices import device_profile
+from onebit.config.files import check_name
+from onebit.engines import store
+from onebit.engines.pins import Pin, Repository, get_pin
+from onebit.engines.sources import GitSource, LocalSource, Patch, tree_digest
+from onebit.engines.toolchain import Missing, Toolchain, ask, find_toolchain
+from onebit.errors import RefusedError, UsageError
+from onebit.host.machine import read_machine
+
+RUNTIME_FOLDER = "hrx-system"
+_BUILD_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `onebit build`."""
+
+    device: str = "auto"
+    pin: str | None = None
+    git: str | None = None
+    commit: str | None = None
+    source: Path | None = None
+    patches: tuple[Path, ...] = ()
+    name: str | None = None
+    family: str | None = None
+    gfx: str | None = None
+    rocm_path: Path | None = None
+    runtime_commit: str | None = None
+    jobs: int | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    request: Request
+    pin: Pin | None
+    source: GitSource | LocalSource
+    runtime: GitSource | None
+    patches: tuple[Patch, ...]
+    gfx: str | None
+    options: dict[str, str]
+    """Those that do not depend on where the build happens."""
+    tools: Toolchain
+    missing: tuple[Missing, ...]
+
+    @property
+    def device(self) -> str:
+        return self.request.device
+
+    @property
+    def family(self) -> str | None:
+        return self.request.family or (self.pin.family if self.pin else None)
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for two builds that would give the same engine."""
+        inputs = (
+            (self.device, self.source.identity, self.runtime and self.runtime.identity),
+            [patch.sha256 for patch in self.patches],
+            (self.options, self.tools.compiler, self.tools.versions, self.tools.env),
+            [os.environ.get(name) for name in _BUILD_VARIABLES],
+            _processor(),
+        )
+        return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:12]
+
+    def engine_name(self) -> str:
+        """Without --name: device and commit, and part of the digest where those two do not say it all."""
+        if self.request.name is not None:
+            return self.request.name
+        plain = f"{self.device}-{(self.source.commit or 'source')[:7]}"
+        marked, recipes = f"{plain}-{self.digest[:6]}", {e.name: e.recipe for e in store.list_engines()}
+        as_pinned = self.pin and not self.request.patches and not self.request.runtime_commit
+        free = plain not in store.names() or recipes.get(plain) == self.digest
+        return plain if as_pinned and free and marked not in recipes else marked
+
+    def configure_command(self, work: Path) -> list[str]:
+        options = self.options | {"CMAKE_MAKE_PROGRAM": self.tools.ninja}
+        if self.runtime:
+            options["HRX_SOURCE_DIR"] = str(work / RUNTIME_FOLDER)
+        for language in ("C", "CXX", "HIP") if self.device == "hip" else ("C", "CXX"):
+            # Empty rather than absent, so that a resumed build forgets a ccache that has gone.
+            options[f"CMAKE_{language}_COMPILER_LAUNCHER"] = self.tools.ccache or ""
+        place = ["-S", str(work / "src"), "-B", str(work / "build"), "-G", "Ninja"]
+        return [self.tools.cmake, *place, *(f"-D{name}={value}" for name, value in options.items())]
+
+    def environment(self, work: Path) -> dict[str, str]:
+        """Every build has its own folder; told so, ccache still shares objects between them."""
+        ccache = {"CCACHE_BASEDIR": str(work), "CCACHE_NOHASHDIR": "1"} if self.tools.ccache else {}
+        return self.tools.env | ccache
+
+
+def _processor() -> list[str]:
+    """llama.cpp is compiled for this processor, so a home folder shared with another needs its own build."""
+    with suppress(OSError), open("/proc/cpuinfo", errors="replace") as file:
+        listed = next((line for line in file if line.startswith(("flags", "Features"))), "")
+        return sorted(re.findall(r"\b(?:avx|amx|sse|ssse|fma|f16c|bmi|asimd|sve|sme|i8mm)\w*", listed))
+    return [platform.machine()]
+
+
+def _commit_id(text: str, option: str) -> str:
+    if not re.fullmatch(r"[0-9a-f]{7,40}", text.strip().lower()):
+        raise UsageError(
+            f"{option} is {text!r}, which is not a commit id.",
+            "Give 7 to 40 hex digits. A branch or tag can move: `git ls-remote URL NAME` prints its id.",
+        )
+    return text.strip().lower()
+
+
+def _check_options(request: Request) -> None:
+    origins = {"--pin": request.pin, "--git": request.git, "--source": request.source}
+    if len(given := [option for option, value in origins.items() if value is not None]) > 1:
+        raise UsageError(f"{' and '.join(given)} each name a source.", "Give one of them.")
+    if (request.git is None) != (request.commit is None):
+        raise UsageError("--git and --commit go together.", "Give both: --git URL --commit ID.")
+    if request.name is not None:
+        check_name(request.name, "an engine")
+    only_for = {
+        "--gfx": (request.gfx, ("hip", "hrx")),
+        "--rocm-path": (request.rocm_path, ("hip", "hrx")),
+        "--runtime-commit": (request.runtime_commit, ("hrx",)),
+    }
+    for option, (value, devices) in only_for.items():
+        if value is not None and request.device not in devices:
+            raise UsageError(
+                f"{option} has no meaning in a build for {request.device}.",
+                f"Leave it out, or give --device {' or '.join(devices)}.",
+            )
+
+
+def _local_source(given: Path) -> LocalSource:
+    folder = given.expanduser().resolve()
+    if not (folder / "CMakeLists.txt").is_file():
+        raise UsageError(
+            f"{folder} has no CMakeLists.txt.", "Give --source the top folder of a llama.cpp tree."
+        )
+    head = ask("git", "--git-dir", folder / ".git", "rev-parse", "--verify", "HEAD")
+    return LocalSource(folder, head, tree_digest(folder))
+
+
+def _source(request: Request) -> tuple[Pin | None, GitSource | LocalSource]:
+    if request.source is not None:
+        return None, _local_source(request.source)
+    if request.git is not None and request.commit is not None:
+        if not request.git.strip() or request.git.startswith("-"):
+            raise UsageError(f"--git is {request.git!r}.", "Give a repository's URL or folder.")
+        local = os.path.expanduser(request.git)
+        url = os.path.abspath(local) if os.path.exists(local) else request.git
+        return None, GitSource(Repository(url=url, commit=_commit_id(request.commit, "--commit")))
+    usual = device_profile(request.device).build.pin
+    pin = get_pin(usual if request.pin is None else request.pin)
+    if request.device not in pin.devices:
+        raise UsageError(f"The {pin.name} pin cannot be built for {request.device}.", f"Use --pin {usual}.")
+    return pin, GitSource(pin.repository, pin.mirror, pinned=True)
+
+
+def _runtime(request: Request) -> GitSource | None:
+    repository = get_pin(device_profile(request.device).build.pin).runtime
+    if repository and request.runtime_commit is not None:
+        commit = _commit_id(request.runtime_commit, "--runtime-commit")
+        repository = repository.model_copy(update={"commit": commit, "caveat": None})
+    return GitSource(repository, pinned=True) if repository else None
+
+
+def _patch(path: Path) -> Patch:
+    try:
+        return Patch(path.name, path.expanduser().read_bytes())
+    except OSError as error:
+        raise UsageError(f"Cannot read the patch {path}: {error.strerror}.", "Check the path.") from None
+
+
+def _targets(request: Request) -> list[str]:
+    """Those given, or that of the best GPU that the device has kernels for."""
+    if request.device not in ("hip", "hrx"):
+        return []
+    able = device_profile(request.device).build.gfx
+    if request.gfx is None:
+        present = [gpu.gfx for gpu in read_machine().gpus if gpu.gfx]
+        targets = ([gfx for gfx in present if gfx in able] or present)[:1]
+    else:
+        targets = list(dict.fromkeys(re.split(r"[,;\s]+", request.gfx.strip().lower())))
+        if not all(re.fullmatch(r"gfx[0-9a-f]{3,4}|gfx[\d-]+-generic", each) for each in targets):
+            raise UsageError(f"--gfx is {request.gfx!r}.", "Give targets such as gfx1151 or gfx1100,gfx1201.")
+    if able and (unable := [each for each in targets if each not in able]):
+        raise RefusedError(
+            f"{request.device} has kernels for {' and '.join(able)} only, not {', '.join(unable)}.",
+            "Use --device vulkan. To build for another machine, give its --gfx.",
+        )
+    return targets
+
+
+def make_recipe(request: Request) -> Recipe:
+    """Changes nothing, and needs no network. The device is not `auto`."""
+    _check_options(request)
+    pin, source = _source(request)
+    runtime = _runtime(request)
+    patches = tuple(map(_patch, [*(pin.patch_files() if pin else ()), *request.patches]))
+    targets = _targets(request)
+    needs_git = bool(patches or runtime or (isinstance(source, GitSource) and not source.mirror))
+    rocm_path = request.rocm_path.expanduser().absolute() if request.rocm_path else None
+    tools = find_toolchain(request.device, rocm_path, needs_git)
+
+    build, missing = device_profile(request.device).build, list(tools.missing)
+    options = build.cmake | tools.options
+    if source.commit:
+        options["LLAMA_BUILD_COMMIT"] = source.commit[:7]
+    for target in targets:
+        options |= build.cmake_by_gfx.get(target, {})
+    if request.device == "hip" and targets:
+        options["GPU_TARGETS"] = ";".join(targets)
+    elif request.device == "hip":
+        missing.append(Missing("a gfx target", "No AMD GPU was found. Name one, as in --gfx gfx1151."))
+    return Recipe(
+        request, pin, source, runtime, patches, ",".join(targets) or None, options, tools, (*missing,)
+    )

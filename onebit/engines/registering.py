@@ -1,0 +1,75 @@
+"""Adding a llama-server that was built elsewhere, and removing an engine of either kind."""
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from onebit.config.devices import device_profile
+from onebit.engines import probe, store, trees
+from onebit.engines.store import SERVER, EngineRecord
+from onebit.errors import EngineError, NotNowError, UsageError
+
+_GPU_DEVICES = ("hrx", "hip", "vulkan")
+
+
+def _locate(given: str) -> Path:
+    path = Path(os.path.abspath(os.path.expanduser(given)))
+    if not path.exists() and "/" not in given:
+        path = Path(os.path.abspath(shutil.which(given) or path))
+    if path.is_dir():
+        inside = [path / folder / SERVER for folder in (".", "bin", "build/bin")]
+        path = next((each for each in inside if each.exists()), inside[0])
+    if not path.is_file() or not os.access(path, os.X_OK):
+        raise UsageError(f"{path} is not an executable file.", f"Give --binary a {SERVER}, or its folder.")
+    # A link would let the engine change under its record; the stable folder's would lead to itself.
+    return path.resolve()
+
+
+def _devices(binary: Path) -> tuple[str, ...]:
+    """Its libraries tell even while the GPU is absent; its own list tells for a static build or a script."""
+    beside, listed = probe.backends_beside(binary) or (), ""
+    with suppress(EngineError):
+        listed = " ".join(device.id for device in probe.list_devices(binary))
+    gpus = [d for d in _GPU_DEVICES if d in beside or re.search(rf"\b{device_profile(d).prefix}\d", listed)]
+    return (*gpus, "cpu")
+
+
+def add_engine(name: str, given: str, family: str | None) -> EngineRecord:
+    store.check_name_is_free(name, None)
+    binary = _locate(given)
+    if "--ctx-size" not in (text := probe.help_text(binary)) or "--host" not in text:
+        raise UsageError(
+            f"{binary} is not a {SERVER}: its --help lacks the options of one.", "Check the path."
+        )
+    near = (binary.parent, binary.parent.parent / "lib")
+    kinds = ("llama", "ggml", "mtmd", "hrx")
+    libraries = [path for folder in near for kind in kinds for path in folder.glob(f"lib{kind}*.so*")]
+    engine = EngineRecord(
+        name=name,
+        binary=binary,
+        family=family,
+        devices=_devices(binary),
+        hashes=trees.hash_files(binary, libraries),
+        version=probe.version(binary),
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+    )
+    store.save_engine(engine)
+    return engine
+
+
+def remove_engine(name: str) -> None:
+    """Its files go too if onebit built them and no other engine shares them."""
+    if name not in store.names():
+        store.get_engine(name)
+    folders = {engine.name: trees.tree_of(engine.binary) for engine in store.list_engines()}
+    tree = folders.pop(name, None)
+    if tree and tree not in folders.values() and (running := trees.processes_in(tree)):
+        raise NotNowError(
+            f"Engine {name} is running, as process {', '.join(map(str, running))}.",
+            "Stop it with `onebit stop`, or switch engines and run `onebit reload`.",
+        )
+    store.forget_engine(name)
+    trees.sweep()

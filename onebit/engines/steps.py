@@ -1,0 +1,160 @@
+"""Running the commands of a build: each is logged in full, has a deadline, and ends when onebit does."""
+
+import os
+import re
+import select
+import shlex
+import subprocess
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import psutil
+
+from onebit.errors import EngineError
+
+_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
+# Inside a git hook these name the user's own repository, and would turn our commands on it.
+_GIT_PLACES = (
+    "GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR", "GIT_NAMESPACE",
+)  # fmt: skip
+# Most telling first. The first line that matches counts, since later errors follow from it.
+_TELLING = tuple(
+    re.compile(pattern)
+    for pattern in (
+        r"No space left on device|Killed signal|out of memory|memory exhausted|Invalid capability operand",
+        r"\S: (fatal )?error\b(?!: ld returned)|undefined reference|ld: cannot find",
+        r"^CMake Error",
+        r"^(fatal|error|ERROR)\b",
+        r"^FAILED: |^ninja: error",
+    )
+)
+_ADVICE = {
+    "No space left": "Free some disk space and run the same command, which resumes.",
+    "Killed signal|out of memory|memory exhausted": "Memory ran out. Run it again with fewer --jobs.",
+    "Invalid capability operand": "glslc does not match glslang. From conda-forge, use 'glslang<16.3'.",
+}
+
+
+class Watcher(Protocol):
+    def step(self, text: str) -> None: ...
+    def progress(self, done: int, total: int) -> None: ...
+    def warn(self, text: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Result:
+    status: int | None
+    """None when it was stopped for being silent too long."""
+    lines: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return self.status == 0
+
+    @property
+    def cause(self) -> str:
+        if self.status is None:
+            return "it made no progress, and was stopped"
+        return line_that_matters(self.lines) or f"exit status {self.status}"
+
+
+def without_credentials(text: str) -> str:
+    return _CREDENTIALS.sub("", text)
+
+
+def own_environment() -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in _GIT_PLACES}
+    return inherited | {"GIT_TERMINAL_PROMPT": "0", "LANGUAGE": "en"}
+
+
+def line_that_matters(lines: Sequence[str]) -> str:
+    for pattern in _TELLING:
+        for index, line in enumerate(lines):
+            if pattern.search(line):
+                said = [line]
+                # CMake's first line says only where; the indented ones below it say what.
+                for below in lines[index + 1 : index + 6] if line.startswith("CMake Error") else ():
+                    if not below.startswith(" "):
+                        break
+                    said.append(below)
+                return " ".join(" ".join(said).split())[:600]
+    return lines[-1].strip()[:600] if lines else ""
+
+
+def _lines(descriptor: int, patience: float) -> Iterator[str]:
+    pending = b""
+    while True:
+        if not select.select([descriptor], [], [], patience)[0]:
+            raise TimeoutError
+        chunk = os.read(descriptor, 1 << 16)
+        *whole, pending = re.split(rb"[\r\n]", pending + (chunk or b"\n"))
+        yield from (without_credentials(line.decode(errors="replace")) for line in whole if line.strip())
+        if not chunk:
+            return
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """Asked first, Ninja and git tidy up after themselves, which lets the next run resume."""
+    with suppress(psutil.Error):
+        top = psutil.Process(process.pid)
+        family = [top, *top.children(recursive=True)]
+        for each in family:
+            with suppress(psutil.Error):
+                each.terminate()
+        for each in psutil.wait_procs(family, timeout=3)[1]:
+            with suppress(psutil.Error):
+                each.kill()
+
+
+@dataclass(frozen=True)
+class Runner:
+    log: Path
+    watcher: Watcher
+
+    def attempt(
+        self,
+        *argv: str | Path,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        patience: float = 600,
+        on_line: Callable[[str], None] | None = None,
+    ) -> Result:
+        """`patience` is how many seconds the command may stay silent."""
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        with self.log.open("a", buffering=1, encoding="utf-8", errors="replace") as log:
+            log.write(without_credentials(f"\n$ {shlex.join(map(str, argv))}\n"))
+            try:
+                process = subprocess.Popen(
+                    argv,
+                    cwd=cwd,
+                    env=own_environment() | dict(env or {}),
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                )
+            except OSError as error:
+                return Result(127, (f"cannot run {argv[0]}: {error.strerror}",))
+            lines: list[str] = []
+            with process:
+                assert process.stdout
+                try:
+                    for line in _lines(process.stdout.fileno(), patience):
+                        log.write(line + "\n")
+                        lines.append(line)
+                        if on_line:
+                            on_line(line)
+                    return Result(process.wait(patience), tuple(lines))
+                except (TimeoutError, subprocess.TimeoutExpired):
+                    return Result(None, tuple(lines))
+                finally:
+                    if process.returncode is None:
+                        _stop(process)
+
+    def demand(self, result: Result, doing: str, hint: str = "") -> Result:
+        if result.ok:
+            return result
+        advice = next((text for pattern, text in _ADVICE.items() if re.search(pattern, result.cause)), hint)
+        raise EngineError(f"{doing} failed: {result.cause}", f"{advice} The full log is {self.log}".strip())
