@@ -1,0 +1,131 @@
+"""`onebit chat`: talk to the running server."""
+
+import math
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from onebit.cli import output
+from onebit.cli.instance import PortOption, ProfileOption
+from onebit.errors import OnebitError, UsageError
+
+if TYPE_CHECKING:
+    from onebit.app.chat import Answer, Conversation
+
+_HELP = (
+    "/clear forgets the conversation, /exit or Ctrl-D leaves, Ctrl-C stops an answer, \\ continues a line."
+)
+
+
+def _text(raw: str | bytes, what: str) -> str:
+    try:
+        return (raw.encode() if isinstance(raw, str) else raw).decode("utf-8-sig")
+    except UnicodeError:
+        raise UsageError(f"{what} is not UTF-8 text.", "Convert it, for instance with iconv.") from None
+
+
+def _figures(answer: "Answer") -> str:
+    parts = [
+        answer.completion_tokens is not None and f"{answer.completion_tokens} tokens",
+        answer.tokens_per_second is not None and f"{answer.tokens_per_second:.1f} tok/s",
+        answer.ttft_seconds is not None and f"first token after {answer.ttft_seconds:.2f} s",
+        answer.finish_reason == "length" and "cut off at the token limit",
+    ]
+    return ", ".join(part for part in parts if part)
+
+
+def _turn(conversation: "Conversation", prompt: str) -> None:
+    from onebit.cli import chat_view
+
+    console = output.console()
+    drawn = sys.stdout.isatty() and not console.is_dumb_terminal
+    with chat_view.markdown(console) if drawn else chat_view.plain() as listener:
+        answer = conversation.ask(prompt, listener)
+    output.note(_figures(answer), "dim")
+
+
+def _read_prompt() -> str:
+    lines = [input("> ")]
+    while lines[-1].endswith("\\"):
+        lines[-1:] = [lines[-1][:-1], input(". ")]
+    # The lines of a paste arrive together, and are one message.
+    while _more_is_waiting():
+        lines.append(input(". "))
+    return _text("\n".join(lines), "What you typed").strip()
+
+
+def _more_is_waiting() -> bool:
+    import select
+
+    return bool(select.select([sys.stdin], [], [], 0.02)[0])
+
+
+def _converse(conversation: "Conversation") -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401  Importing it gives input() editing and recall.
+    output.note(f"Chatting with {conversation.model}.\n{_HELP}", "dim")
+    while True:
+        try:
+            prompt = _read_prompt()
+            if prompt in ("/exit", "/quit"):
+                return
+            if prompt == "/clear":
+                conversation.history.clear()
+                output.note("The conversation is forgotten.", "dim")
+            elif prompt == "/help":
+                output.note(_HELP, "dim")
+            elif prompt:
+                _turn(conversation, prompt)
+                output.note("")
+        except EOFError:
+            output.note("")
+            return
+        except KeyboardInterrupt:
+            output.note("")
+        except OnebitError as error:
+            output.note(f"error: {error.message}", "bold red")
+            full = isinstance(error, UsageError) and conversation.history
+            output.note(error.hint + (" /clear starts a new conversation." if full else ""))
+
+
+def chat(
+    prompt: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[PROMPT]", help="Ask once and leave. Piped text is added after it."),
+    ] = None,
+    port: PortOption = None,
+    profile: ProfileOption = None,
+    model: Annotated[
+        str | None, typer.Option("--model", "-m", metavar="NAME", help="Which of several served models.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
+    temperature: Annotated[float | None, typer.Option(min=0, metavar="T", help="0 is greedy.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help="The longest answer.")] = None,
+    as_json: output.JsonFlag = False,
+) -> None:
+    """Chat with the running server, or ask it one thing."""
+    from onebit.app import instances
+    from onebit.app.chat import Conversation, pick_model
+
+    if temperature is not None and not math.isfinite(temperature):
+        raise UsageError(f"--temperature cannot be {temperature}.", "Give a number such as 0.7.")
+    instance = instances.find(port, profile)
+    name = pick_model(instance.status(), model, profile)
+    typing = sys.stdin is not None and sys.stdin.isatty()
+    piped = "" if typing or sys.stdin is None else _text(sys.stdin.buffer.read(), "The piped input")
+    asked = "\n\n".join(part for part in (_text(" ".join(prompt or ()), "The prompt"), piped) if part.strip())
+    if not asked and (as_json or prompt or not typing):
+        raise UsageError("There is no prompt.", 'Give one, as in `onebit chat "Hello"`, or pipe one in.')
+    given = {"temperature": temperature, "max_tokens": max_tokens}
+    sampling = {key: value for key, value in given.items() if value is not None}
+    with instance.client() as client:
+        conversation = Conversation(client, name, system and _text(system, "--system"), sampling)
+        if as_json:
+            output.print_json(asdict(conversation.ask(asked, lambda *_: None)))
+        elif asked:
+            _turn(conversation, asked)
+        else:
+            _converse(conversation)

@@ -1,0 +1,97 @@
+// The chat box. The conversation lives in this page only.
+
+import { events, request } from "./api.js";
+import { $, following, h, patch, setText } from "./dom.js";
+import { count, delay, rate } from "./format.js";
+
+let history = [];
+let running = null;
+
+export function offerModels(models) {
+  const chatty = models.filter((model) => (model.plan?.mode ?? "chat") === "chat");
+  const select = $("chat-model");
+  const chosen = chatty.find(({ name }) => name === select.value) ?? chatty.find((m) => m.state === "ready");
+  patch(select, chatty.map(({ name }) => h("option", { value: name }, name)));
+  if (chosen && select.value !== chosen.name) select.value = chosen.name;
+  select.hidden = chatty.length < 2;
+  $("chat").hidden = !chatty.length;
+}
+
+function summary({ timings, finish, wait }) {
+  return [
+    timings && `${count(timings.predicted_n)} tokens`,
+    timings?.predicted_n > 1 && `${rate(timings.predicted_per_second)} tok/s`,
+    wait != null && `first after ${delay(wait)}`,
+    finish === "length" && "cut off at the limit",
+  ]
+    .filter(Boolean)
+    .join(" · ");
+}
+
+async function ask(content) {
+  const [thought, text, foot] = [h("p.thought"), h("p.text"), h("small", null, "Waiting…")];
+  const reply = h("div.message.assistant", { "aria-busy": true }, thought, text, foot);
+  const box = $("messages");
+  box.append(h("div.message.user", null, content), reply);
+  box.scrollTop = box.scrollHeight;
+
+  // Clear replaces `history`, so a turn that ends after it is added to the forgotten one.
+  const turns = history;
+  const messages = [...turns, { role: "user", content }];
+  const body = { model: $("chat-model").value, messages, stream: true };
+  const started = performance.now();
+  const seen = {};
+  let keep = true;
+  let ending;
+  try {
+    for await (const event of events(await request("../v1/chat/completions", { body, signal: running.signal }))) {
+      const { delta, finish_reason: finish } = event.choices?.[0] ?? {};
+      seen.timings = event.timings ?? seen.timings;
+      seen.finish = finish ?? seen.finish;
+      if (!delta?.content && !delta?.reasoning_content) continue;
+      seen.wait ??= (performance.now() - started) / 1000;
+      following(box, () => {
+        if (delta.reasoning_content) thought.append(delta.reasoning_content);
+        if (delta.content) text.append(delta.content);
+        setText(foot, "");
+      });
+    }
+    ending = summary(seen);
+  } catch (error) {
+    const stopped = error.name === "AbortError";
+    keep = stopped && text.textContent !== "";
+    ending = stopped ? "Stopped." : error.message;
+    foot.classList.toggle("bad-text", !stopped);
+  }
+  following(box, () => setText(foot, ending));
+  reply.removeAttribute("aria-busy");
+  if (keep) turns.push(messages.at(-1), { role: "assistant", content: text.textContent });
+}
+
+$("chat-form").addEventListener("submit", async (event) => {
+  event.preventDefault();
+  if (running) return running.abort();
+  const content = $("prompt").value.trim();
+  if (!content) return;
+  $("prompt").value = "";
+  running = new AbortController();
+  setText($("send"), "Stop");
+  await ask(content);
+  running = null;
+  setText($("send"), "Send");
+});
+
+$("prompt").addEventListener("keydown", (event) => {
+  if (event.key === "Escape") running?.abort();
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  if (!running) $("chat-form").requestSubmit();
+});
+
+export function clearChat() {
+  running?.abort();
+  history = [];
+  $("messages").replaceChildren();
+}
+
+$("chat-clear").addEventListener("click", clearChat);

@@ -1,0 +1,30 @@
+// Numbers for people. What is unknown is a dash, never a zero.
+
+export const UNKNOWN = "–";
+const known = (show) => (value) => (value == null ? UNKNOWN : show(value));
+
+export const count = known((n) => n.toLocaleString("en-US"));
+export const percent = known((share) => `${Math.round(share * 100)}%`);
+export const rate = known((n) => (n >= 100 ? n.toFixed(0) : n.toFixed(1)));
+export const delay = known((s) => (s < 1 ? `${Math.round(s * 1000)} ms` : `${s.toFixed(s < 10 ? 2 : 1)} s`));
+export const bytes = known((n) =>
+  n >= 2 ** 30 ? `${(n / 2 ** 30).toFixed(1)} GiB` : `${Math.round(n / 2 ** 20)} MiB`,
+);
+
+export function duration(seconds) {
+  const minutes = Math.floor(seconds / 60);
+  const hours = Math.floor(minutes / 60);
+  if (hours >= 24) return `${Math.floor(hours / 24)} d ${hours % 24} h`;
+  if (hours) return `${hours} h ${minutes % 60} min`;
+  return minutes ? `${minutes} min` : `${Math.floor(seconds)} s`;
+}
+
+const quote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
+
+/** A plan as a line that a shell would run the same way. */
+export function commandLine({ argv, env }) {
+  const variables = Object.entries(env ?? {});
+  const unset = variables.filter(([, value]) => value == null).flatMap(([name]) => ["-u", name]);
+  const set = variables.filter(([, value]) => value != null).map(([name, value]) => `${name}=${value}`);
+  return [...(variables.length ? ["env"] : []), ...unset, ...set, ...argv].map(quote).join(" ");
+}
