@@ -135,10 +135,14 @@ def add(
 def use(name: EngineName, device: DeviceOption = None, as_json: output.JsonFlag = False) -> None:
     """Make an engine current for the device that it was made for."""
     before = store.current_names()
-    store.use_engine(name, parse_device(device))
+    engine = store.use_engine(name, parse_device(device))
     if before == store.current_names() and not as_json:
         output.say(f"{name} already is current for {', '.join(store.current_for(name))}.")
     _report_current(as_json, before)
+    for left in () if device else [each for each in engine.devices if each not in store.current_for(name)]:
+        output.note(
+            f"{left} keeps {before[left]}. `onebit engine use {name} --device {left}` switches it too."
+        )
 
 
 @app.command()
@@ -175,7 +179,7 @@ def path(device: DeviceOption = None, as_json: output.JsonFlag = False) -> None:
     """Print a folder that always holds the current llama-server, for other programs to use."""
     wanted = parse_device(device)
     folder, current = store.stable_folder(wanted), store.current_names()
-    name = next((current[d] for d in store.BY_PREFERENCE if d in current and wanted in (None, d)), None)
+    name = current.get(wanted or store.best_device(current) or "")
     if name is None:
         raise EngineError(
             f"There is no current engine{f' for {wanted}' if wanted else ''}.",

@@ -10,6 +10,7 @@ from typing import Any
 from onebit.config import folders
 from onebit.config.files import check_name, locked, read_record, write_record
 from onebit.errors import EngineError, UsageError, did_you_mean
+from onebit.host.machine import read_machine
 
 SERVER = "llama-server"
 BY_PREFERENCE = ("vulkan", "hip", "hrx", "cpu")
@@ -139,6 +140,12 @@ def current_engine(device: str) -> EngineRecord | None:
     return _read(name) if name else None
 
 
+def best_device(current: Mapping[str, str]) -> str | None:
+    """Of the devices that have an engine, the one that this machine would rather use."""
+    order = BY_PREFERENCE if read_machine().gpus else ("cpu", *BY_PREFERENCE)
+    return next((device for device in order if device in current), None)
+
+
 def stable_folder(device: str | None = None) -> Path:
     """Its `llama-server` links to the device's current engine; with no device, to the best device's."""
     return root() / "current" / (device or "auto")
@@ -155,7 +162,7 @@ def _changing() -> Iterator[_Choices]:
             if (kept := {device: name for device, name in switch.items() if _record_path(name).exists()})
         ]
         write_record(root() / "current.json", {"current": choices.current, "history": history})
-        best = next((device for device in BY_PREFERENCE if device in choices.current), "")
+        best = best_device(choices.current) or ""
         for device in (None, *BY_PREFERENCE):
             _link(stable_folder(device) / SERVER, choices.current.get(device or best))
 
@@ -172,10 +179,13 @@ def _link(link: Path, name: str | None) -> None:
         temporary.replace(link)
 
 
-def _switch(choices: _Choices, engine: EngineRecord, device: str | None) -> None:
-    """With no device: the engine's own, and those others that had the same engine as that one."""
+def _own_devices(choices: _Choices, engine: EngineRecord) -> list[str]:
+    """The one that it was made for, and those others that have the same engine as that one, or none."""
     leaving = choices.current.get(engine.devices[0])
-    devices = [device] if device else [d for d in engine.devices if choices.current.get(d) in (None, leaving)]
+    return [device for device in engine.devices if choices.current.get(device) in (None, leaving)]
+
+
+def _switch(choices: _Choices, engine: EngineRecord, devices: list[str]) -> None:
     before = {d: choices.current[d] for d in devices if choices.current.get(d, engine.name) != engine.name}
     choices.history.append(before)
     choices.current.update(dict.fromkeys(devices, engine.name))
@@ -214,7 +224,7 @@ def save_engine(engine: EngineRecord, make_current: bool = False) -> None:
             for switch in choices.history
         ]
         if make_current:
-            _switch(choices, engine, None)
+            _switch(choices, engine, _own_devices(choices, engine))
         for device in engine.devices:
             choices.current.setdefault(device, engine.name)
 
@@ -243,7 +253,9 @@ def use_engine(name: str, device: str | None = None) -> EngineRecord:
                 f"Engine {name} serves {', '.join(engine.devices)}, not {device}.",
                 f"Build one that does with `onebit build --device {device}`.",
             )
-        _switch(choices, engine, device)
+        # Where there is no GPU, a switch that left the CPU alone would change nothing that runs.
+        lone_cpu = ["cpu"] if "cpu" in engine.devices and not read_machine().gpus else []
+        _switch(choices, engine, [device] if device else _own_devices(choices, engine) + lone_cpu)
     return engine
 
 
