@@ -139,6 +139,7 @@ def fork(tmp_path, monkeypatch, repin):
         runtime={"url": runtime.as_uri(), "commit": paired[:7]},
     )
     projects.therock(tmp_path / "sysroot/opt/rocm-therock")
+    monkeypatch.setenv("CCACHE_COMPILERTYPE", "gcc")  # It would go by the stand-in's name.
     monkeypatch.setenv("CMAKE_PREFIX_PATH", str(projects.vulkan_sdk(tmp_path / "sdk")))
     return origin, pinned, runtime, paired
 
