@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -118,7 +118,7 @@ def dig(value: Any, *path: str | int) -> Any:
     """A part of a server's JSON, or None where it has another shape."""
     for step in path:
         try:
-            value = value[step] if isinstance(value, dict | list) else None
+            value = None if isinstance(value, str) else value[step]
         except (KeyError, IndexError, TypeError):
             return None
     return value
@@ -206,7 +206,7 @@ class Client:
     def post(self, path: str, body: Mapping[str, Any]) -> Any:
         return _parse(b"".join(self._chunks(path, body, self.patience)), path)
 
-    def events(self, path: str, body: Mapping[str, Any]) -> Iterator[Json]:
+    def events(self, path: str, body: Mapping[str, Any]) -> Generator[Json, None, None]:
         pending = b""
         for chunk in self._chunks(path, {**body, "stream": True}, self.patience):
             *lines, pending = (pending + chunk).split(b"\n")

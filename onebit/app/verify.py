@@ -1,0 +1,71 @@
+"""Every check on one setup."""
+
+from collections.abc import Collection
+
+from onebit.app.prepare import make_plan
+from onebit.app.subject import started, without_draft
+from onebit.app.trial import Trial
+from onebit.checks import draft, suite
+from onebit.checks.client import ServerError
+from onebit.checks.results import Check, needless
+from onebit.checks.suite import Progress
+from onebit.checks.target import Target
+from onebit.config.layers import Stack
+from onebit.errors import OnebitError
+
+_AGAINST_CONTROL = ("draft-greedy", "draft-sampling")
+
+
+def _same_for_both(check: Check) -> list[Check]:
+    return [check.named(name) for name in _AGAINST_CONTROL]
+
+
+def verify_running(target: Target, progress: Progress) -> list[Check]:
+    checks = suite.run(suite.probes(target, None), progress)
+    if target.mode != "chat":
+        return checks
+    if not any(check.applies for check in checks if check.name == "draft-acceptance"):
+        return checks + _same_for_both(needless("There is no draft, or none that the server reports."))
+    why = "This needs a second start without the draft, which --url cannot make."
+    return checks + _same_for_both(Check("skip", why, "Run verify with the setup's options instead."))
+
+
+def _stability(running: Trial) -> Check:
+    """The gateway hides a restart between two requests, so it is asked."""
+    try:
+        status = running.status()
+    except OnebitError:
+        return Check("fail", "The server ended during the checks.", "Try the options with `onebit serve`.")
+    if failure := status["last_failure"]:
+        return Check(
+            "fail", f"The engine failed during the checks: {failure['message']}", failure["hint"] or ""
+        )
+    return Check("pass", "The engine ran through all checks without a restart.")
+
+
+def verify_setup(stack: Stack, progress: Progress, only: Collection[str] | None = None) -> list[Check]:
+    """With a draft this starts the model twice, one after the other."""
+    plan = make_plan(stack)
+    compared = [name for name in _AGAINST_CONTROL if plan.mode == "chat" and (only is None or name in only)]
+    evidence, rest = None, _same_for_both(needless(draft.NO_DRAFT))
+    progress(f"Starting {plan.name} on {plan.device}")
+    # Only at this level does the engine log where it put layers and operations.
+    logged = stack if plan.device == "cpu" or "-lv" in plan.argv else stack.over("verify", args=("-lv", "4"))
+    with started(logged) as (running, target):
+        checks = suite.run(suite.probes(target, running.log()), progress, only)
+        if plan.speculation and compared:
+            progress("Collecting output with the draft")
+            try:
+                evidence = draft.gather(target)
+            except ServerError as error:
+                rest = _same_for_both(Check("fail", f"A request failed: {error.message}", error.hint))
+        stability = _stability(running).named("stability")
+    if evidence:
+        progress("Starting it again without the draft")
+        with started(without_draft(stack, plan)) as (_, control):
+            comparisons = {
+                "draft-greedy": lambda: draft.check_greedy(evidence, control),
+                "draft-sampling": lambda: draft.check_distribution(evidence, control),
+            }
+            rest = suite.run(comparisons, progress, compared)
+    return [*checks, *(check for check in rest if check.name in compared), stability]

@@ -1,0 +1,113 @@
+"""What is known about the server under test: from onebit's plan, or from asking the server."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import httpx
+
+from onebit.checks.client import Client, ServerError, dig, whole
+from onebit.errors import NotNowError, UsageError, did_you_mean
+
+
+@dataclass(frozen=True)
+class Target:
+    """None is unknown."""
+
+    client: Client
+    slots: int | None = None
+    ctx_per_slot: int | None = None
+    ubatch: int | None = None
+    device: str | None = None
+    mode: str = "chat"
+    speculation: str | None = None
+    """The engine's --spec-type: "none" when there is known to be none."""
+    repeatable: bool = True
+    tools: bool | None = None
+    build: str | None = None
+    model_path: str | None = None
+    plan: Mapping[str, Any] | None = None
+
+    def room(self, wanted: int, spare: int) -> int:
+        """The longest prompt, up to the size wanted, that leaves spare tokens in a slot."""
+        return wanted if self.ctx_per_slot is None else min(wanted, self.ctx_per_slot - spare)
+
+
+def _lookup(client: Client, path: str) -> Any:
+    """None for a route that the server lacks."""
+    try:
+        return client.get(path)
+    except ServerError as error:
+        where = str(client.http.base_url).rstrip("/")
+        if error.status in (401, 403):
+            raise UsageError(
+                f"{where} refused the request: {error.message}",
+                "Give its key with --api-key-file or ONEBIT_API_KEY.",
+            ) from None
+        if path == "/v1/models" and (error.status == 503 or isinstance(error.__context__, httpx.HTTPError)):
+            raise NotNowError(
+                f"{where} is not serving: {error.message}", "Check the address, or wait until it has loaded."
+            ) from None
+        return None
+
+
+def _listed(answer: Any, key: str) -> list[Any]:
+    found = dig(answer, key)
+    return found if isinstance(found, list) else []
+
+
+def _pick(entries: list[Any], key: str, model: str | None) -> Any:
+    if len(entries) <= 1:
+        return dig(entries, 0)
+    for entry in entries:
+        if model and model in (dig(entry, key), *_listed(entry, "aliases")):
+            return entry
+    names = [str(dig(entry, key)) for entry in entries]
+    raise UsageError(
+        f"That server has no model named {model!r}." if model else "That server has several models.",
+        f"{did_you_mean(model or '', names)}Give one as MODEL: {', '.join(names[:20])}.",
+    )
+
+
+def discover(http: httpx.Client, model: str | None = None) -> Target:
+    client = Client(http)
+    models = _listed(_lookup(client, "/v1/models"), "data")
+    own = _pick(_listed(_lookup(client, "/onebit/status"), "models"), "name", model)
+    listed = None if own else _pick(models, "id", model)
+    name = dig(own, "name") or model or dig(listed, "id")
+    client = replace(client, model=name if isinstance(name, str) else None)
+    props = _lookup(client, "/props")
+    plan = dig(own, "plan")
+    native = bool(plan) or whole(dig(props, "total_slots")) is not None
+    if native and not plan:
+        try:
+            client.tokenize("a")
+        except ServerError:
+            native = False
+    tools = dig(props, "chat_template_caps", "supports_tool_calls")
+    target = Target(
+        replace(client, native=native),
+        slots=whole(dig(props, "total_slots")),
+        ctx_per_slot=whole(
+            dig(props, "default_generation_settings", "n_ctx"),
+            *(dig(listed, key) for key in ("max_model_len", "context_length")),
+        )
+        or None,
+        tools=tools if isinstance(tools, bool) else None,
+        build=dig(props, "build_info"),
+        model_path=path if isinstance(path := dig(props, "model_path"), str) else None,
+    )
+    if isinstance(plan, dict):
+        return replace(
+            target,
+            slots=plan["slots"],
+            ctx_per_slot=min(plan["ctx_per_slot"], target.ctx_per_slot or plan["ctx_per_slot"]),
+            ubatch=plan["ubatch_size"],
+            device=plan["device"],
+            mode=plan["mode"],
+            speculation=plan["speculation"] or "none",
+            repeatable=plan["repeatable"],
+            plan=plan,
+        )
+    drafts = dig(_lookup(client, "/slots"), 0, "speculative") if native else None
+    return replace(target, speculation="none") if drafts is False else target

@@ -1,0 +1,89 @@
+"""A tool call must reach the client as a tool call, not as text."""
+
+import json
+import re
+from typing import Any
+
+from onebit.checks import markers
+from onebit.checks.ability import WEAK, Ability
+from onebit.checks.client import CHAT, ServerError, dig
+from onebit.checks.results import Check
+from onebit.checks.target import Target
+
+_NAME = "get_weather"
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": _NAME,
+        "description": "Get the weather in a city.",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string", "enum": ["Paris", "Tokyo"]}},
+            "required": ["city"],
+        },
+    },
+}
+_AS_TEXT = re.compile(
+    rf"""(<\|?tool_call|\[TOOL_CALLS\]|<function|["']name["']\s*:|to=functions).{{0,80}}{_NAME}""", re.DOTALL
+)
+_HINT = (
+    "The chat template does not suit this engine's parser. Use a newer engine, or -- --chat-template-file."
+)
+
+
+def _call(target: Target, choice: str) -> Any:
+    body = {
+        "messages": [{"role": "user", "content": f"What is the weather in Paris? Use {_NAME}."}],
+        "tools": [_TOOL],
+        "tool_choice": choice,
+        "temperature": 0,
+        "max_tokens": 160,
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
+    return dig(target.client.post(CHAT, body), "choices", 0)
+
+
+def _well_formed(call: Any) -> bool:
+    try:
+        return dig(call, "name") == _NAME and isinstance(json.loads(dig(call, "arguments")), dict)
+    except (TypeError, ValueError):
+        return False
+
+
+def check_tools(target: Target, ability: Ability) -> Check:
+    if target.tools is False:
+        return Check("skip", "The chat template has no tool calls.")
+    if not ability.able:
+        return Check("skip", WEAK)
+    if target.room(512, 0) < 512:
+        return Check("skip", f"A slot's {target.ctx_per_slot} tokens leave no room for a tool's definition.")
+    as_text = None
+    # Left to itself a weak model may call nothing; `required` holds it to the template's grammar.
+    for choice in ("auto", "required"):
+        try:
+            answer = _call(target, choice)
+        except ServerError as error:
+            if error.unparsed and choice == "auto":
+                continue
+            if not target.tools and (error.unsupported or error.status in (400, 422)):
+                return Check("skip", f"The server takes no tools: {error.message}")
+            return Check("fail", f"A request with a tool failed: {error.message}", _HINT)
+        call = dig(answer, "message", "tool_calls", 0, "function")
+        content = str(dig(answer, "message", "content") or "")
+        if _well_formed(call):
+            if as_text:
+                return Check(
+                    "warn",
+                    f"A call is parsed only when one is required; unforced it came as text: {as_text}.",
+                    _HINT,
+                )
+            return Check("pass", f"{_NAME} came as a tool call with JSON arguments (tool_choice {choice}).")
+        if dig(answer, "finish_reason") == "length":
+            continue
+        if call:
+            return Check("fail", f"The tool call is malformed: {str(call)[:120]}.", _HINT)
+        if _AS_TEXT.search(content):
+            as_text = markers.quoted(content)
+            if choice == "required":
+                return Check("fail", f"The tool call came as text: {as_text}.", _HINT)
+    return Check("skip", "The model finished no tool call in 160 tokens, even when one was required.")

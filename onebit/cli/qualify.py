@@ -1,0 +1,118 @@
+"""`onebit qualify`."""
+
+import math
+from typing import Annotated, Any
+
+import typer
+
+from onebit.cli import completion, output, proving
+from onebit.cli.options import Given, with_settings
+from onebit.cli.output import JsonFlag
+from onebit.cli.proving import read, read_list
+from onebit.config import kinds
+
+
+def _percent(text: str) -> float:
+    try:
+        value = float(text.strip().removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value <= 10000:
+        raise ValueError("a percentage, such as 5 or 2.5%")
+    return value
+
+
+def _show(outcome: dict[str, Any]) -> None:
+    baseline, candidate = outcome["baseline"], outcome["candidate"]
+    if candidate["checks"]:
+        proving.show_checks(candidate["checks"])
+        output.say()
+    if outcome["lanes"]:
+        output.table(
+            [
+                "Lane",
+                f"{baseline['engine']['name'] or 'baseline'} tok/s",
+                f"{candidate['engine']['name']} tok/s",
+                "Gain",
+                "Each repeat",
+            ],
+            [
+                [
+                    each["lane"],
+                    f"{each['baseline']:.1f}",
+                    f"{each['candidate']:.1f}",
+                    f"{each['gain_percent']:+.1f}%",
+                    " ".join(f"{gain:+.1f}%" for gain in each["gains_percent"]),
+                ]
+                for each in outcome["lanes"]
+            ],
+        )
+        output.say()
+    output.say(f"{outcome['verdict']}: {outcome['reason']}")
+    if outcome["promoted"]:
+        output.say(
+            f"{candidate['engine']['name']} is now current. A running server takes it up at `onebit reload`; "
+            "`onebit engine rollback` undoes the switch."
+        )
+    output.say(f"Record: {outcome['report']}")
+
+
+@with_settings("model")
+def qualify(
+    given: Given,
+    candidate: Annotated[
+        str,
+        typer.Argument(
+            metavar="CANDIDATE",
+            help="An engine from `onebit engine list`.",
+            autocompletion=completion.for_setting("engine"),
+        ),
+    ],
+    min_gain: Annotated[str, typer.Option(metavar="PERCENT", help="The gain that counts as better.")] = "5",
+    target: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="LANE,...",
+            help="Lanes in which a gain counts: prefill, prefill-deep, decode, decode-deep, concurrent. "
+            "Default: all.",
+        ),
+    ] = None,
+    depth: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="Prompt length of the deep lanes. Default: 2k, if it fits."),
+    ] = None,
+    tokens: proving.TokensOption = "128",
+    repeats: Annotated[
+        str, typer.Option(metavar="N", help="Starts of each engine to time; at least 2.")
+    ] = "3",
+    promote: Annotated[bool, typer.Option("--promote", help="Make it current if it is better.")] = False,
+    allow_equal: Annotated[bool, typer.Option("--allow-equal", help="Promote on no-gain too.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Pause running servers without asking.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Judge an engine against the current one: does it load, is it correct, is it faster?"""
+    from onebit.app import qualify as use_case
+    from onebit.checks.verdict import LANES, Rule
+
+    request = use_case.Request(
+        candidate,
+        Rule(
+            read("--min-gain", kinds.scalar("PERCENT", _percent), min_gain),
+            read_list("--target", kinds.choice(*LANES), target) or LANES,
+        ),
+        repeats=read("--repeats", kinds.count(2, 100), repeats),
+        tokens=read("--tokens", proving.TOKENS, tokens),
+        depth=None if depth is None else read("--depth", proving.DEPTH, depth),
+        promote=promote,
+        allow_equal=allow_equal,
+    )
+    outcome = use_case.qualify(
+        given.stack(), request, lambda question: output.confirm(question, yes), proving.progress
+    )
+    if as_json:
+        output.print_json(outcome)
+    else:
+        _show(outcome)
+    proving.show_contamination(outcome)
+    if outcome["verdict"] not in ("better", "no-gain"):
+        raise typer.Exit(1)
