@@ -43,8 +43,8 @@ def _parameter(name: str, annotation: Any, info: Any) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=info, annotation=annotation)
 
 
-def _option(key: str, option: Option) -> inspect.Parameter:
-    name, kind, default, text = option_name(key), option.kind, getattr(Settings, key), option.help
+def _option(key: str, option: Option, default: object) -> inspect.Parameter:
+    name, kind, text = option_name(key), option.kind, option.help
     if key in _SHORT_METAVARS:
         text += f" One of {', '.join(kind.choices)}."
     if default and default != "auto" and kind is not kinds.SWITCH:
@@ -64,10 +64,12 @@ def _option(key: str, option: Option) -> inspect.Parameter:
     return _parameter(key, list[str] | None if kind.repeats else str | None, info)
 
 
-def with_settings(*scopes: Scope, only: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+def with_settings(
+    *scopes: Scope, only: tuple[str, ...] = (), defaults: dict[str, object] | None = None
+) -> Callable[[Command], Command]:
     """Give a command MODEL, --profile and the options of some scopes, as its `given` parameter.
 
-    With `only`, the command gets just those settings, and no MODEL.
+    With `only`, the command gets just those settings, and no MODEL. `defaults` are shown in the help.
     """
     keys = list(only) or [key for key, option in OPTIONS.items() if option.scope in scopes]
 
@@ -106,7 +108,7 @@ def with_settings(*scopes: Scope, only: tuple[str, ...] = ()) -> Callable[[Comma
             *own,
             *([] if only else [_parameter("model_argument", str | None, model)]),
             _parameter("profile", list[str] | None, profile),
-            *(_option(key, OPTIONS[key]) for key in keys),
+            *(_option(key, OPTIONS[key], (defaults or {}).get(key, getattr(Settings, key))) for key in keys),
         ]
         run.__name__, run.__doc__ = command.__name__, command.__doc__
         run.__annotations__ = {each.name: each.annotation for each in parameters}

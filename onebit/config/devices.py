@@ -16,7 +16,6 @@ class When(_Data):
     """Every condition that is given must hold. A list holds when the fact is among its items."""
 
     several_slots: bool | None = None
-    shared_kv: bool | None = None
     delta_net: bool | None = None
     mla: bool | None = None
     flash_attn: tuple[str, ...] | None = None

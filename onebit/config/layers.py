@@ -82,12 +82,14 @@ def read_value(key: str, raw: kinds.Raw, where: str, base: str) -> Any:
         raise UsageError(f"{where} {shown}.", f"Give {error}.") from None
 
 
-def from_command_line(raw: Mapping[str, kinds.Raw]) -> Layer:
+def from_command_line(raw: Mapping[str, kinds.Raw], as_options: bool = True) -> Layer:
     try:
         base = os.getcwd()
     except FileNotFoundError:
         base = "/"
-    values = {key: read_value(key, each, option_name(key), base) for key, each in raw.items()}
+    values = {
+        key: read_value(key, each, option_name(key) if as_options else key, base) for key, each in raw.items()
+    }
     for pair in EITHER_OR:
         if all(key in values for key in pair):
             first, second = map(option_name, pair)

@@ -1,0 +1,118 @@
+"""What must hold at the moment of a start. Free memory only gates; it never shapes a plan."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from onebit.app import instances
+from onebit.app.prepare import make_plan
+from onebit.config.values import MIB, show_bytes
+from onebit.engines import store
+from onebit.engines.rpc import ask_worker
+from onebit.errors import NotNowError
+from onebit.host.machine import Machine, read_machine
+from onebit.planning.facts import Plan
+from onebit.runtime.engine import Engine
+from onebit.runtime.supervisor import GATE_SECONDS, Hooks
+
+T = TypeVar("T")
+_FRESH_SECONDS = 5
+_FREE_IT = "Stop what is using it (`onebit doctor` lists other engines), or add --no-memory-check."
+
+
+def patiently(attempt: Callable[[], T], on_wait: Callable[[str], None]) -> T:
+    """At boot a GPU or a worker may be a few seconds late."""
+    deadline, said = time.monotonic() + GATE_SECONDS, ""
+    while True:
+        try:
+            return attempt()
+        except NotNowError as error:
+            if time.monotonic() > deadline:
+                raise
+            if error.message != said:
+                on_wait(said := error.message)
+        time.sleep(0.5)
+
+
+def check_memory(plan: Plan, machine: Machine) -> None:
+    settings = plan.facts.stack.settings
+    now = {gpu.card: gpu for gpu in machine.gpus}
+    host = plan.memory.demand.host - plan.memory.prompt_cache - plan.memory.checkpoints
+    for device, size in plan.memory.demand.devices:
+        gpu = now.get(device.gpu.card) if device.gpu else None
+        if gpu:
+            used = (gpu.gtt_used if gpu.unified else gpu.vram_used) or 0
+            if settings.start_gate is not None and used > settings.start_gate * MIB:
+                raise NotNowError(
+                    f"{show_bytes(used)} of GPU memory is in use, and start_gate allows {show_bytes(settings.start_gate * MIB)}.",
+                    "Stop what is using the GPU, or raise --start-gate.",
+                )
+        free = (device.vram or 0) - ((gpu.vram_used or 0) if gpu else 0)
+        if device.gtt is not None:
+            host += max(size - free, 0)
+            free += device.gtt - ((gpu.gtt_used or 0) if gpu else 0)
+        if gpu and device.vram is not None and settings.memory_check and size > free:
+            raise NotNowError(
+                f"{plan.name} needs {show_bytes(size)} on the GPU, and {show_bytes(free)} is free.", _FREE_IT
+            )
+    available = machine.ram_available
+    if available is not None and available < settings.memory_floor * MIB:
+        floor = show_bytes(settings.memory_floor * MIB)
+        raise NotNowError(
+            f"{show_bytes(available)} of memory is available, below the floor of {floor}.",
+            "Free some, or lower --memory-floor.",
+        )
+    if available is not None and settings.memory_check and host > available:
+        raise NotNowError(
+            f"{plan.name} needs {show_bytes(host)} of memory, and {show_bytes(available)} is available.",
+            _FREE_IT,
+        )
+
+
+def _check_workers(plan: Plan) -> None:
+    for endpoint in plan.facts.stack.settings.rpc:
+        for other in instances.running():
+            if endpoint in other.workers and other.pid != os.getpid():
+                message = f"Worker {endpoint} is attached to onebit on port {other.port}."
+                raise NotNowError(
+                    message, f"A worker serves one engine. Run `onebit stop --port {other.port}`."
+                )
+        record = store.engine_with_binary(plan.facts.engine.path)
+        ask_worker(endpoint, record.rpc_protocol if record else None)
+
+
+def _clear(plan: Plan) -> Plan:
+    facts = plan.facts
+    _check_workers(plan)
+    if plan.device != "cpu" and time.monotonic() - facts.gathered_at > _FRESH_SECONDS:
+        # The same device and binary, asked again for the number that the same GPU has now.
+        same = {"device": plan.device} if facts.stack.settings.device == "auto" else {}
+        model = {
+            "model": str(facts.model.path),
+            "alias": plan.aliases,
+            "llama_server": str(facts.engine.path),
+        }
+        plan = make_plan(facts.stack.over(facts.stack.source("model"), **model).over("auto", **same))
+    check_memory(plan, read_machine())
+    return plan
+
+
+async def _clear_in_thread(plan: Plan) -> Plan:
+    return await asyncio.to_thread(_clear, plan)
+
+
+async def _self_check(engine: Engine) -> None:
+    plan = engine.plan
+    if plan.slots > 1 and plan.mode == "chat" and plan.facts.stack.settings.self_check:
+
+        def run() -> None:
+            from onebit.checks.selfcheck import self_check
+
+            self_check(str(engine.socket), plan.slots, plan.ctx_per_slot)
+
+        await asyncio.to_thread(run)
+
+
+HOOKS = Hooks(_clear_in_thread, _self_check)

@@ -1,0 +1,90 @@
+"""`onebit profile`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from onebit.cli import completion, output
+from onebit.cli.config import shown
+from onebit.cli.options import Given, with_settings
+from onebit.cli.output import JsonFlag
+from onebit.errors import OnebitError
+
+app = typer.Typer(help="Named bundles of settings.")
+Name = Annotated[
+    str, typer.Argument(metavar="NAME", help="The profile's name.", autocompletion=completion.profiles)
+]
+
+
+@app.command("list")
+def list_(as_json: JsonFlag = False) -> None:
+    """List your profiles and those that ship with onebit."""
+    from onebit.config import profiles
+    from onebit.config.layers import Stack
+
+    own, rows = profiles.own(), []
+    for name, path in profiles.available().items():
+        row: dict[str, Any] = {"name": name, "path": str(path), "shipped": name not in own}
+        try:
+            settings = Stack(profiles.chain(name)).settings
+            rows.append(row | {"model": settings.model, "description": settings.description, "problem": None})
+        except OnebitError as error:
+            rows.append(row | {"model": None, "description": "", "problem": error.message})
+    if as_json:
+        output.print_json({"profiles": rows})
+    else:
+        output.table(
+            ("Name", "From", "Model", "Description"),
+            (
+                (r["name"], "onebit" if r["shipped"] else "you", r["model"], r["problem"] or r["description"])
+                for r in rows
+            ),
+        )
+
+
+@app.command()
+def show(name: Name, as_json: JsonFlag = False) -> None:
+    """Show a profile's settings, over config.yaml and what it extends, and where each comes from."""
+    from onebit.config import profiles
+    from onebit.planning.facts import hide_secret
+
+    stack = profiles.stack(name)
+    rows = [(key, *given) for key, given in stack.given.items() if key not in ("args", "env", "unset_env")]
+    for layer in stack.layers:
+        env = {variable: hide_secret(variable, value) for variable, value in layer.env.items()}
+        rows += [
+            (key, value, layer.source)
+            for key, value in (("args", layer.values.get("args")), ("env", env))
+            if value
+        ]
+    if as_json:
+        settings = [{"key": key, "value": value, "source": source} for key, value, source in rows]
+        output.print_json({"name": stack.profile, "path": str(profiles.find(name)), "settings": settings})
+    else:
+        output.say(f"{profiles.find(name)}\n")
+        output.table(
+            ("Setting", "Value", "From"), ((key, shown(value), source) for key, value, source in rows)
+        )
+
+
+@app.command()
+@with_settings("model", "server")
+def save(
+    name: Name,
+    given: Given,
+    description: Annotated[str | None, typer.Option(metavar="TEXT", help="What the profile is for.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace a profile of that name.")] = False,
+) -> None:
+    """Save serve's options as a profile. With --profile, it extends that one."""
+    from onebit.app.profile_saving import save_profile
+
+    path = save_profile(name, given.layer, given.profiles, description, force)
+    output.say(f"Saved {path}. Run it with `onebit serve --profile {name}`.")
+
+
+@app.command()
+def remove(name: Name) -> None:
+    """Delete one of your profiles."""
+    from onebit.config import profiles
+
+    output.say(f"Removed {profiles.remove(name)}.")

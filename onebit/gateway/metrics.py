@@ -1,0 +1,119 @@
+"""/metrics: onebit's own figures, and each resident engine's, labelled by model."""
+
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from onebit.gateway.history import depth_of
+from onebit.gateway.usage import Usage
+from onebit.runtime.fleet import Fleet
+from onebit.runtime.supervisor import State
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_SPEEDS = (1, 2.5, 5, 10, 15, 20, 30, 50, 75, 100, 150, 250, 500)
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    models: Sequence[Mapping[str, Any]]
+
+    def collect(self) -> Iterator[Any]:
+        gauges = {
+            "onebit_ready": ("Whether the model's engine is ready.", "ready"),
+            "onebit_queued_requests": ("Requests that wait for the engine.", "queued"),
+            "onebit_busy_slots": ("Slots in use.", "busy"),
+            "onebit_slots": ("Slots in the plan.", "slots"),
+        }
+        for name, (text, key) in gauges.items():
+            family = GaugeMetricFamily(name, text, labels=["model"])
+            for model in self.models:
+                family.add_metric(
+                    [model["name"]], model["state"] == State.READY if key == "ready" else model[key]
+                )
+            yield family
+        restarts = CounterMetricFamily(
+            "onebit_restarts", "Restarts after a failure.", labels=["model", "cause"]
+        )
+        for model in self.models:
+            for cause, count in model["restarts"].items():
+                restarts.add_metric([model["name"], cause], count)
+        yield restarts
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"onebit_{name}", text, ["model", *labels], registry=registry)
+
+        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(f"onebit_{name}", text, ["model"], buckets=buckets, registry=registry)
+
+        self.requests = counter(
+            "requests", "Requests for a slot: ok, failed, abandoned or rejected.", "outcome"
+        )
+        self._tokens = {
+            "prompt_tokens": counter("prompt_tokens", "Prompt tokens, cached ones included."),
+            "cached_tokens": counter("cached_tokens", "Prompt tokens that the cache supplied."),
+            "completion_tokens": counter("completion_tokens", "Generated tokens."),
+        }
+        self._spreads = {
+            "ttft_seconds": histogram(
+                "time_to_first_token_seconds", "From arrival to the first token.", _SECONDS
+            ),
+            "tokens_per_second": histogram("tokens_per_second", "Decode speed of each request.", _SPEEDS),
+        }
+        self._drafted = counter("draft_tokens", "Drafted tokens, by prompt depth.", "depth")
+        self._accepted = counter("draft_accepted_tokens", "Accepted draft tokens, by prompt depth.", "depth")
+
+    def observe(self, model: str, figures: Mapping[str, Any], usage: Usage) -> None:
+        for key, counter in self._tokens.items():
+            counter.labels(model).inc(figures[key])
+        for key, histogram in self._spreads.items():
+            if figures[key] is not None:
+                histogram.labels(model).observe(figures[key])
+        if drafted := usage.figure(b"draft_n"):
+            depth = depth_of(figures["prompt_tokens"])
+            self._drafted.labels(model, depth).inc(drafted)
+            self._accepted.labels(model, depth).inc(usage.figure(b"draft_n_accepted"))
+
+    async def render(self, fleet: Fleet, models: Sequence[Mapping[str, Any]]) -> bytes:
+        """Asks only engines that are ready, and takes no lease: a poll neither wakes a model nor holds it."""
+        engines = [
+            e
+            for m in fleet.members.values()
+            if m.supervisor.state is State.READY and (e := m.supervisor.engine)
+        ]
+        answers = await asyncio.gather(*(engine.call("/metrics", timeout=2) for engine in engines))
+        families: dict[str, dict[str, None]] = {}
+        for engine, (status, text) in zip(engines, answers, strict=True):
+            if status == 200 and isinstance(text, str):
+                _add_engine_lines(families, engine.plan.name, text)
+        theirs = "".join(f"{line}\n" for lines in families.values() for line in lines)
+        return (
+            generate_latest(self._registry)
+            + generate_latest(_Snapshot(models))
+            + theirs.encode(errors="replace")
+        )
+
+
+def _add_engine_lines(families: dict[str, dict[str, None]], model: str, text: str) -> None:
+    """Lines of one family stay together, and its HELP and TYPE appear once."""
+    label = 'model="' + model.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+    family = ""
+    for line in filter(None, text.splitlines()):
+        if line.startswith("#"):
+            with suppress(IndexError):
+                family = line.split()[2]
+        elif "{" in line:
+            line = line.replace("{", "{" + label + ",", 1)
+        else:
+            line = line.replace(" ", "{" + label + "} ", 1)
+        families.setdefault(family, {})[line] = None

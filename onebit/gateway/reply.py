@@ -1,0 +1,79 @@
+"""The client's side of an exchange: an answer or an error in the right shape, and signs of life meanwhile."""
+
+import time
+from collections.abc import Iterable
+
+from aiohttp import web
+
+from onebit.gateway.apis import ApiError, Dialect, dumps
+
+KEEP_ALIVE_SECONDS = 10
+STUCK_READER_SECONDS = 120
+_KEEP_ALIVE = b": keep-alive\n\n"
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+Headers = Iterable[tuple[str, str]]
+
+
+def json_response(document: object, status: int = 200, headers: Headers = ()) -> web.Response:
+    return web.Response(
+        body=dumps(document), status=status, headers=list(headers), content_type="application/json"
+    )
+
+
+class Reply:
+    __slots__ = ("dialect", "headers", "is_events", "request", "sent_at", "stream", "writing")
+
+    def __init__(self, request: web.BaseRequest, dialect: Dialect) -> None:
+        self.request, self.dialect = request, dialect
+        self.headers: dict[str, str] = {}
+        """onebit's own, added to whatever is sent."""
+        self.is_events = False
+        self.stream: web.StreamResponse | None = None
+        self.sent_at = time.monotonic()
+        self.writing = False
+
+    def whole(self, status: int, headers: Headers, body: bytes) -> web.Response:
+        return web.Response(body=body, status=status, headers=[*headers, *self.headers.items()])
+
+    async def begin(
+        self, status: int = 200, headers: Headers = (("Content-Type", "text/event-stream"),)
+    ) -> None:
+        if self.stream is None:
+            self.stream = web.StreamResponse(status=status, headers=list(headers))
+            self.stream.headers.update(self.headers | _STREAM_HEADERS if self.is_events else self.headers)
+            await self.stream.prepare(self.request)
+
+    async def send(self, data: bytes) -> None:
+        """Waits while the client is slow to read, which in turn stops the reading from the engine."""
+        assert self.stream is not None
+        self.sent_at, self.writing = time.monotonic(), True
+        await self.stream.write(data)
+        self.writing = False
+
+    async def tend(self, now: float) -> None:
+        """Called every so often for each open reply. It never waits on the client."""
+        transport = self.request.transport
+        if transport is None or transport.is_closing():
+            return
+        if self.writing:
+            if now - self.sent_at > STUCK_READER_SECONDS:
+                transport.abort()
+        elif (
+            self.is_events
+            and now - self.sent_at >= KEEP_ALIVE_SECONDS
+            and not transport.get_write_buffer_size()
+        ):
+            await self.begin()
+            await self.send(_KEEP_ALIVE)
+
+    async def fail(self, error: ApiError) -> web.StreamResponse:
+        """With its real status while that is possible, and else in the stream."""
+        if self.stream is None:
+            if error.retry_after:
+                self.headers["Retry-After"] = str(error.retry_after)
+            return json_response(error.document(self.dialect), error.status, self.headers.items())
+        if self.is_events:
+            await self.send(error.event(self.dialect))
+        elif transport := self.request.transport:
+            transport.abort()  # A body that just stopped must not look whole.
+        return self.stream

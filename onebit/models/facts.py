@@ -1,0 +1,140 @@
+"""What a model's headers say about it, over all its shards."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from onebit.models import names
+from onebit.models.gguf import ModelFileError, Tensor, read_header
+
+MAX_LAYERS = 1024
+_DELTA_NET = ("qwen35", "qwen35moe", "qwen3next", "qwen4exp", "kimi-linear")
+_DELTA_NET_TENSOR = re.compile(r"blk\.\d+\.ssm_(beta|alpha|beta_alpha|ba)(\.|$)")
+_LAYER = re.compile(r"blk\.(\d{1,6})\.")
+_RANK_POOLING = 4
+
+
+def layer_of(tensor: str) -> int | None:
+    match = _LAYER.match(tensor)
+    return int(match[1]) if match else None
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    files: tuple[Path, ...]
+    metadata: Mapping[str, Any]
+    tensors: tuple[Tensor, ...]
+
+    @property
+    def path(self) -> Path:
+        return self.files[0]
+
+    @cached_property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", "unknown"))
+
+    def get(self, key: str) -> Any:
+        return self.metadata.get(f"{self.architecture}.{key}")
+
+    def number(self, key: str, layer: int | None = None) -> int:
+        """A count under the architecture's prefix; 0 when absent. Of a list, one layer's or the largest."""
+        value = self.get(key)
+        if isinstance(value, list):
+            value = value[layer] if layer is not None and layer < len(value) else max(value, default=0)
+        return max(value, 0) if isinstance(value, int) else 0
+
+    @cached_property
+    def layers(self) -> int:
+        return min(self.number("block_count"), MAX_LAYERS)
+
+    @property
+    def training_context(self) -> int | None:
+        return min(self.number("context_length"), 1 << 30) or None
+
+    @property
+    def vocabulary_size(self) -> int:
+        size = self.metadata.get("vocabulary.size")
+        return size if isinstance(size, int) else self.number("vocab_size")
+
+    @cached_property
+    def size(self) -> int:
+        return sum(tensor.size for tensor in self.tensors)
+
+    @cached_property
+    def weight_types(self) -> Counter[str]:
+        sizes: Counter[str] = Counter()
+        for tensor in self.tensors:
+            sizes[tensor.type] += tensor.size
+        return sizes
+
+    @property
+    def quant(self) -> str | None:
+        commonest = self.weight_types.most_common(1)
+        return names.quant_in(self.path.name) or (commonest[0][0] if commonest else None)
+
+    @cached_property
+    def delta_net(self) -> bool:
+        return self.architecture in _DELTA_NET or any(_DELTA_NET_TENSOR.match(t.name) for t in self.tensors)
+
+    @property
+    def mla(self) -> bool:
+        return bool(self.number("attention.kv_lora_rank") or self.number("attention.key_length_mla"))
+
+    def has_tensor(self, name: str) -> bool:
+        return any(tensor.name == name for tensor in self.tensors)
+
+    @property
+    def has_mtp_head(self) -> bool:
+        return self.has_tensor(f"blk.{self.layers - 1}.nextn.eh_proj.weight")
+
+    @property
+    def draft_kind(self) -> str:
+        """How this file would speculate, if it were given as a draft."""
+        if self.architecture == "dflash":
+            selects = self.number("selector_top_k") or any(
+                t.name.startswith("selector_") for t in self.tensors
+            )
+            return "dflash2" if selects else "dflash"
+        if self.architecture.startswith("eagle"):
+            return "eagle"
+        return "mtp" if self.has_mtp_head else "draft"
+
+    @property
+    def role(self) -> str:
+        """`chat`, `embedding` or `reranking`; or `projector` or `draft`, which cannot be served alone."""
+        if self.architecture == "clip" or self.metadata.get("general.type") == "mmproj":
+            return "projector"
+        kind = self.draft_kind
+        head_only = kind == "mtp" and self.layers > 1 and not any(layer_of(t.name) == 0 for t in self.tensors)
+        if head_only or kind in ("dflash", "dflash2", "eagle"):
+            return "draft"
+        pooling = self.number("pooling_type")
+        if pooling == _RANK_POOLING or self.has_tensor("cls.output.weight") or self.has_tensor("cls.weight"):
+            return "reranking"
+        return "embedding" if pooling or self.get("attention.causal") is False else "chat"
+
+
+def read_model(path: Path) -> ModelFacts:
+    """Any shard will do: the first is what the engine gets."""
+    files = tuple(path.with_name(name) for name in names.shard_names(path.name)) if path.name else (path,)
+    if len(files) > 1 and 0 < len(missing := [f.name for f in files if not f.exists()]) < len(files):
+        raise ModelFileError(
+            path,
+            f"shard {', '.join(missing[:4])} is missing",
+            "Put every shard in one folder, or pull it again.",
+        )
+    headers = [read_header(file) for file in files]
+    metadata = headers[0].metadata
+    if isinstance(shards := metadata.get("split.count"), int) and shards > len(files):
+        raise ModelFileError(
+            path,
+            f"it is one of {shards} shards, and its name does not lead to the others",
+            f"Name the files NAME-00001-of-{shards:05}.gguf and so on.",
+        )
+    if "general.architecture" not in metadata:
+        raise ModelFileError(path, "it names no architecture, so it is not a model", "See `onebit models`.")
+    return ModelFacts(files, metadata, tuple(tensor for header in headers for tensor in header.tensors))

@@ -1,0 +1,79 @@
+"""The engine's environment: what onebit sets and unsets on top of what it inherited."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from onebit.config import keys
+from onebit.config.layers import Stack
+from onebit.host.rocm import LIBHSA_VARIABLE, USUAL_FOLDER
+from onebit.planning.facts import Notice, Reason
+from onebit.planning.request import variable_as_words
+from onebit.planning.vocabulary import Vocabulary
+
+# Split on commas only, with nothing trimmed, so every source's entries are merged and tidied.
+_LISTS = ("GGML_HRX_DISABLE_DISPATCH",)
+
+
+class Environment:
+    def __init__(self, stack: Stack, inherited: Mapping[str, str], engine: Vocabulary | None) -> None:
+        self.inherited = inherited
+        self.entries: dict[str, Reason] = {}
+        self.notices: list[Notice] = []
+        self.set(
+            "GGML_NO_BACKTRACE", "1", "onebit", "Stops the engine from burying an abort under gdb's output."
+        )
+        for name in (keys.VARIABLE, "LLAMA_API_KEY"):
+            if name in inherited:
+                self.set(name, None, "onebit", "onebit checks keys itself; the engine's socket is private.")
+        for name in sorted(name for name in inherited if name.startswith("LLAMA_ARG_")):
+            self.set(name, None, "onebit", "It would change the engine's settings behind the plan's back.")
+        for layer in stack.layers:
+            for name, value in layer.env.items():
+                self._given(name, value, layer.source, engine)
+        for name, entry in self.entries.items():
+            if name.startswith("LLAMA_ARG_") and entry.source == "onebit":
+                message = f"The exported {name} is dropped, because it would bypass the plan."
+                self.notices.append(
+                    Notice("dropped-variable", message, f"To use it, give --env {name}=VALUE.")
+                )
+
+    def _given(self, name: str, value: str | None, source: str, engine: Vocabulary | None) -> None:
+        if value is None:
+            self.set(name, None, source, "Hidden from the engine as asked.")
+        elif name in _LISTS:
+            self.merge(name, value, source, "Merged with the inherited value.")
+        elif variable_as_words(name, value, engine) is None:
+            self.set(name, value, source, "Set as asked.")
+        elif name in self.inherited:
+            self.set(name, None, source, "Given to the engine as a flag instead.")
+
+    def get(self, name: str) -> str | None:
+        return self.entries[name].value if name in self.entries else self.inherited.get(name)
+
+    def set(self, name: str, value: str | None, source: str, why: str) -> None:
+        self.entries[name] = Reason(name, value, source, why)
+
+    def merge(self, name: str, items: str, source: str, why: str) -> None:
+        merged = (item.strip() for item in f"{self.get(name) or ''},{items}".split(","))
+        self.set(name, ",".join(dict.fromkeys(filter(None, merged))), source, why)
+
+    def point_to_libhsa(self, found: Path | None) -> None:
+        """A value that the user gave or exported wins."""
+        why = "HRX needs TheRock's HSA runtime; with the distribution's copy it finds no device."
+        if LIBHSA_VARIABLE in self.entries:
+            return
+        if exported := self.inherited.get(LIBHSA_VARIABLE):
+            self.set(LIBHSA_VARIABLE, exported, "environment", why)
+        elif found:
+            self.set(LIBHSA_VARIABLE, str(found), "device profile", why)
+        else:
+            hint = f"Install TheRock under {USUAL_FOLDER}, or give --env {LIBHSA_VARIABLE}=PATH."
+            self.notices.append(Notice("no-libhsa", f"TheRock's libhsa was not found. {why}", hint))
+
+    @property
+    def changes(self) -> dict[str, str | None]:
+        return {name: entry.value for name, entry in self.entries.items()}
+
+
+def applied(changes: Mapping[str, str | None], inherited: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in {**inherited, **changes}.items() if value is not None}

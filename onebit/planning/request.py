@@ -1,0 +1,119 @@
+"""What the user asked for, as flags: settings, pass-through arguments and LLAMA_ARG_* given with --env."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from onebit.config import values
+from onebit.config.devices import device_profile
+from onebit.config.layers import Layer, Stack, read_value
+from onebit.config.schema import DEVICES, OPTIONS
+from onebit.errors import UsageError
+from onebit.planning.flags import Flag, Flags, flag, parse
+from onebit.planning.spelling import as_load_mode
+from onebit.planning.vocabulary import BUILT_IN, Vocabulary
+
+_FLAGS_OF_SETTING = {
+    "parallel": ("-np",),
+    "ctx_size": ("-c",),
+    "draft_max": ("--spec-draft-n-max",),
+    "flash_attn": ("-fa",),
+    "gpu_layers": ("-ngl",),
+    "batch_size": ("-b",),
+    "ubatch_size": ("-ub",),
+    "threads": ("-t",),
+    "cache_ram": ("--cache-ram",),
+    "cache_type": ("-ctk", "-ctv"),
+}
+# A setting that onebit turns into flags itself removes what weaker layers passed through for it.
+_REPLACED_BY_SETTING = {"ctx_per_slot": "-c", "spec": "--spec-type", "device": "--device", "gpu": "--device"}
+_LIFTED = {"-m": "model", "-md": "draft", "--mmproj": "mmproj", "--rpc": "rpc", "--alias": "alias"}
+_LIFTED_SWITCHES = {"--embedding": "embedding", "--reranking": "reranking"}
+
+_PULL = "Fetch models with `onebit pull`, and give them as MODEL or --draft."
+_KEYS = "Use onebit's --api-key-file or ONEBIT_API_KEY."
+_OWNED = {
+    "--host": "Give --host to onebit, before `--`.",
+    "--port": "Give --port to onebit, before `--`.",
+    "--api-prefix": "Put a reverse proxy in front of onebit for a prefix.",
+    "--slots": "onebit's watchdog reads /slots, so leave it on.",
+    **dict.fromkeys(("--api-key", "--api-key-file"), _KEYS),
+    **dict.fromkeys(("--ssl-key-file", "--ssl-cert-file"), "Put a reverse proxy in front of onebit for TLS."),
+    **dict.fromkeys(("-hf", "-hft", "-hfd", "-mu", "-dr"), _PULL),
+    **dict.fromkeys(("--models-dir", "--models-preset"), "Serve several models with --profile or --all."),
+    **dict.fromkeys(
+        ("--help", "--version", "--list-devices"), "Run the binary in `onebit engine path` itself."
+    ),
+}
+
+
+def variable_as_words(name: str, value: str, engine: Vocabulary | None) -> list[str] | None:
+    """The arguments that a LLAMA_ARG_* variable stands for; None for any other variable."""
+    for variable, on in ((name, True), (name.replace("LLAMA_ARG_NO_", "LLAMA_ARG_"), False)):
+        if spec := BUILT_IN.for_variable(variable) or (engine and engine.for_variable(variable)):
+            if spec.arity:
+                return [spec.names[0], value]
+            return list((spec.names if on and not values.is_off(value) else spec.negatives)[:1])
+    return None
+
+
+def _passed(layer: Layer, engine: Vocabulary | None) -> list[Flag]:
+    """Variables come first, since a flag beats its variable."""
+    if layer.env.get("LLAMA_API_KEY"):
+        raise UsageError(f"LLAMA_API_KEY in {layer.source} would lock onebit out of its own engine.", _KEYS)
+    words = [
+        w for name, v in layer.env.items() if v is not None for w in variable_as_words(name, v, engine) or ()
+    ]
+    flags = parse([*words, *(layer.values.get("args") or ())], layer.source, engine)
+    for each in flags:
+        if each.key in _OWNED and (each.key, each.on) != ("--slots", True):
+            message = f"{each.spelling} in {layer.source} cannot be passed to the engine: onebit owns it."
+            raise UsageError(message, _OWNED[each.key])
+    return as_load_mode(flags)
+
+
+def _device_of(ids: str) -> str | None:
+    """HRX is tried first, so that its rules hold whenever one of the devices is its own."""
+    names = ids.lower().split(",")
+    return next(
+        (d for d in DEVICES if any(n.startswith(device_profile(d).prefix.lower()) for n in names)), None
+    )
+
+
+def lift(stack: Stack) -> Stack:
+    """Make settings of the passed-through flags that decide which facts must be gathered."""
+
+    def lifted(layer: Layer) -> Iterator[tuple[str, Any]]:
+        for each in _passed(layer, None):
+            if key := _LIFTED.get(each.key):
+                yield key, read_value(key, each.value, each.spelling, os.curdir)
+            elif key := _LIFTED_SWITCHES.get(each.key):
+                yield key, True
+            elif (each.key, each.on) == ("--mmproj-auto", False):
+                yield "mmproj", "none"
+            elif each.key == "--device" and (device := _device_of(each.value)):
+                yield "device", device
+
+    return replace(
+        stack, layers=tuple(Layer(x.source, {**x.values, **dict(lifted(x))}) for x in stack.layers)
+    )
+
+
+def requested_flags(stack: Stack, engine: Vocabulary | None) -> Flags:
+    """Within a layer, `args` beat settings."""
+    flags = Flags()
+    for layer in stack.layers:
+        for key, value in layer.values.items():
+            if value is not None and key in _REPLACED_BY_SETTING:
+                flags.remove(_REPLACED_BY_SETTING[key])
+            for name in _FLAGS_OF_SETTING.get(key, ()):
+                if value is None:
+                    flags.remove(name)
+                else:
+                    flags.set(flag(name, value, layer.source, OPTIONS[key].help))
+        for each in _passed(layer, engine):
+            flags.set(each)
+    for key in (*_LIFTED, *_LIFTED_SWITCHES):
+        flags.remove(key)
+    return flags

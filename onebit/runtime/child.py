@@ -1,0 +1,148 @@
+"""One child process, in its own process group, that cannot outlive onebit."""
+
+import asyncio
+import ctypes
+import fcntl
+import os
+import signal
+import subprocess
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from onebit.errors import EngineError
+
+_PR_SET_PDEATHSIG = 1
+_LONGEST_LINE = 2000
+_KILL_SECONDS = 10
+_PIPE_BYTES = 1 << 20
+_READ_SECONDS = 0.1
+    r"(got exception|Failed to parse|unparsed \S+ output|send_error: task id = \d+, error)\b.*"
+)
+
+
+def die_with_parent() -> Callable[[], None]:
+    """A `preexec_fn`. The kernel watches the thread that starts the child, so use the main one."""
+    prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
+
+    def arrange() -> None:
+        prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+        if os.getppid() != parent:
+            os._exit(1)
+
+    return arrange
+
+
+class Child:
+    def __init__(self, argv: Sequence[str], env: Mapping[str, str], on_line: Callable[[str], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._on_line = on_line
+        self._partial = b""
+        self.tail: deque[str] = deque(maxlen=200)
+        self.line_count = 0
+        self.exited: asyncio.Future[int] = self._loop.create_future()
+        """The exit status, negative for a signal. By then all its output has been read."""
+        try:
+            self._process = subprocess.Popen(
+                argv,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                umask=0o077,
+                preexec_fn=die_with_parent(),
+            )
+        except OSError as error:
+            raise EngineError(f"Cannot run {argv[0]}: {error.strerror}.", "Run `onebit doctor`.") from None
+        self.pid = self._process.pid
+        assert self._process.stdout
+        self._pipe = self._process.stdout
+        os.set_blocking(self._pipe.fileno(), False)
+        with suppress(OSError):
+            fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        self._timer = self._loop.call_later(_READ_SECONDS, self._poll)
+        threading.Thread(target=self._await_exit, daemon=True).start()
+
+    def _poll(self) -> None:
+        """The engine prints ten lines a request. Waking for each would show in every request's latency."""
+        self._timer = self._loop.call_later(_READ_SECONDS, self._poll)
+        self.read()
+
+    def read(self) -> bool:
+        try:
+            data = b"" if self._pipe.closed else os.read(self._pipe.fileno(), _PIPE_BYTES)
+        except BlockingIOError:
+            return False
+        *lines, partial = (self._partial + (data or b"\n")).split(b"\n")
+        self._partial = partial[:_LONGEST_LINE]
+        for line in filter(None, lines):
+            self.line_count += 1
+            self.tail.append(line[:_LONGEST_LINE].decode(errors="replace"))
+            self._on_line(self.tail[-1])
+        return bool(data)
+
+    def _await_exit(self) -> None:
+        # Not reaping yet keeps the id ours, so that signalling its group can hit no bystander.
+        with suppress(ChildProcessError):
+            os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._reap)
+
+    def _reap(self) -> None:
+        self.send(signal.SIGKILL)
+        for _ in range(64):
+            if not self.read():
+                break
+        self._timer.cancel()
+        self._pipe.close()
+        self.exited.set_result(self._process.wait())
+
+    def send(self, number: signal.Signals) -> None:
+        if not self.exited.done():
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, number)
+
+    async def stop(self, grace: float) -> bool:
+        """False if it survives SIGKILL, as a task that is stuck in a GPU driver does."""
+        try:
+            if grace and not self.is_stopped():
+                self.send(signal.SIGTERM)
+                await asyncio.wait([self.exited], timeout=grace)
+        finally:
+            self.send(signal.SIGKILL)
+        await asyncio.wait([self.exited], timeout=_KILL_SECONDS)
+        return self.exited.done()
+
+    def is_stopped(self) -> bool:
+        try:
+            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        except psutil.Error:
+            return False
+
+    def bytes_taken_in(self) -> int:
+        """What it has read or mapped so far: the only sign of progress during a silent load."""
+        taken = 0
+        with suppress(psutil.Error, ValueError, AttributeError):
+            process = psutil.Process(self.pid)
+            taken = process.memory_info().rss
+            counters = process.io_counters()
+            taken = max(taken, counters.read_bytes, counters.read_chars)
+        return taken
+
+    def _connections(self) -> list[Any]:
+        try:
+            return psutil.Process(self.pid).net_connections("tcp4")
+        except psutil.Error:
+            return []
+
+    def peers(self) -> set[tuple[str, int]]:
+        """The TCP peers to which it has an open connection."""
+        return {tuple(each.raddr) for each in self._connections() if each.status == psutil.CONN_ESTABLISHED}
+
+    def listens_on(self, port: int) -> bool:
+        return any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in self._connections())

@@ -1,0 +1,56 @@
+"""Keeping a ggml-rpc-server alive. It is watched from outside, since it answers only its one client."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NoReturn
+
+from onebit.runtime import failures
+from onebit.runtime.child import Child
+from onebit.runtime.failures import Failure
+from onebit.runtime.log import EngineLines, Log
+from onebit.runtime.supervisor import backoff_seconds
+
+_STEADY_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class WorkerLaunch:
+    argv: tuple[str, ...]
+    env: Mapping[str, str]
+    port: int
+    max_restarts: int
+    stall_timeout: float
+
+
+async def _watch(child: Child, launch: WorkerLaunch, on_ready: Callable[[], None]) -> tuple[Failure, bool]:
+    """Gives the failure that ended it, and whether it had begun to listen."""
+    listening, well_at = False, time.monotonic()
+    while not child.exited.done():
+        if not listening and (listening := child.listens_on(launch.port)):
+            on_ready()
+        if listening and not child.is_stopped():
+            well_at = time.monotonic()
+        if time.monotonic() - well_at > launch.stall_timeout:
+            return Failure("frozen", "The worker is frozen", "See `dmesg`."), listening
+        await asyncio.wait([child.exited], timeout=0.5 if listening else 0.05)
+    return failures.from_exit(
+        child.exited.result(), child.tail, listening, on_gpu="CPU" not in launch.argv
+    ), listening
+
+
+async def supervise_worker(launch: WorkerLaunch, log: Log, on_ready: Callable[[], None]) -> NoReturn:
+    in_a_row, served = 0, False
+    while True:
+        began, child = time.monotonic(), Child(launch.argv, launch.env, EngineLines(log, "worker"))
+        try:
+            failure, listened = await _watch(child, launch, on_ready)
+        finally:
+            await child.stop(grace=2)
+        served |= listened
+        in_a_row = 1 if time.monotonic() - began > _STEADY_SECONDS else in_a_row + 1
+        if not (served and failure.may_pass and in_a_row <= launch.max_restarts):
+            raise failure.as_error(log.path)
+        log.error(f"{failure.text} Restart {in_a_row} of at most {launch.max_restarts}.")
+        await asyncio.sleep(backoff_seconds(in_a_row))
