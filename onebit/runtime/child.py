@@ -21,8 +21,6 @@ _LONGEST_LINE = 2000
 _KILL_SECONDS = 10
 _PIPE_BYTES = 1 << 20
 _READ_SECONDS = 0.1
-    r"(got exception|Failed to parse|unparsed \S+ output|send_error: task id = \d+, error)\b.*"
-)
 
 
 def die_with_parent() -> Callable[[], None]:
@@ -145,4 +143,6 @@ class Child:
         return {tuple(each.raddr) for each in self._connections() if each.status == psutil.CONN_ESTABLISHED}
 
     def listens_on(self, port: int) -> bool:
-        return any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in self._connections())
+        return any(
+            each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in self._connections()
+        )

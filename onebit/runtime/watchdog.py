@@ -104,8 +104,8 @@ async def _worker_addresses(engine: Engine) -> dict[str, tuple[Any, ...]]:
         host, _, port = endpoint.rpartition(":")
         with suppress(OSError):
             found = await asyncio.get_running_loop().getaddrinfo(host, int(port), family=socket.AF_INET)
-            peers = engine.child.peers()
-            addresses |= {endpoint: address for *_, address in found if address in peers}
+            for address in engine.child.peers() & {each[4] for each in found}:
+                addresses[endpoint] = address
     return addresses
 
 
