@@ -38,8 +38,8 @@ def test_the_sums():
 def test_the_real_engine_with_a_draft_and_its_control(engine, model):
     report = onebit_json(
         "bench", model, "--llama-server", engine, "--device", "cpu", "--threads", 1, "-np", 2, "-c", 512,
-        "--spec", "ngram", "--workload", "code-edit", "--env", "MY_TOKEN=s3cret", "--depth", 128, "--tokens", 32,
-        "--concurrency", 2, "--lanes", "mixed", "--repeats", 1,
+        "--spec", "ngram", "--workload", "code-edit", "--env", "MY_TOKEN=s3cret", "--depth", 128,
+        "--tokens", 32, "--concurrency", 2, "--lanes", "mixed", "--repeats", 1,
     )  # fmt: skip
     cold, cached = report["lanes"]
     for lane in (cold, cached, cold["control"], cached["control"]):

@@ -108,7 +108,7 @@ class _Tuner:
             self.log(setup, "failed", error.message)
             return None
         speed = median(batch.aggregate for batch in batches)
-        if plan.speculation != start.speculation and plan.speculation and any(b.looping for b in batches):
+        if plan.speculation != start.speculation and plan.speculation and all(b.looping for b in batches):
             self.log(setup, "discarded", "The answers repeat themselves, which flatters a draft.", speed)
             return None
         self.log(setup, "measured", speed=speed)

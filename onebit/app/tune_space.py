@@ -136,10 +136,11 @@ def _flag(plan: Plan, name: str) -> str | None:
 
 
 def _slots(now: Situation) -> Iterator[Change]:
-    for count in dict.fromkeys((now.concurrency, -(-now.concurrency // 2), 1)):
-        # Slots that stay empty cost little, and a setup with fewer serves fewer clients.
-        if count != now.best.slots and (count > 1 or now.concurrency > 1):
-            yield {"parallel": min(count, 256)}
+    """For one client the slots stay: empty ones cost little, and fewer would serve fewer."""
+    if now.concurrency > 1:
+        # One slot wins only where batching is broken, and that shows at a few streams already.
+        counts = (now.concurrency, -(-now.concurrency // 2), *([1] if now.concurrency <= 4 else []))
+        yield from ({"parallel": count} for count in dict.fromkeys(counts) if count != now.best.slots)
 
 
 def _speculation(now: Situation) -> Iterator[Change]:

@@ -70,7 +70,11 @@ def facts(report: Report) -> list[tuple[str, str]]:
             "\n".join(f"{digest or 'unreadable'}  {name}" for name, digest in (hashes or {}).items()) or None
         )
 
-    names = [f"{key} {engine[key]}" for key in ("name", "pin", "commit", "build") if engine.get(key)]
+    names = [
+        f"{key} {engine[key]}".removeprefix("name ")
+        for key in ("name", "pin", "commit", "build")
+        if engine.get(key)
+    ]
     patches = engine.get("patches")
     rows = {
         "Date": report["time"],

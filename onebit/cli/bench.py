@@ -57,7 +57,7 @@ def bench(
         tokens=read("--tokens", proving.TOKENS, tokens),
         repeats=read("--repeats", kinds.count(1, 1000), repeats),
         samplings=read_list("--lanes", proving.SAMPLING, lanes),
-        caches=read_list("--prompts", kinds.choice("cold", "cached"), prompts),
+        caches=read_list("--prompts", proving.CACHE_STATE, prompts),
         workload=read("--workload", proving.WORKLOAD, workload),
     )
     where = None if folder is None else Path(read("--output", kinds.PATH, folder))

@@ -29,6 +29,7 @@ STREAMS = kinds.count(1, 256)
 DEPTH = kinds.count(32, 1 << 22)
 TOKENS = kinds.count(2, 1 << 20)
 WORKLOAD = kinds.choice("prose", "code-edit")
+CACHE_STATE = kinds.choice("cold", "cached")
 SAMPLING = kinds.choice("greedy", "sampled", "mixed")
 
 

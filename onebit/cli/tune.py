@@ -53,11 +53,12 @@ def tune(
         str, typer.Option(metavar="SECONDS", help="Time to spend, such as 90s or 10m.")
     ] = "10m",
     concurrency: Annotated[str, typer.Option(metavar="N", help="Clients at once to tune for.")] = "1",
-    depth: Annotated[
-        str | None, typer.Option(metavar="N", help="Prompt length in tokens to tune for. Default: 256.")
-    ] = None,
+    depth: Annotated[str, typer.Option(metavar="N", help="Prompt length in tokens to tune for.")] = "256",
     tokens: proving.TokensOption = "128",
     lane: Annotated[str, typer.Option("--lane", metavar="LANE", help="greedy, sampled or mixed.")] = "greedy",
+    prompts: Annotated[
+        str, typer.Option(metavar="STATE", help="cold, or cached as in a long chat.")
+    ] = "cold",
     workload: proving.WorkloadOption = "prose",
     search: Annotated[
         list[str] | None,
@@ -77,9 +78,10 @@ def tune(
         raise UsageError("--force only applies to --save.", "Add --save NAME.")
     work = Lane(
         concurrency=read("--concurrency", proving.STREAMS, concurrency),
-        depth=read("--depth", proving.DEPTH, "256" if depth is None else depth),
+        depth=read("--depth", proving.DEPTH, depth),
         tokens=read("--tokens", proving.TOKENS, tokens),
         sampling=read("--lane", proving.SAMPLING, lane),
+        cache=read("--prompts", proving.CACHE_STATE, prompts),
         workload=read("--workload", proving.WORKLOAD, workload),
     )
     seconds = read("--budget", kinds.POSITIVE_SECONDS, budget)
