@@ -11,6 +11,7 @@ import subprocess
 import time
 
 import httpx
+import psutil
 import pytest
 from rich.console import Console
 
@@ -18,6 +19,7 @@ from onebit.app.chat import Conversation, pick_model
 from onebit.cli import chat_view
 from onebit.errors import NotNowError, OnebitError, UsageError
 from tests.cli import ONEBIT, onebit, onebit_json
+from tests.serving import serving, until
 
 FRANCE = "What is the capital of France?"
 SHORT = ("--temperature", "0", "--max-tokens", "8")
@@ -46,15 +48,13 @@ The end \x1b]0;title\x07 &#27;[2J.
 
 @pytest.fixture
 def server(engine, model):
-    from tests.serving import serving
-
     args = (model, "--llama-server", engine, "--device", "cpu", "--threads", "1", "-c", "512")
     with serving(*args, env={"ONEBIT_API_KEY": "secret"}) as running:
         yield running
 
 
 def test_a_prompt_from_an_argument_a_pipe_or_both(server, home):
-    done = onebit("chat", FRANCE, *SHORT, env={"HTTP_PROXY": "http://127.0.0.1:1"})
+    done = onebit("chat", FRANCE, *SHORT)
     assert done.stdout.startswith("The capital of France is Paris.")
     assert re.fullmatch(r"8 tokens, [\d.]+ tok/s, first token after [\d.]+ s, cut off .*\n", done.stderr)
     piped = onebit_json("chat", *SHORT, input=FRANCE)
@@ -93,6 +93,8 @@ def test_a_conversation_on_a_terminal(server):
         reply("/clear\n")
         assert "Zoltan" not in reply("What is my name?\n")
         assert reply("Two lines,\npasted at once.\n").count("tok/s") == 1
+        # Python's readline loop sees a signal only once it waits for a key.
+        until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
         process.send_signal(signal.SIGINT)
         reply("")
         os.write(ours, b"\x04")

@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import onebit.gateway
+from tests.serving import serving
 
 STATIC = Path(onebit.gateway.__file__).parent / "static"
 MARKUP = '<img src="x"><b>bold</b> & "quotes"'
@@ -33,6 +34,7 @@ def page(browser):
     page.on("console", lambda note: "Content Security Policy" in note.text and faults.append(note.text))
     page.on("request", lambda request: hosts.add(urlsplit(request.url).netloc))
     yield page
+    page.goto("about:blank")  # Ends the polling, which would otherwise outlive the scripted answers.
     page.unroute_all(behavior="ignoreErrors")
     context.close()
     assert faults == []
@@ -108,8 +110,6 @@ def say(page, text):
 
 
 def test_a_real_server_with_a_key(page, engine, model):
-    from tests.serving import serving
-
     args = (model, "--llama-server", engine, "--device", "cpu", "--threads", "1", "-c", "512")
     with serving(*args, "--", "--temp", "0", "-n", "10", env={"ONEBIT_API_KEY": "secret"}) as server:
         page.goto(server.url)

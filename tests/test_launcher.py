@@ -16,7 +16,8 @@ import pytest
 from onebit.desktop import entries, session
 from onebit.errors import UsageError
 from tests.cli import onebit, onebit_json
-from tests.test_service import assert_runs_the_plan, awkward_setup, recorder, until, write_profile
+from tests.serving import until
+from tests.test_service import assert_runs_the_plan, awkward_setup, recorder, write_profile
 from tests.test_service_units import AWKWARD, random_words
 
 

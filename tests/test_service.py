@@ -3,12 +3,14 @@
 import json
 import os
 import pwd
+import queue
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -20,22 +22,10 @@ from onebit.app.service_probe import Target
 from onebit.desktop import environment
 from onebit.desktop.manager import Manager
 from tests.cli import onebit, onebit_json
+from tests.serving import free_port, until
 from tests.test_service_units import command_of, environment_of, verified
 
 AWKWARD = '{"a": "it\'s 5% $x"}'
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.05)
-    return found
 
 
 def write_profile(name, **settings):
@@ -104,7 +94,8 @@ class Started:
         env = {"PATH": environment.DEFAULT_PATH, "NOTIFY_SOCKET": self.inbox.getsockname()}
         env |= {"RUNTIME_DIRECTORY": str(own), "WATCHDOG_USEC": "2000000", **environment_of(dump), **extra}
         passed = [f"--setenv={name}" for name in env] if before else []
-        self.heard = []
+        self.heard, self.unread = [], queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
         self.process = subprocess.Popen(
             [*before, *passed, *command_of(dump)],
             env=env,
@@ -113,11 +104,18 @@ class Started:
             start_new_session=True,
         )
 
+    def _listen(self):
+        """Reads at once, as a manager does: the socket's queue holds few messages."""
+        with suppress(OSError):
+            while True:
+                for line in self.inbox.recv(65536).decode().split("\n"):
+                    self.unread.put(line)
+
     def hear(self, line):
         start, deadline = len(self.heard), time.monotonic() + 120
         while line not in self.heard[start:]:
             assert time.monotonic() < deadline, self.heard
-            self.heard += self.inbox.recv(65536).decode().split("\n")
+            self.heard.append(self.unread.get(timeout=120))
 
 
 @contextmanager
@@ -230,6 +228,22 @@ def test_install_refuses_what_cannot_start(settings, folder, change, code, cause
     assert not folder.exists()
 
 
+def test_install_refuses_a_home_that_cannot_take_logs(home):
+    (home / "state").touch()
+    assert "cannot write its logs" in onebit("service", "install", code=2).stderr
+
+
+def test_two_units_at_once_are_both_found_from_a_shell(settings, folder):
+    ports = {"a": settings["port"], "b": free_port()}
+    for name, port in ports.items():
+        write_profile(name, **settings | {"port": port})
+        onebit("service", "install", name)
+    with started(folder / "onebit-a.service") as first, started(folder / "onebit-b.service") as second:
+        first.hear("READY=1")
+        second.hear("READY=1")
+        assert {name: onebit_json("status", "--profile", name)["port"] for name in ports} == ports
+
+
 def test_files_that_are_not_as_onebit_wrote_them_are_kept(settings, folder, tmp_path):
     write_profile("chat", **settings)
     path = folder / "onebit-chat.service"
@@ -317,6 +331,14 @@ def test_the_unit_carries_what_finds_things_and_no_secret(tmp_path):
     assert "secret" not in json.dumps(made)
 
 
+def test_a_unit_for_another_user_can_be_printed():
+    made = onebit_json("service", "print", "--system", "--run-as", "daemon", env={"ONEBIT_HOME": "/nowhere"})
+    text = made["files"]["onebit.service"]
+    for line in ("User=daemon", "CapabilityBoundingSet=", "WantedBy=multi-user.target"):
+        assert f"\n{line}\n" in text
+    assert "Environment=HOME=" not in text
+
+
 def test_another_user_does_not_get_the_callers_own_folders(monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     monkeypatch.setenv("HF_HOME", "/srv/hf")
@@ -329,7 +351,6 @@ def test_another_user_does_not_get_the_callers_own_folders(monkeypatch):
     ("args", "cause"),
     [
         (("missing",), "no profile named"),
-        (("a", "--all"), "--all"),
         (("--worker", "--socket"), "worker"),
         (("--system",), "--run-as"),
         (("--run-as", "nobody"), "--system"),

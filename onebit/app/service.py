@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onebit.app.service_probe import Facts, Target, gather, probe
+from onebit.app.service_probe import Facts, Target, UnreachableError, gather, probe
 from onebit.config import keys
 from onebit.desktop import environment, owned, units
 from onebit.desktop.manager import Manager
@@ -54,8 +54,6 @@ def short_name(profile: str) -> str:
 
 def unit_name(request: Request) -> str:
     target = request.target
-    if target.everything and target.profiles:
-        raise UsageError("--all and a profile are two ways to say what to serve.", "Give one of them.")
     if target.worker and (target.everything or request.socket or len(target.profiles) > 1):
         raise UsageError("A worker takes one profile at most, and no --all or --socket.", "Leave those out.")
     if request.name is None:
@@ -164,8 +162,14 @@ def make(request: Request, plan: bool) -> Made:
     other = user if user and user.pw_uid != os.geteuid() else None
     variables = environment.carried(other) | ({} if other else search_path(target))
     groups = gpu_groups() if user else {}
-    facts = probe(target, False, variables, user, tuple(groups.values()))
     passing: list[tuple[str, str]] = []
+    try:
+        facts = probe(target, False, variables, user, tuple(groups.values()))
+    except UnreachableError as error:
+        if plan or not user:
+            raise
+        facts = probe(target, False, {"HOME": user.pw_dir} | variables)
+        passing.append((error.message, error.hint))
     if plan:
         try:
             with _lent(_credential(facts, target), user) as lent:

@@ -21,6 +21,10 @@ _DEADLINE = 300
 _FIELDS = ("host", "port", "api_key_file", "drain_timeout")
 
 
+class UnreachableError(UsageError):
+    """The unit's user cannot run this onebit."""
+
+
 @dataclass(frozen=True)
 class Target:
     """What is to be served."""
@@ -52,13 +56,13 @@ def lasting_name(typed: str) -> str:
 
 
 def _stacks(target: Target) -> list[Stack]:
-    if not target.everything:
-        return [profiles.stack(name) for name in target.profiles] or [profiles.stack()]
-    found = []
-    for name in profiles.own():
+    named, found = [profiles.stack(name) for name in target.profiles], []
+    for name in profiles.available() if target.everything else ():
         with suppress(UsageError):
             found.append(profiles.stack(name))
-    return [each for each in found if each.source("model").startswith("profile ")] or [profiles.stack()]
+    return named + [each for each in found if each.source("model").startswith("profile ")] or [
+        profiles.stack()
+    ]
 
 
 def _server_settings(stacks: list[Stack]) -> Settings:
@@ -68,20 +72,33 @@ def _server_settings(stacks: list[Stack]) -> Settings:
     return Settings(**{key: value for key, value, _ in given})
 
 
+def _demand_state_folder() -> None:
+    state = folders.state_dir()
+    nearest = next(each for each in (state, *state.parents) if os.path.exists(each))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UsageError(
+            f"The server's user cannot write its logs to {state}.",
+            "Give that user a home folder, or set ONEBIT_HOME to a folder that it owns.",
+        )
+
+
 def gather(target: Target, plan: bool) -> Facts:
     """The facts as this process sees them. With `plan`, raises what the start would."""
     stacks = _stacks(target)
     settings, warnings = _server_settings(stacks), []
+    if plan:
+        _demand_state_folder()
     if plan and target.worker:
         from onebit.app.worker import plan_worker
 
-        plan_worker(stacks[0])
+        warnings = [[each.message, each.hint] for each in plan_worker(stacks[0]).warnings]
     elif plan:
         from onebit.app.serving import plan_server
 
         server = plan_server(target.profiles, target.everything, Layer(COMMAND_LINE, {}))
         settings = server.settings
         warnings = [[each.message, each.hint] for setup in server.setups for each in setup.plan.warnings]
+        warnings += [[why, ""] for why in server.skipped]
     return Facts(
         **{key: getattr(settings, key) for key in _FIELDS},
         profiles=[lasting_name(name) for name in target.profiles],
@@ -120,14 +137,14 @@ def probe(
             **identity,
         )
     except OSError as error:
-        raise UsageError(f"{cannot_run}: {error.strerror}.", fix) from None
+        raise UnreachableError(f"{cannot_run}: {error.strerror}.", fix) from None
     except subprocess.TimeoutExpired:
         raise OnebitError(f"Planning took over {_DEADLINE} s.", "Try `onebit plan` to see why.") from None
     try:
         answer = json.loads(done.stdout)
     except ValueError:
         last = done.stderr.strip().rpartition("\n")[2]
-        raise UsageError(f"{cannot_run} -m onebit: {last}", fix) from None
+        raise UnreachableError(f"{cannot_run} -m onebit: {last}", fix) from None
     if done.returncode:
         raise error_for_exit(done.returncode)(answer["message"], answer["hint"])
     return Facts(**answer)

@@ -1,6 +1,7 @@
 """`onebit chat`: talk to the running server."""
 
 import math
+import select
 import sys
 from contextlib import suppress
 from dataclasses import asdict
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
     from onebit.app.chat import Answer, Conversation
 
 _HELP = (
-    "/clear forgets the conversation, /exit or Ctrl-D leaves, Ctrl-C stops an answer, \\ continues a line."
+    "/clear forgets the conversation, and /exit or Ctrl-D leaves.\n"
+    "Ctrl-C stops an answer, and \\ at the end of a line continues it."
 )
 
 
@@ -58,8 +60,6 @@ def _read_prompt() -> str:
 
 
 def _more_is_waiting() -> bool:
-    import select
-
     return bool(select.select([sys.stdin], [], [], 0.02)[0])
 
 

@@ -1,6 +1,8 @@
 """Showing an answer as it arrives: Markdown on a terminal, the bare text in a pipe."""
 
+import os
 import sys
+import termios
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -90,11 +92,32 @@ class _Page:
         return bool(lines)
 
 
+def _in_foreground(console: Console) -> bool:
+    try:
+        return os.tcgetpgrp(console.file.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+@contextmanager
+def _without_echo(console: Console) -> Iterator[None]:
+    """An echoed key, ^C included, would move the cursor under the part that is being redrawn."""
+    if not _in_foreground(console):
+        yield
+        return
+    before = termios.tcgetattr(console.file)
+    termios.tcsetattr(console.file, termios.TCSANOW, [*before[:3], before[3] & ~termios.ECHO, *before[4:]])
+    try:
+        yield
+    finally:
+        termios.tcsetattr(console.file, termios.TCSANOW, before)
+
+
 @contextmanager
 def markdown(console: Console) -> Iterator["Listener"]:
     page = _Page(console)
     try:
-        with Live(page, console=console, transient=True, refresh_per_second=12):
+        with _without_echo(console), Live(page, console=console, transient=True, refresh_per_second=12):
             yield page.add
     finally:
         page.finish()

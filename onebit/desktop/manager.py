@@ -10,6 +10,8 @@ from onebit.desktop.owned import xdg_folder
 from onebit.errors import OnebitError
 
 _DEADLINE = 600
+_NOT_LOADED = 5
+"""What `systemctl stop` exits with for a unit that is too broken to be running."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class Manager:
             done = subprocess.run(
                 words, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=_DEADLINE
             )
-            problem = done.returncode and (done.stderr.strip() or f"status {done.returncode}")
+            failed = done.returncode not in (0, _NOT_LOADED)
+            problem = failed and (done.stderr.strip() or f"status {done.returncode}")
         except (OSError, subprocess.TimeoutExpired) as error:
             problem = str(error)
         if problem:

@@ -112,11 +112,15 @@ function acceptance(model) {
 
 function reasons(plan) {
   if (!plan) return null;
+  const setting = (target, value) => {
+    if (target in (plan.env ?? {})) return value == null ? `unset ${target}` : `${target}=${value}`;
+    return value == null ? target : `${target} ${value}`;
+  };
   const row = ({ target, value, source, why }) =>
     h(
       "tr",
       null,
-      h("th", { scope: "row" }, h("code", null, [target, value].flat().filter((each) => each != null).join(" "))),
+      h("th", { scope: "row" }, h("code", null, setting(target, value))),
       h("td", null, why),
       h("td.muted", null, source),
     );
@@ -124,7 +128,7 @@ function reasons(plan) {
   return h(
     "details",
     null,
-    h("summary", null, "The plan, and why ", h("span.muted", null, `needs ${bytes(plan.memory?.total_bytes)}`)),
+    h("summary", null, "The plan, and why ", h("span.muted", null, `${bytes(plan.memory?.total_bytes)} to load`)),
     h("table", null, h("thead", null, h("tr", null, headings)), h("tbody", null, plan.reasons.map(row))),
     h("pre.command", null, commandLine(plan)),
   );
