@@ -56,3 +56,20 @@ def model() -> Path:
 @pytest.fixture(scope="session")
 def embedding_model() -> Path:
     return testbed.embedding_model()
+
+
+@pytest.fixture
+def tiny(tmp_path) -> Path:
+    """A header to plan for, and to give to a stand-in engine."""
+    from tests import headers
+
+    return headers.model(tmp_path / "models" / "tiny.gguf")
+
+
+@pytest.fixture
+def sysroot(tmp_path, monkeypatch) -> Path:
+    """ONEBIT_SYSROOT, empty until a function of tests/machines.py fills it."""
+    root = tmp_path / "sysroot"
+    root.mkdir()
+    monkeypatch.setenv("ONEBIT_SYSROOT", str(root))
+    return root

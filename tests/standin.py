@@ -224,7 +224,7 @@ def _terminate(*_):
 def _main():
     how = _behaviour()
     if "--help" in sys.argv or "--version" in sys.argv:
-        return print(how.get("help", "version: 1 (stand-in)"))
+        return print("version: 1 (stand-in)\nTakes --ctx-size, --host and any other flag.")
     if "--list-devices" in sys.argv:
         devices = how.get("devices", []) if time.monotonic() >= how.get("devices_from", 0) else []
         return print("Available devices:", *(f"  {each}" for each in devices or ["(none)"]), sep="\n")

@@ -46,7 +46,7 @@ def check_memory(plan: Plan, machine: Machine) -> None:
             used = (gpu.gtt_used if gpu.unified else gpu.vram_used) or 0
             if settings.start_gate is not None and used > settings.start_gate * MIB:
                 raise NotNowError(
-                    f"{show_bytes(used)} of GPU memory is in use, and start_gate allows {show_bytes(settings.start_gate * MIB)}.",
+                    f"{show_bytes(used)} of GPU memory is in use, and the gate is {settings.start_gate} MiB.",
                     "Stop what is using the GPU, or raise --start-gate.",
                 )
         free = (device.vram or 0) - ((gpu.vram_used or 0) if gpu else 0)

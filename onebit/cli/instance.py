@@ -2,6 +2,7 @@
 
 import sys
 import time
+from datetime import timedelta
 from statistics import median
 from typing import Annotated, Any
 
@@ -46,11 +47,9 @@ def _row(model: dict[str, Any]) -> tuple[object, ...]:
 
 
 def _render(status: dict[str, Any]) -> None:
-    minutes, seconds = divmod(int(status["uptime_seconds"]), 60)
+    uptime = timedelta(seconds=int(status["uptime_seconds"]))
     state = "ready" if status["ready"] else f"not ready: {status['detail']}"
-    output.say(
-        f"onebit at {status['url']} (pid {status['pid']}, up {minutes // 60}:{minutes % 60:02}:{seconds:02}) is {state}\n"
-    )
+    output.say(f"onebit at {status['url']} (pid {status['pid']}, up {uptime}) is {state}\n")
     output.table(
         ("Model", "State", "Device", "Slots", "Queued", "Context", "Tok/s", "First token"),
         map(_row, status["models"]),

@@ -1,6 +1,7 @@
 """YAML as people type it. Every scalar stays text, so `off` and `11.50` mean what was typed."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from onebit.errors import UsageError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
+_TOO_DEEP = (f"nesting is deeper than the limit of {MAX_DEPTH}", "Flatten it.")
 _NULLS = ("", "~", "null", "Null", "NULL")
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
@@ -65,7 +67,9 @@ def parse(text: str, path: Path) -> list[Entry]:
             error.problem,
             "Write `key: value`, and quote a value that holds `: `, `#` or a bracket.",
         )
-        if "\t" in lines[at]:
+        if "nesting" in str(problem):
+            problem, hint = _TOO_DEEP
+        elif "\t" in lines[at]:
             problem, hint = "a tab cannot indent YAML", "Replace the tab with spaces."
         near = lines[at].strip().partition(":")[0][:40]
         raise UsageError(
@@ -116,7 +120,7 @@ class _Reader:
 
     def _value(self, event: Any, depth: int) -> Any:
         if depth > MAX_DEPTH:
-            raise self._error(event, f"nesting is deeper than the limit of {MAX_DEPTH}", "Flatten it.")
+            raise self._error(event, *_TOO_DEEP)
         value: Any
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
@@ -150,4 +154,7 @@ class _Reader:
 
 def dump(values: dict[str, Any]) -> str:
     plain = {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
-    return yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, width=10**6)
+    # Unescaped, these three would be read back as line ends.
+    return yaml.safe_dump(
+        plain, sort_keys=False, allow_unicode=not re.search(r"\\x85|\\u202[89]", repr(plain)), width=10**6
+    )

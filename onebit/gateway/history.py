@@ -66,9 +66,10 @@ class History:
         ]
         hint = "Speculation is costing speed there. Compare with `onebit bench`, or use --spec none."
         for depth, rate in rates:
+            shallow = f"{rates[0][1]:.2f} at {rates[0][0]}"
             if rate < rates[0][1] / 4 and rates[0][1] >= 0.3:
                 return (
-                    f"Draft acceptance falls from {rates[0][1]:.2f} at {rates[0][0]} prompt tokens to {rate:.2f} at {depth}.",
+                    f"Draft acceptance falls from {shallow} prompt tokens to {rate:.2f} at {depth}.",
                     hint,
                 )
             if rate < 0.02:
@@ -80,5 +81,5 @@ class History:
             return None
         return (
             f"{self._uncached_turns} long prompts in a row reused nothing of the prompt cache.",
-            "If they are turns of one conversation, the client changes the prompt's start, or --cache-ram is too small.",
+            "If they are one conversation, the client changes the prompt's start, or --cache-ram is too small.",
         )

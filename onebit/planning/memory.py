@@ -17,6 +17,7 @@ from onebit.planning.pools import Demand, Memory, fill_pools
 _HOST = -1
 _LOOKUP_TABLE = "per_layer_token_embd"
 _INPUTS = ("token_embd", "position_embd", "token_types", _LOOKUP_TABLE)
+_REPACKED = ("Q4_0", "Q4_K", "Q2_K", "IQ4_NL", "MXFP4")
 _LAZY_ABOVE = 4 * GIB
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 _DENSE = r"\.ffn_(up|down|gate)\."
@@ -78,7 +79,9 @@ class Estimator:
                 weights[self._places[-1 if layer is None else min(layer, model.layers)]] += size
         if model.role == "chat" and not model.has_tensor("output.weight"):
             # A tied output layer is a second copy of the embeddings, on the GPU or repacked for the CPU.
-            weights[self._places[-1]] += sum(t.size for t in model.tensors if t.name == "token_embd.weight")
+            place, repacked = self._places[-1], _REPACKED if flags.is_on("--repack", True) else ()
+            embeddings = (t for t in model.tensors if t.name == "token_embd.weight")
+            weights[place] += sum(t.size for t in embeddings if place != _HOST or t.type in repacked)
         return weights, paged
 
     @staticmethod

@@ -1,0 +1,36 @@
+"""python -m scripts.bench [PART]...: measure side by side, and say of each target whether it is met."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from scripts import random_model, shapes, testbed
+from scripts.bench import commands, overhead, throughput
+from scripts.bench.rig import Rig
+
+PARTS = {
+    "commands": commands.run,
+    "throughput": throughput.against_bare,
+    "latency": overhead.latency,
+    "events": overhead.events,
+    "load": overhead.load,
+    "rpc": throughput.over_workers,
+}
+
+
+def main() -> None:
+    if unknown := set(sys.argv[1:]) - PARTS.keys():
+        sys.exit(f"There is no part {', '.join(unknown)}. There are: {', '.join(PARTS)}.")
+    engine, model = testbed.pinned_engine(), testbed.chat_model()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ |= {"ONEBIT_HOME": folder, "HF_HOME": folder, "LLAMA_CACHE": folder}
+        rig = Rig(Path(folder), engine, model, Path(folder, "small", "small.gguf"))
+        rig.small_model.parent.mkdir()
+        random_model.write(model, rig.small_model, shapes.qwen3(layers=1, width=64, ffn=64, heads=8))
+        for name in sys.argv[1:] or PARTS:
+            print(f"\n== {name} (load average {os.getloadavg()[0]:.1f})", flush=True)
+            PARTS[name](rig)
+
+
+main()

@@ -1,0 +1,140 @@
+"""Write docs/cli.md, docs/rules.md and profiles/schema.json from the code; with --check, fail if they are stale."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from onebit.cli.main import COMMANDS, load_command
+from onebit.config.devices import Rule, device_profile
+from onebit.config.files import write_atomic
+from onebit.config.schema import DEVICES, OPTIONS, json_schema
+
+ROOT = Path(__file__).parent.parent
+GENERATED = "<!-- Written by `make docs`. Edit the source, not this page. -->"
+SHARED = ("Model options", "Server options")
+
+
+def cell(text: object) -> str:
+    return " ".join(str(text or "").split()).replace("|", "\\|")
+
+
+def table(headings: tuple[str, ...], rows: list[tuple[object, ...]]) -> Iterator[str]:
+    if rows:
+        yield from (
+            "| " + " | ".join(map(cell, row)) + " |" for row in (headings, ("---",) * len(headings), *rows)
+        )
+        yield ""
+
+
+def option_row(parameter: Any) -> tuple[str, str]:
+    if parameter.param_type_name == "argument":
+        return f"`{parameter.metavar or parameter.name.upper()}`", parameter.help
+    value = "" if parameter.is_flag else f" {parameter.metavar or parameter.name.upper()}"
+    default = parameter.default
+    shown = (
+        f" Default: {default}."
+        if default and not parameter.is_flag and "efault" not in parameter.help
+        else ""
+    )
+    return f"`{', '.join([*parameter.opts, *parameter.secondary_opts])}{value}`", f"{parameter.help}{shown}"
+
+
+def panel(parameter: Any) -> str | None:
+    return getattr(parameter, "rich_help_panel", None)
+
+
+def command_section(name: str, command: Any) -> Iterator[str]:
+    if hasattr(command, "commands"):
+        for subname, subcommand in command.commands.items():
+            if not subcommand.hidden:
+                yield from command_section(f"{name} {subname}", subcommand)
+        return
+    visible = [each for each in command.params if not each.hidden]
+    shared = [] if not any(each.name == "model_argument" for each in visible) else SHARED
+    links = [f"[{p.lower()}](#{p.lower().replace(' ', '-')})" for p in shared if p in map(panel, visible)]
+    yield from (
+        f"## onebit {name}",
+        "",
+        cell(command.help) + (f" Takes the {' and the '.join(links)}." if links else ""),
+        "",
+    )
+    yield from table(
+        ("Option", "Meaning"), [option_row(each) for each in visible if panel(each) not in shared]
+    )
+
+
+def cli_page() -> Iterator[str]:
+    yield from ("# Command reference", "", GENERATED, "")
+    for name in COMMANDS:
+        yield from command_section(name, load_command(name))
+    for title in SHARED:
+        yield from (f"## {title}", "", "In a file, the key is the long name with underscores.", "")
+        yield from table(
+            ("Option", "Meaning"), [option_row(p) for p in load_command("serve").params if panel(p) == title]
+        )
+    yield from ("## Keys for files only", "")
+    yield from table(
+        ("Key", "Meaning"), [(f"`{key}`", o.help) for key, o in OPTIONS.items() if o.scope == "file"]
+    )
+
+
+def rule_row(rule: Rule) -> tuple[object, ...]:
+    when = rule.when.model_dump(exclude_none=True)
+    conditions = [f"{key}: {', '.join(v) if isinstance(v, tuple) else v}" for key, v in when.items()]
+    actions = [
+        rule.verdict,
+        rule.args and f"set `{' '.join(rule.args)}`",
+        *(f"add `{item}` to `{name}`" for name, item in rule.merge_env.items()),
+        *(f"unset `{name}`" if v is None else f"set `{name}={v}`" for name, v in rule.env.items()),
+        rule.max_auto_context and "limit automatic context",
+        not rule.repeatable and "skip hash checks",
+    ]
+    return (
+        f"`{rule.id}`",
+        rule.family or "any",
+        "; ".join(conditions) or "always",
+        "; ".join(filter(None, actions)),
+        rule.why,
+    )
+
+
+def rules_page() -> Iterator[str]:
+    yield from (
+        "# Rules",
+        "",
+        GENERATED,
+        "",
+        "[Devices](devices.md) says how rules apply. They live in `profiles/devices/`.",
+        "",
+    )
+    common = device_profile("cpu").rules
+    groups = {f"On {d}": [r for r in device_profile(d).rules if r not in common] for d in DEVICES}
+    for title, rules in (groups | {"On every device": list(common)}).items():
+        if rules:
+            yield from (f"## {title}", "")
+            yield from table(
+                ("Id", "Engine family", "When", "Then", "Why"), [rule_row(rule) for rule in rules]
+            )
+
+
+def main() -> None:
+    pages = {
+        "docs/cli.md": "\n".join(cli_page()),
+        "docs/rules.md": "\n".join(rules_page()),
+        "profiles/schema.json": json.dumps(json_schema(), indent=2) + "\n",
+    }
+    stale = [
+        name
+        for name, text in pages.items()
+        if not (ROOT / name).exists() or (ROOT / name).read_text() != text
+    ]
+    if stale and "--check" in sys.argv:
+        sys.exit(f"Out of date: {', '.join(stale)}. Run `make docs`.")
+    for name in stale:
+        write_atomic(ROOT / name, pages[name])
+
+
+if __name__ == "__main__":
+    main()

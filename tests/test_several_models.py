@@ -1,0 +1,178 @@
+"""Scenarios M1-M4, and residency."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from onebit.planning.pools import Demand
+from onebit.runtime.residency import Resident, victims
+from tests import headers
+from tests.cli import onebit, onebit_json
+from tests.planning import value, write_profile
+from tests.serving import serving, until
+from tests.standin import behave, journal, standin
+
+BOTH = ("--profile", "a", "--profile", "b")
+ROOM_FOR_ONE = ("--memory-budget", "1.5G")
+
+
+@pytest.fixture
+def fake(tmp_path, home):
+    binary = standin(tmp_path / "engine")
+    (home / "config.yaml").write_text(f"llama_server: {binary}\ndevice: cpu\nctx_size: 1k\ncache_ram: 0\n")
+    for name in "abc":
+        write_profile(
+            home, name, f"model: {headers.model(tmp_path / f'{name}.gguf', gib=1)}\nenv: {{WHICH: {name}}}\n"
+        )
+    return binary
+
+
+def add(home, name, text):
+    with (home / "profiles" / f"{name}.yaml").open("a") as file:
+        file.write(f"{text}\n")
+
+
+def states(server):
+    return {each["name"]: each["state"] for each in server.status()["models"]}
+
+
+def test_m1_a_running_answer_ends_and_the_other_model_is_not_starved(fake):
+    behave(fake, gap=0.2)
+    with serving(*BOTH, *ROOM_FOR_ONE) as server, ThreadPoolExecutor() as pool:
+        with server.stream("first", model="a", max_tokens=20) as first:
+            other = pool.submit(server.chat, "other", model="b")
+            until(lambda: "make room" in server.output())
+            more = [pool.submit(server.chat, "more", model="a", max_tokens=1) for _ in range(3)]
+            assert b"[DONE]" in first.read()
+        assert [each.result().json()["model"] for each in (other, *more)] == ["b", "a", "a", "a"]
+    assert [each["text"] for each in journal(fake, "request")] == ["first", "other", "more", "more", "more"]
+    assert [each["env"]["WHICH"] for each in journal(fake, "start")] == ["a", "b", "a"]
+
+
+def test_m2_cold_requests_never_exceed_the_budget(fake):
+    behave(fake, exit_seconds=2)
+    names = ["a", "b"] * 10
+    with serving(*BOTH, *ROOM_FOR_ONE) as server, ThreadPoolExecutor(20) as pool:
+        assert [
+            each.json()["model"] for each in pool.map(lambda name: server.chat(model=name), names)
+        ] == names
+    starts, exits = journal(fake, "start"), journal(fake, "exit")
+    assert len(starts) == len(exits) >= 2
+    assert all(start["time"] > exit["time"] for start, exit in zip(starts[1:], exits, strict=False))
+
+
+def test_m3_polls_neither_hold_nor_wake_an_idle_model(fake, home):
+    behave(fake, gap=0.2)
+    with serving("--profile", "a", "--idle-unload", "2") as server:
+
+        def poll():
+            assert [server.http.get(path).status_code for path in ("/metrics", "/v1/models")] == [200, 200]
+            server.http.get("/health")
+            return states(server) == {"a": "unloaded"}
+
+        with server.stream(max_tokens=20) as response:
+            assert b"[DONE]" in response.read()
+        until(poll)
+        assert journal(fake, "exit")[-1]["time"] - journal(fake, "idle")[-1]["time"] > 1.9
+        started = len(journal(fake, "start"))
+        time.sleep(0.5)
+        assert poll()
+        assert (server.http.get("/health").status_code, len(journal(fake, "start"))) == (200, started)
+        assert server.chat(model="anything").status_code == 200
+
+
+def test_m4_names_in_body_url_and_log(fake, home, tmp_path):
+    name = "org/Model-GGUF:UD-Q4_K_XL"
+    headers.model(tmp_path / "hf/hub/models--org--Model-GGUF/snapshots/1/Model-UD-Q4_K_XL.gguf", gib=1)
+    write_profile(home, "broken", "model: /nowhere.gguf")
+    with serving("--all", *ROOM_FOR_ONE) as server:
+        assert [each["id"] for each in server.http.get("/v1/models").json()["data"]] == ["a", "b", "c", name]
+        assert server.http.get(f"/v1/models/{name}").json()["meta"]["n_ctx"] == 1024
+        assert not journal(fake, "start")
+        assert server.chat(model=name).json()["model"] == name
+        assert server.http.get("/slots", params={"model": name}).status_code == 200
+        unknown = server.chat(model="gpt-9")
+        assert (unknown.status_code, name in unknown.text, states(server)[name]) == (404, True, "ready")
+        assert f"[{name}] ready" in onebit("logs").stdout
+        assert "broken is left out" in server.output()
+        onebit("config", "set", "fallback_model", "b")
+        onebit("reload")
+        assert server.chat(model="gpt-9").json()["model"] == "b"
+
+
+def test_as_many_as_fit_stay_and_the_least_recently_used_leaves(fake, home):
+    with serving("--all", "--memory-budget", "2.5G") as server:
+        for name in "abac":
+            server.chat(model=name)
+        assert states(server) == {"a": "ready", "b": "unloaded", "c": "ready"}
+
+
+def test_keep_loaded_preload_and_the_controls(fake, home):
+    add(home, "a", "keep_loaded: yes\nidle_unload: 0.1")
+    add(home, "b", "preload: on")
+    with serving("--all", "--memory-budget", "2.5G") as server:
+        assert states(server) == {"a": "ready", "b": "ready", "c": "unloaded"}
+        server.instance.post("/onebit/load", {"model": "c"})
+        assert states(server) == {"a": "ready", "b": "unloaded", "c": "ready"}
+        before = server.model("a")["engine_pid"]
+        add(home, "c", "threads: 2")
+        assert onebit_json("reload")["restarted"] == ["c"]
+        assert (server.model("a")["engine_pid"], value(journal(fake, "start")[-1], "-t")) == (before, "2")
+        server.instance.post("/onebit/restart", {"model": "a"})
+        assert server.model("a")["engine_pid"] != before
+        server.instance.post("/onebit/unload", {"model": "c"})
+        assert states(server)["c"] == "unloaded"
+
+
+def test_s5_a_model_that_fails_to_load_harms_no_other_and_can_be_tried_again(fake, home):
+    add(home, "b", "args: --bad")
+    behave(fake, dies_with="error: invalid argument: --bad", dies_if="--bad")
+    with serving(*BOTH) as server:
+        assert server.chat(model="a").status_code == 200
+        failed = server.chat(model="b")
+        assert (failed.status_code, "invalid argument" in failed.text, states(server)["b"]) == (
+            503,
+            True,
+            "failed",
+        )
+        assert server.http.get("/health").status_code == 200
+        behave(fake)
+        assert server.chat(model="b").status_code == 200
+
+
+def test_a_pause_ends_with_the_process_that_asked_for_it(fake):
+    with serving("--profile", "a") as server:
+        sleeper = os.posix_spawnp("sleep", ["sleep", "600"], os.environ)
+        server.instance.post("/onebit/pause", {"pid": sleeper})
+        assert (states(server), server.chat().status_code) == ({"a": "unloaded"}, 503)
+        os.kill(sleeper, signal.SIGKILL)
+        os.waitpid(sleeper, 0)
+        until(lambda: states(server) == {"a": "ready"})
+
+
+def test_what_cannot_be_served_together_is_a_usage_error(fake, home):
+    assert "--parallel is for one model" in onebit("serve", *BOTH, "-np", "2", code=2).stderr
+    add(home, "a", "port: 1\nalias: same")
+    add(home, "b", "port: 2\nalias: Same")
+    assert "disagree on port" in onebit("serve", *BOTH, code=2).stderr
+    assert "both named" in onebit("serve", *BOTH, "--port", "0", code=2).stderr
+
+
+@given(st.lists(st.tuples(st.integers(1, 9), st.booleans(), st.booleans()), max_size=6), st.integers(1, 12))
+def test_eviction_frees_enough_and_no_more(models, wanted):
+    residents = [
+        Resident(str(at), Demand(size), at, busy, pinned) for at, (size, busy, pinned) in enumerate(models)
+    ]
+    leaving = victims(residents, Demand(wanted), None, 20)
+    assert (leaving is None) == (wanted + sum(each.demand.total for each in residents if each.pinned) > 20)
+    if leaving is not None:
+        used = wanted + sum(each.demand.total for each in residents if each.name not in leaving)
+        assert used <= 20
+        assert all(
+            not each.pinned and used + each.demand.total > 20 for each in residents if each.name in leaving
+        )
