@@ -21,13 +21,14 @@ from onebit.checks.target import Target
 from onebit.config.files import FORMAT, write_atomic
 from onebit.config.layers import Stack
 from onebit.config.values import is_loopback
-from onebit.errors import UsageError
+from onebit.errors import OnebitError, UsageError
 
 LEAST_DEPTH = 32
 SPARE_TOKENS = 16
 _DEPTHS = (256, 1024)
 _CHAT_TEMPLATE_TOKENS = 64
 _FILES = {"json": "bench.json", "html": "bench.html", "markdown": "bench.md"}
+_NO_CONTROL = "No speed-up is given: the same setup could not be run without its draft."
 
 Results = dict[Lane, list[Batch]]
 
@@ -129,7 +130,7 @@ def _record(
     watch: Watch | None,
     ours: bool,
 ) -> dict[str, Any]:
-    lanes = []
+    lanes, drafts = [], target.speculation not in (None, "none")
     for lane, batches in results.items():
         found = lane_json(lane, batches)
         plain = lane_json(lane, control[lane]) if control else None
@@ -142,7 +143,7 @@ def _record(
         "seed": seed,
         "repeats": request.repeats,
         **(watch or Watch()).to_json(),
-        "notes": _notes(target, results, watch is not None),
+        "notes": _notes(target, results, watch is not None) + [_NO_CONTROL] * (drafts and not control),
         "setup": describe_setup(target, ours),
         "lanes": lanes,
     }
@@ -170,8 +171,11 @@ def bench_setup(stack: Stack, request: Request, progress: Progress) -> dict[str,
         results = _measure(target, lanes, request.repeats, seed, watch, progress)
     if plan.speculation:
         progress("Starting it again without the draft, for the same prompts")
-        with started(without_draft(stack, plan)) as (_, plain):
-            control = _measure(plain, lanes, request.repeats, seed, watch, progress)
+        try:
+            with started(without_draft(stack, plan)) as (_, plain):
+                control = _measure(plain, lanes, request.repeats, seed, watch, progress)
+        except OnebitError as error:
+            progress(error.message)
     progress("Hashing the engine and the model")
     return _record(request, seed, target, results, control, watch, ours=True)
 

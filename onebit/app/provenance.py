@@ -7,6 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+from onebit.checks.contention import listener
 from onebit.checks.target import Target
 from onebit.config import folders
 from onebit.config.files import read_cache, write_cache
@@ -17,6 +20,7 @@ from onebit.engines.toolchain import ask
 from onebit.host.machine import read_machine, sysroot
 
 _LIBRARIES = ("llama", "ggml", "mtmd", "hrx")
+_SECRET_FLAGS = ("--api-key", "-hft", "--hf-token", "--connect-code")
 _DRIVER_FILES = {
     "amdgpu": "sys/module/amdgpu/version",
     "nvidia": "sys/module/nvidia/version",
@@ -97,6 +101,16 @@ def _describe_machine(device: str | None) -> dict[str, Any]:
     }
 
 
+def _command_of(pid: int | None) -> tuple[list[str] | None, str | None]:
+    """A bare llama-server's arguments, less its keys, and its binary. Nothing for a proxy in front of one."""
+    with suppress(psutil.Error):
+        if pid and "llama" in Path(binary := psutil.Process(pid).exe()).name:
+            words = psutil.Process(pid).cmdline()
+            secret = [word.replace("_", "-") in _SECRET_FLAGS for word in ["", *words]]
+            return ["***" if hide else word for word, hide in zip(words, secret, strict=False)], binary
+    return None, None
+
+
 def describe_setup(target: Target, ours: bool) -> dict[str, Any]:
     """Files and drivers are read only when the server is on this machine."""
     plan: Mapping[str, Any] = target.plan or {}
@@ -106,6 +120,8 @@ def describe_setup(target: Target, ours: bool) -> dict[str, Any]:
     if plan:
         files = [*plan["model"]["files"], *filter(None, (plan["draft"], plan["mmproj"]))]
     argv, binary = plan.get("argv"), engine.get("path")
+    if local and not plan and target.client.native:
+        argv, binary = _command_of(listener(address.port or 80))
     if local and binary:
         engine = describe_engine(Path(binary))
     readable = [

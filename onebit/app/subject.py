@@ -31,7 +31,17 @@ def held(stack: Stack, plan: Plan) -> Stack:
 
 
 def without_draft(stack: Stack, plan: Plan) -> Stack:
-    return held(stack, plan).over("the control", spec="none", llama_server=str(plan.facts.engine.path))
+    """The same binary and sizes. The engine refuses its flags for synthetic acceptance without a draft."""
+
+    def cleaned(layer: Layer) -> Layer:
+        words = tuple(layer.values.get("args") or ())
+        synthetic = [word.replace("_", "-").startswith("--spec-synth-") for word in words]
+        values = {at + 1 for at, word in enumerate(words) if synthetic[at] and "=" not in word}
+        kept = tuple(word for at, word in enumerate(words) if not synthetic[at] and at not in values)
+        return Layer(layer.source, {**layer.values, "args": kept}) if words else layer
+
+    plain = replace(stack, layers=tuple(map(cleaned, stack.layers)))
+    return held(plain, plan).over("the control", spec="none", llama_server=str(plan.facts.engine.path))
 
 
 def need_chat(mode: str, command: str) -> None:

@@ -43,6 +43,21 @@ def _stability(running: Trial) -> Check:
     return Check("pass", "The engine ran through all checks without a restart.")
 
 
+def _compare(stack: Stack, evidence: draft.Evidence, names: list[str], progress: Progress) -> list[Check]:
+    progress("Starting it again without the draft")
+    try:
+        with started(stack) as (_, control):
+            comparisons = {
+                "draft-greedy": lambda: draft.check_greedy(evidence, control),
+                "draft-sampling": lambda: draft.check_distribution(evidence, control),
+            }
+            return suite.run(comparisons, progress, names)
+    except OnebitError as error:
+        return _same_for_both(
+            Check("skip", f"It did not start without the draft: {error.message}", error.hint)
+        )
+
+
 def verify_setup(stack: Stack, progress: Progress, only: Collection[str] | None = None) -> list[Check]:
     """With a draft this starts the model twice, one after the other."""
     plan = make_plan(stack)
@@ -61,11 +76,5 @@ def verify_setup(stack: Stack, progress: Progress, only: Collection[str] | None 
                 rest = _same_for_both(Check("fail", f"A request failed: {error.message}", error.hint))
         stability = _stability(running).named("stability")
     if evidence:
-        progress("Starting it again without the draft")
-        with started(without_draft(stack, plan)) as (_, control):
-            comparisons = {
-                "draft-greedy": lambda: draft.check_greedy(evidence, control),
-                "draft-sampling": lambda: draft.check_distribution(evidence, control),
-            }
-            rest = suite.run(comparisons, progress, compared)
+        rest = _compare(without_draft(stack, plan), evidence, compared, progress)
     return [*checks, *(check for check in rest if check.name in compared), stability]

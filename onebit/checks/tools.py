@@ -11,6 +11,7 @@ from onebit.checks.results import Check
 from onebit.checks.target import Target
 
 _NAME = "get_weather"
+_TOKENS = 96
 _TOOL = {
     "type": "function",
     "function": {
@@ -31,13 +32,28 @@ _HINT = (
 )
 
 
+def _question(city: str) -> dict[str, str]:
+    return {"role": "user", "content": f"What is the weather in {city}? Use {_NAME}."}
+
+
 def _call(target: Target, choice: str) -> Any:
+    call = {
+        "id": "call00001",
+        "type": "function",
+        "function": {"name": _NAME, "arguments": '{"city": "Tokyo"}'},
+    }
+    example = [
+        _question("Tokyo"),
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": "Rain."},
+        {"role": "assistant", "content": "It rains."},
+    ]
     body = {
-        "messages": [{"role": "user", "content": f"What is the weather in Paris? Use {_NAME}."}],
+        "messages": [*(example if choice == "required" else ()), _question("Paris")],
         "tools": [_TOOL],
         "tool_choice": choice,
         "temperature": 0,
-        "max_tokens": 160,
+        "max_tokens": _TOKENS,
         "chat_template_kwargs": {"enable_thinking": False},
     }
     return dig(target.client.post(CHAT, body), "choices", 0)
@@ -58,15 +74,16 @@ def check_tools(target: Target, ability: Ability) -> Check:
     if target.room(512, 0) < 512:
         return Check("skip", f"A slot's {target.ctx_per_slot} tokens leave no room for a tool's definition.")
     as_text = None
-    # Left to itself a weak model may call nothing; `required` holds it to the template's grammar.
+    # Left to itself a weak model may call nothing. Then it gets an example, and the template's grammar.
     for choice in ("auto", "required"):
         try:
             answer = _call(target, choice)
         except ServerError as error:
             if error.unparsed and choice == "auto":
                 continue
-            if not target.tools and (error.unsupported or error.status in (400, 422)):
-                return Check("skip", f"The server takes no tools: {error.message}")
+            too_long = error.status == 400 and "context" in error.message
+            if too_long or (not target.tools and (error.unsupported or error.status in (400, 422))):
+                return Check("skip", f"The server does not take the request with a tool: {error.message}")
             return Check("fail", f"A request with a tool failed: {error.message}", _HINT)
         call = dig(answer, "message", "tool_calls", 0, "function")
         content = str(dig(answer, "message", "content") or "")
@@ -86,4 +103,4 @@ def check_tools(target: Target, ability: Ability) -> Check:
             as_text = markers.quoted(content)
             if choice == "required":
                 return Check("fail", f"The tool call came as text: {as_text}.", _HINT)
-    return Check("skip", "The model finished no tool call in 160 tokens, even when one was required.")
+    return Check("skip", f"The model finished no tool call in {_TOKENS} tokens, even when one was required.")
