@@ -92,7 +92,7 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(503, {"error": {"code": 503, "message": "Loading model"}})
         elif self.path == "/health":
             self.answer(200, {"status": "ok"})
-        elif self.path == "/slots":
+        elif self.path.startswith("/slots"):
             self.answer(200, list(SLOTS.values()))
         elif self.path == "/metrics":
             self.answer(200, "# TYPE llamacpp:n_decode_total counter\nllamacpp:n_decode_total 1\n")

@@ -3,6 +3,8 @@
 import asyncio
 import http.client
 import json
+import select
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -159,13 +161,13 @@ def test_an_open_bind_needs_a_key_or_consent(options):
 
 
 def test_g9_loopback_ignores_proxies(options):
-    env = dict.fromkeys(("HTTP_PROXY", "ALL_PROXY", "http_proxy"), "http://proxy.invalid:1") | {
-        "NO_PROXY": "",
-        "no_proxy": "",
-    }
-    with serving(*options, "-np", "2", "--self-check", env=env) as server:
-        assert server.chat().status_code == 200
-        onebit("status", env=env)
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        env = dict.fromkeys(("HTTP_PROXY", "ALL_PROXY", "http_proxy"), url) | {"NO_PROXY": "", "no_proxy": ""}
+        with serving(*options, "-np", "2", "--self-check", env=env) as server:
+            assert server.chat().status_code == 200
+            onebit("status", env=env)
+        assert select.select([proxy], [], [], 0)[0] == []
 
 
 def test_the_queue_is_bounded(options, fake):

@@ -14,7 +14,7 @@ def serve(
     first_plan: Callable[[], Server],
     replan: Callable[[], Server],
     on_wait: Callable[[str], None],
-    on_ready: Callable[[str, Server], None],
+    announcement: Callable[[str, Server], str],
     trial: bool = False,
 ) -> None:
     """`first_plan` may ask the user and fetch what is missing; `replan` is for reloads, and may not."""
@@ -34,6 +34,6 @@ def serve(
     from onebit.app.server import RunningServer
 
     async def run() -> None:
-        await RunningServer(server, replan, listener, notifier, trial).run(on_ready)
+        await RunningServer(server, replan, listener, notifier, trial).run(announcement)
 
     uvloop.run(run())

@@ -7,7 +7,7 @@ import re
 import resource
 import signal
 import socket
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Collection, Coroutine
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -97,7 +97,7 @@ class RunningServer:
         elif error is None:
             self._forced.set()
 
-    async def run(self, on_ready: Callable[[str, Server], None]) -> None:
+    async def run(self, announcement: Callable[[str, Server], str]) -> None:
         loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, self._finish)
@@ -115,7 +115,7 @@ class RunningServer:
             with self._record.registered():
                 self._log.info(f"Listening on {self._record.url}. The log is {self._log.path}.")
                 self._report_warnings()
-                self._spawn(self._start(on_ready))
+                self._spawn(self._start(announcement))
                 self._spawn(self._tick())
                 error = await self._end
                 await self._shut_down(error)
@@ -142,21 +142,21 @@ class RunningServer:
             for notice in plan.warnings:
                 self._log.warning(f"[{plan.name}] {notice.message} {notice.hint}")
 
-    async def _preload(self) -> None:
-        wanted = [m for m in self._fleet.members.values() if m.settings.keep_loaded or m.settings.preload]
-        for member in wanted if self._server.on_demand else self._fleet.members.values():
-            await self._fleet.load(member)
+    async def _preload(self, new: Collection[str]) -> None:
+        for member in list(self._fleet.members.values()):
+            first = member.name in new and (member.settings.preload or not self._server.on_demand)
+            if first or member.settings.keep_loaded:
+                await self._fleet.load(member)
 
-    async def _start(self, on_ready: Callable[[str, Server], None]) -> None:
+    async def _start(self, announcement: Callable[[str, Server], str]) -> None:
         try:
-            await self._preload()
+            await self._preload(self._fleet.members)
         except OnebitError as error:
             self._finish(error)
             return
         self._fleet.started = True
         self._notifier.ready()
-        with suppress(OSError):
-            await asyncio.to_thread(on_ready, self._record.url, self._server)
+        self._log.announce(announcement(self._record.url, self._server))
 
     async def _tick(self) -> None:
         fleet = self._fleet
@@ -231,8 +231,7 @@ class RunningServer:
                 self._record = self._described(self._record)
                 self._record.register()
                 self._report_warnings()
-                if server.on_demand:
-                    await self._preload()
+                await self._preload(changes["added"])
             except OnebitError as error:
                 self._log.error(f"The reload failed. {error.message}")
                 raise

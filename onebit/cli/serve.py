@@ -45,7 +45,7 @@ def plan_or_fetch(stack: "Stack", yes: bool) -> "Plan":
                 pull_with_progress(error.reference)
 
 
-def _announce(url: str, server: "Server") -> None:
+def _announcement(url: str, server: "Server") -> str:
     plan = next((each for each in server.plans if each.mode == "chat"), server.plans[0])
     examples: dict[str, tuple[str, dict[str, object]]] = {
         "chat": ("chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}),
@@ -60,7 +60,7 @@ def _announce(url: str, server: "Server") -> None:
         if server.on_demand
         else f"{plan.name} on {plan.device}, {plan.slots} x {plan.ctx_per_slot} tokens,"
     )
-    output.say(
+    return (
         f"\nServing {what} at {url}\nDashboard: {url}/onebit/\nTry it:\n"
         f"  curl {url}/v1/{route}{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(named | body))}\n"
     )
@@ -91,6 +91,6 @@ def serve(
         lambda: plan(True),
         lambda: plan(False),
         lambda text: output.note(f"Waiting: {text}"),
-        _announce,
+        _announcement,
         bool(handover),
     )

@@ -75,11 +75,13 @@ class Relay:
             raise EngineGoneError from None
         except LINK_ERRORS:
             raise await _broken(engine, self.log_path) from None
+        engine.answers.add(upstream.content)
         try:
             if upstream.content_length is not None or upstream.status != 200 or request.method == "HEAD":
                 return await self._at_once(upstream)
             return await self._as_it_comes(upstream)
         finally:
+            engine.answers.discard(upstream.content)
             upstream.close()
 
     async def _at_once(self, upstream: aiohttp.ClientResponse) -> web.StreamResponse:

@@ -43,6 +43,8 @@ class Engine:
         self.counting = asyncio.Semaphore(2)
         """Counting tokens takes the engine's HTTP threads, which /health needs too."""
         self.open_requests = 0
+        self.answers: set[aiohttp.StreamReader] = set()
+        """Bodies that are being read. Closing their session would leave the readers waiting for ever."""
         self.answered = 0
         self.progressed_at = time.monotonic()
         self.prefill_speeds: deque[float] = deque(maxlen=64)
@@ -71,7 +73,11 @@ class Engine:
                 asyncio.timeout(timeout),
                 self.single_use.request(method, ORIGIN + path, data=data, headers=headers) as response,
             ):
-                answer = await response.read()
+                self.answers.add(response.content)
+                try:
+                    answer = await response.read()
+                finally:
+                    self.answers.discard(response.content)
         except LINK_ERRORS:
             return 0, None
         with suppress(orjson.JSONDecodeError):
@@ -107,6 +113,9 @@ class Engine:
     async def end(self, failure: Failure) -> None:
         if not self.ended.done():
             self.ended.set_result(failure)
+        for answer in self.answers:
+            if not answer.is_eof():
+                answer.set_exception(aiohttp.ServerDisconnectedError())
         await self.pooled.close()
         await self.single_use.close()
 

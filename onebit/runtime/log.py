@@ -99,6 +99,7 @@ class Log:
         file = _PrivateFile(path, maxBytes=MAX_BYTES, backupCount=BACKUPS)
         self._file = _Sink(lambda line: file.emit(makeLogRecord({"msg": line})))
         self._stderr = _Sink(lambda line: os.write(2, f"{line}\n".encode()))
+        self._stdout = _Sink(lambda line: os.write(1, f"{line}\n".encode()))
         self._journal = _stderr_is_journal()
 
     def _write(self, text: str, priority: int | None) -> None:
@@ -122,6 +123,11 @@ class Log:
         """For the file alone: the engine's own lines, and commands."""
         self._write(text, None)
 
+    def announce(self, text: str) -> None:
+        """Lines for the user, on stdout."""
+        self._stdout.put("\n".join(_CONTROL.sub(" ", line) for line in text.split("\n")))
+
     def close(self) -> None:
+        self._stdout.close()
         self._file.close()
         self._stderr.close()

@@ -22,7 +22,8 @@ http {{
   upstream engine {{ server 127.0.0.1:{upstream}; keepalive 8; keepalive_timeout 2s; }}
   server {{
     listen 127.0.0.1:{port};
-    location / {{ proxy_pass http://engine; proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off; }}
+    proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off;
+    location / {{ proxy_pass http://engine; }}
   }}
 }}
 """
