@@ -113,7 +113,7 @@ def test_scaling_in_the_field_cases(together, alone, result):
 
 @pytest.mark.parametrize(("ratio", "result"), [(0.3, "fail"), (3.0, "pass")])
 def test_scaling_is_measured(ratio, result):
-    with faulty.running(step=0.003, total={2: ratio, 3: ratio, 4: ratio}, context=128) as toy:
+    with faulty.running(step=0.0015, total={2: ratio, 3: ratio, 4: ratio}, context=128) as toy:
         assert run(toy, ["gpu-scaling"], device="vulkan")["gpu-scaling"].result == result
 
 

@@ -157,13 +157,13 @@ class Writer:
                 f"An essay on the history of {topic}:\n\nTo understand why",
                 f"Write a long essay on the history of {topic}.",
             )
-        code = self.fill(rng, tokens - 52, function) or function(rng)
-        old = code[4 : code.index("(")]
-        new = f"{old}_v2"
+        code = self.fill(rng, tokens - 60, function) or function(rng)
+        # An edit that the smallest models carry out as asked. Told to rename one function, they rename all.
+        old, new = rng.sample(range(10, 100), 2)
         return Prompt(
-            f"{label}.py, before:\n```python\n{code}\n```\n",
-            f"The same file, with the first function renamed:\n```python\ndef {new}(",
-            f"Rename {old} to {new}, and print the whole file again.",
+            f"{label}.py, before:\n```python\nLIMIT = {old}\n\n{code}\n```\n",
+            f"The same file, with LIMIT changed:\n```python\nLIMIT = {new}\n\n{code[: code.index('(') + 1]}",
+            f"Change LIMIT to {new}, and print the whole file again.",
         )
 
 
