@@ -4,7 +4,6 @@ It takes the arguments of `onebit serve`, since they may name a device, an engin
 """
 
 import sys
-from typing import Annotated
 
 import typer
 from typer._click.exceptions import ClickException
@@ -12,7 +11,7 @@ from typer._click.exceptions import ClickException
 from onebit.app.building import best_buildable_device
 from onebit.cli import output
 from onebit.cli.build import build_with_progress
-from onebit.cli.options import Given, YesFlag, with_settings
+from onebit.cli.options import AllFlag, Given, YesFlag, with_settings
 from onebit.cli.pull import pull_with_progress
 from onebit.config import editing, folders, profiles
 from onebit.config.devices import device_profile
@@ -71,9 +70,7 @@ def ensure_model(settings: Settings) -> None:
 
 
 @with_settings("model", "server")
-def prepare(
-    given: Given, everything: Annotated[bool, typer.Option("--all")] = False, yes: YesFlag = False
-) -> None:
+def prepare(given: Given, everything: AllFlag = False, yes: YesFlag = False) -> None:
     for profile in () if everything else given.profiles or (None,):
         settings = profiles.stack(profile, given.layer).settings
         ensure_engine(settings)

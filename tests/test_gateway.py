@@ -287,3 +287,9 @@ def test_admission_keeps_order_never_overfills_and_leaks_nothing(requests):
         assert (admission.busy, admission.reserved) == (0, 0)
 
     asyncio.run(scenario())
+
+
+def test_the_strongest_output_limit_is_the_one_that_is_reserved(options):
+    with serving(*options, "-np", "4", "-c", "1024", "--", "-kvu") as server:
+        assert "X-Onebit-Max-Tokens" not in server.chat(max_tokens=5).headers
+        assert server.chat("a b", n_predict=-1, max_tokens=5).json()["timings"]["predicted_n"] == 256 - 2

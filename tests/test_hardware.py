@@ -11,8 +11,8 @@ from tests import headers, machines
 from tests.cli import onebit, onebit_json
 from tests.machines import GIB
 from tests.planning import call, plan, refusal, value, warned
-from tests.serving import serving
-from tests.standin import HALO, journal, standin
+from tests.serving import serving, until
+from tests.standin import HALO, behave, journal, standin
 
 IGPU = "AMD Radeon Graphics (RADV RAPHAEL_MENDOCINO) (32256 MiB, 32000 MiB free)"
 R9700 = "AMD Radeon AI PRO R9700 (RADV GFX1201) (32624 MiB, 32558 MiB free)"
@@ -81,7 +81,7 @@ def test_a_misfit_names_the_largest_context_that_fits(tmp_path, sysroot):
     largest = int(re.search(r"fits is -c (\d+)", refusal(3, model, "-c", "256k"))[1])
     assert plan(model, "-c", largest)["ctx_per_slot"] == largest
     refusal(3, model, "-c", largest + 256)
-    assert (plan(model)["slots"], plan(model)["ctx_per_slot"]) == (1, largest)
+    assert (plan(model)["slots"], plan(model)["ctx_per_slot"]) == (1, largest - 4096)  # 1 GiB is left spare.
 
 
 @pytest.mark.parametrize(
@@ -217,3 +217,34 @@ def test_every_finding_of_the_doctor_has_its_fix(sysroot, home):
     }
     assert all(each["fix"] for each in bad.values())
     assert "ttm.pages_limit=" in bad["gtt limit"]["fix"]
+
+
+def test_the_default_plan_leaves_room_for_a_desktop(tmp_path, sysroot):
+    machines.set_memory(sysroot, 15.5, available=11)
+    starter = headers.model(tmp_path / "m.gguf", gib=2.4, layers=36, keys={"context_length": 40960})
+    with serving(starter, "--llama-server", standin(tmp_path / "e")) as server:
+        assert (server.model()["slots"], server.model()["ctx_per_slot"]) == (1, 40960)
+
+
+@pytest.mark.parametrize("how", ["auto", "--all"])
+def test_p12_auto_and_all_wait_for_a_late_gpu_too(tmp_path, tiny, sysroot, home, how):
+    machines.strix_halo(sysroot)
+    binary = standin(tmp_path / "e", devices=[HALO], devices_from=time.monotonic() + 3)
+    device = "vulkan" if how == "--all" else "auto"
+    (home / "config.yaml").write_text(
+        f"llama_server: {binary}\nmodel_dirs: {tiny.parent}\ndevice: {device}\nparallel: 1"
+    )
+    with serving(*([how] if how == "--all" else [])) as server:
+        assert server.model()["device"] == "vulkan"
+
+
+def test_a_restart_waits_for_the_same_gpu_under_its_new_number(tmp_path, tiny, sysroot):
+    machines.r9700_beside_igpu(sysroot)
+    binary = standin(tmp_path / "e", devices=[f"Vulkan0: {R9700}", f"Vulkan1: {IGPU}"])
+    with serving(tiny, "-np", "1", "--llama-server", binary) as server:
+        behave(binary, devices=[f"Vulkan0: {IGPU}"])
+        server.chat("do:lose")
+        until(lambda: server.model()["state"] == "waiting")
+        behave(binary, devices=[f"Vulkan0: {IGPU}", f"Vulkan1: {R9700}"])
+        assert server.chat().status_code == 200
+    assert [value(each, "--device") for each in journal(binary, "start")] == ["Vulkan0", "Vulkan1"]

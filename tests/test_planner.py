@@ -417,3 +417,20 @@ def test_the_planners_invariants(device, family, layers, inherited, gib):
         assert layout == ["-kvu"]
         assert env[DISPATCH].split(",").count("qwen.attention") == 1
         assert all(entry and entry == entry.strip() for entry in env[DISPATCH].split(","))
+
+
+@pytest.mark.parametrize(
+    ("passed", "expected"),
+    [
+        ("--rope-scaling yarn", 32768),
+        ("--rope-scaling yarn --rope-scale 2", 65536),
+        ("--override-kv qwen3.context_length=int:131072", 131072),
+    ],
+)
+def test_the_context_is_what_the_engine_will_really_allow(tiny, passed, expected):
+    assert plan(tiny, "-c", "128k", "--", *passed.split())["ctx_per_slot"] == expected
+
+
+def test_draft_max_sets_the_width_of_ngrams_too(tiny, engine):
+    found = plan(tiny, "--llama-server", engine, "--spec", "ngram", "--draft-max", "16")
+    assert value(found, "--spec-ngram-simple-size-m") == "16"

@@ -25,6 +25,7 @@ CLEAN = "device: hip\nflash_attn: off\nctx_size: 32k\nenv:\n  HSA_OVERRIDE_GFX_V
         CLEAN.encode(),
         b"\xef\xbb\xbf" + CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.encode("utf-16"),
+        CLEAN.replace(" ", "\xa0").encode(),
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.replace("device: hip", "Device: ROCm").replace("flash_attn: off", "flash-attn: False").encode(),
         ("---\n# mine\n" + CLEAN.replace("32k", "32,768  # tokens") + "\n\n---\n").encode(),

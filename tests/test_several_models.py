@@ -1,17 +1,19 @@
 """Scenarios M1-M4, and residency."""
 
+import asyncio
 import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import aiohttp
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from onebit.planning.pools import Demand
 from onebit.runtime.residency import Resident, victims
-from tests import headers
+from tests import headers, machines
 from tests.cli import onebit, onebit_json
 from tests.planning import value, write_profile
 from tests.serving import serving, until
@@ -176,3 +178,34 @@ def test_eviction_frees_enough_and_no_more(models, wanted):
         assert all(
             not each.pinned and used + each.demand.total > 20 for each in residents if each.name in leaving
         )
+
+
+def test_an_idle_model_leaves_when_other_programs_hold_the_memory(fake, sysroot):
+    machines.no_gpu(sysroot)
+    with serving(*BOTH) as server, ThreadPoolExecutor() as pool:
+        server.chat(model="a")
+        machines.set_memory(sysroot, 32, available=0.5)
+        waiting = pool.submit(server.chat, model="b")
+        until(lambda: states(server)["a"] == "unloaded")
+        machines.set_memory(sysroot, 32)
+        assert waiting.result().status_code == 200
+
+
+def test_a_typo_and_a_reload_remove_no_model(fake, home):
+    assert [each["name"] for each in onebit_json("plan", "--all")["plans"]] == ["a", "b", "c"]
+    with serving("--all") as server:
+        add(home, "a", "paralel: 2")
+        assert "Did you mean parallel" in onebit("reload", code=2).stderr
+        assert server.chat(model="a").json()["model"] == "a"
+
+
+def test_an_idle_websocket_does_not_hold_up_a_swap(fake):
+    async def swap(server):
+        async with (
+            aiohttp.ClientSession() as session,
+            session.ws_connect(f"{server.url}/v1/realtime?model=a"),
+        ):
+            return await asyncio.to_thread(server.chat, model="b")
+
+    with serving(*BOTH, *ROOM_FOR_ONE, "--drain-timeout", "0.5") as server:
+        assert asyncio.run(swap(server)).status_code == 200

@@ -12,6 +12,7 @@ import httpx
 import pytest
 
 from onebit.runtime import failures
+from onebit.runtime.quotes import QuoteFilter
 from onebit.runtime.watchdog import prefill_allowance
 from tests import machines
 from tests.cli import ONEBIT, onebit, onebit_json
@@ -316,3 +317,47 @@ def test_with_several_instances_commands_ask_for_one(options):
             headings = (line for line in watcher.stdout if line.startswith("onebit at"))
             assert next(headings) != next(headings)
             watcher.kill()
+
+
+def test_a_restart_that_fails_for_no_known_cause_is_tried_again(options, fake):
+    with serving(*options) as server:
+        behave(fake, dies_with="createBuffer: ErrorUnknown")
+        server.chat("do:lose")
+        until(lambda: "load-failed" in server.model()["restarts"])
+        behave(fake)
+        assert server.chat().status_code == 200
+
+
+def test_what_the_engine_quotes_is_neither_logged_nor_taken_for_a_cause():
+    lines = [
+        "0.1.2 W srv x: got exception: error: invalid argument",
+        "private",
+        "a.c:1: GGML_ASSERT(x) failed",
+    ]
+    kept = list(filter(None, map(QuoteFilter(), lines)))
+    assert kept == ["0.1.2 W srv x: got exception: [left out]", lines[2]]
+    assert failures.from_exit(-6, kept, served=True, on_gpu=False).cause == "crash"
+
+
+def test_a_stop_during_a_reload_answers_the_held_requests(options, fake, home):
+    with serving(*options) as server, ThreadPoolExecutor() as pool:
+        behave(fake, load=600)
+        (home / "config.yaml").write_text("threads: 3")
+        reload = pool.submit(onebit, "reload", code=5)
+        until(lambda: len(journal(fake, "start")) == 2)
+        held = pool.submit(server.chat)
+        until(lambda: server.model()["queued"])
+        server.process.terminate()
+        assert held.result().status_code == 503
+        assert "stopping" in reload.result().stderr
+
+
+def test_a_model_that_cannot_wake_now_wakes_later(options, sysroot):
+    machines.no_gpu(sysroot)
+    with serving(*options, "--idle-unload", "0.5") as server:
+        until(lambda: server.model()["state"] == "unloaded")
+        machines.set_memory(sysroot, 32, available=0.1)
+        assert server.chat().status_code == 503
+        machines.set_memory(sysroot, 32)
+        time.sleep(0.6)
+        assert server.chat().status_code == 200

@@ -11,11 +11,14 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from onebit.app.worker import plan_worker
+from onebit.config.layers import Layer, Stack
 from onebit.engines.rpc import ask_worker
 from onebit.errors import EngineError
 from tests.cli import ONEBIT, onebit, onebit_json
 from tests.planning import value
 from tests.serving import alive, events, free_port, serving, until
+from tests.standin import HRX, standin
 
 
 class Worker:
@@ -139,3 +142,11 @@ def test_a_worker_of_another_protocol_is_refused():
 def test_an_engine_without_rpc_is_refused(model, old_engine):
     failed = onebit("serve", model, "--llama-server", old_engine, "--rpc", f"127.0.0.1:{free_port()}", code=2)
     assert "without RPC" in failed.stderr
+
+
+def test_an_hrx_worker_always_gets_the_dispatch_fix(tmp_path):
+    binary = standin(tmp_path, devices=[HRX])
+    binary.with_name("ggml-rpc-server").touch()
+    found = plan_worker(Stack((Layer("test", {"device": "hrx", "llama_server": str(binary)}),)))
+    assert found.launch.env["GGML_HRX_DISABLE_DISPATCH"] == "qwen.attention"
+    assert any("-kvu" in each.hint for each in found.warnings)

@@ -16,6 +16,7 @@ from onebit.config.schema import DEVICES, Settings
 from onebit.config.values import GIB, show_bytes
 from onebit.engines import probe, store
 from onebit.engines.toolchain import missing_tools
+from onebit.engines.trees import changed_files
 from onebit.errors import OnebitError
 from onebit.host import rocm
 from onebit.host.machine import AMD, Gpu, Machine, read_machine
@@ -151,7 +152,10 @@ def _engines(machine: Machine) -> Iterator[Finding]:
         except OnebitError as error:
             yield Finding(name, "fail", error.message, error.hint)
             continue
-        if seen or device == "cpu":
+        if changed := changed_files(record):
+            detail = f"{', '.join(changed[:3])} of {record.name} changed after it was recorded."
+            yield Finding(name, "warn", detail, "Build it again, or remove it and add it again.")
+        elif seen or device == "cpu":
             yield Finding(
                 name, "pass", f"{record.name} runs{', and sees ' + '; '.join(seen) if seen else ''}."
             )

@@ -14,25 +14,33 @@ from onebit.engines.rpc import ask_worker
 from onebit.errors import NotNowError
 from onebit.host.machine import Machine, read_machine
 from onebit.planning.facts import Plan
+from onebit.planning.request import requested_flags
 from onebit.runtime.engine import Engine
 from onebit.runtime.supervisor import GATE_SECONDS, Hooks
 
 T = TypeVar("T")
 _FRESH_SECONDS = 5
-_FREE_IT = "Stop what is using it (`onebit doctor` lists other engines), or add --no-memory-check."
+_FREE_IT = "Ask for less, as with --parallel 1 -c 8k, or stop what is using it (see `onebit doctor`)."
 
 
-def patiently(attempt: Callable[[], T], on_wait: Callable[[str], None]) -> T:
-    """At boot a GPU or a worker may be a few seconds late."""
+def patiently(
+    attempt: Callable[[], T],
+    on_wait: Callable[[str], None],
+    lacks: Callable[[T], str | None] = lambda _: None,
+) -> T:
+    """At boot a GPU or a worker may be a few seconds late. A result that `lacks` one is taken only in the end."""
     deadline, said = time.monotonic() + GATE_SECONDS, ""
     while True:
         try:
-            return attempt()
+            result = attempt()
+            if not (reason := lacks(result)) or time.monotonic() > deadline:
+                return result
         except NotNowError as error:
             if time.monotonic() > deadline:
                 raise
-            if error.message != said:
-                on_wait(said := error.message)
+            reason = error.message
+        if reason != said:
+            on_wait(said := reason)
         time.sleep(0.5)
 
 
@@ -71,6 +79,14 @@ def check_memory(plan: Plan, machine: Machine) -> None:
         )
 
 
+def has_room_now(plan: Plan) -> bool:
+    try:
+        check_memory(plan, read_machine())
+    except NotNowError:
+        return False
+    return True
+
+
 def _check_workers(plan: Plan) -> None:
     for endpoint in plan.facts.stack.settings.rpc:
         for other in instances.running():
@@ -83,12 +99,14 @@ def _check_workers(plan: Plan) -> None:
         ask_worker(endpoint, record.rpc_protocol if record else None)
 
 
-def _clear(plan: Plan) -> Plan:
+def _clear(plan: Plan, again: bool) -> Plan:
     facts = plan.facts
     _check_workers(plan)
-    if plan.device != "cpu" and time.monotonic() - facts.gathered_at > _FRESH_SECONDS:
+    if plan.device != "cpu" and (again or time.monotonic() - facts.gathered_at > _FRESH_SECONDS):
         # The same device and binary, asked again for the number that the same GPU has now.
         same = {"device": plan.device} if facts.stack.settings.device == "auto" else {}
+        if facts.gpu and facts.gpu.pci and not requested_flags(facts.stack, None).get("--device"):
+            same["gpu"] = facts.gpu.pci
         model = {
             "model": str(facts.model.path),
             "alias": plan.aliases,
@@ -99,8 +117,8 @@ def _clear(plan: Plan) -> Plan:
     return plan
 
 
-async def _clear_in_thread(plan: Plan) -> Plan:
-    return await asyncio.to_thread(_clear, plan)
+async def _clear_in_thread(plan: Plan, again: bool) -> Plan:
+    return await asyncio.to_thread(_clear, plan, again)
 
 
 async def _self_check(engine: Engine) -> None:

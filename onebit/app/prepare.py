@@ -3,6 +3,7 @@
 import os
 import time
 from dataclasses import replace
+from itertools import islice
 from typing import Protocol, TypeVar
 
 from onebit.app.placement import NotBuiltError, place
@@ -91,7 +92,8 @@ def first_that_works(stack: Stack, machine: Machine, strict: bool, on: _Attempt[
     loud = Notice(
         "cpu-only", f"RUNNING ON THE CPU. {why}", "See `onebit doctor`; --device cpu silences this."
     )
-    return on("cpu", why, strict, *([] if settings.rpc else [loud]))
+    late = (Notice("gpu-not-up", e.message, e.hint) for e in obstacles.values() if isinstance(e, NotNowError))
+    return on("cpu", why, strict, *([] if settings.rpc else [loud]), *islice(late, bool(machine.gpus)))
 
 
 def _passed_over(obstacles: dict[str, OnebitError]) -> str:

@@ -26,7 +26,7 @@ def serve(
         notifier.status(message)
         on_wait(message)
 
-    server = patiently(first_plan, wait)
+    server = patiently(first_plan, wait, Server.lacks)
     listener = listen(server.settings.host, server.settings.port)
 
     import uvloop

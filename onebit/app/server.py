@@ -60,7 +60,7 @@ class RunningServer:
         )
         self._record = self._described(replace(bare, trial=trial))
         self._log = Log(self._record.log)
-        self._fleet = Fleet(server.plans, server.settings, self._supervisor, self._log)
+        self._fleet = Fleet(server.plans, server.settings, self._supervisor, gates.has_room_now, self._log)
         controls = Controls(self._reload, self._pause, self._resume)
         self._front = Front(
             self._fleet, Guard(server.settings, server.keys), controls, self._log, bare.url, port
@@ -136,8 +136,8 @@ class RunningServer:
             raise error
 
     def _report_warnings(self) -> None:
-        for text in self._server.skipped:
-            self._log.warning(text)
+        for name, error in self._server.skipped.items():
+            self._log.warning(f"{name} is left out: {error.message}")
         for plan in self._server.plans:
             for notice in plan.warnings:
                 self._log.warning(f"[{plan.name}] {notice.message} {notice.hint}")
@@ -174,7 +174,9 @@ class RunningServer:
             if self._paused and instances.start_mark(self._paused[0]) != self._paused[1]:
                 self._spawn(self._resume())
             lone = next(iter(fleet.members.values())).supervisor
-            if not self._server.on_demand and lone.state is State.FAILED and lone.error:
+            # A model that could not wake just now is tried again at its next request.
+            final = lone.has_served or not isinstance(lone.error, NotNowError)
+            if not self._server.on_demand and lone.state is State.FAILED and lone.error and final:
                 self._finish(lone.error)
 
     def _check_floor(self) -> None:
@@ -226,6 +228,9 @@ class RunningServer:
                         "A reload cannot change the address or port.", "Stop onebit and start it again."
                     )
                 checked_keys(replace(server.settings, host=self._bound_host))
+                for name, mistake in server.skipped.items():
+                    if any(member.answers_to(name) for member in self._fleet.members.values()):
+                        raise mistake
                 changes = await self._fleet.apply(server.plans, server.settings)
                 self._server, self._front.guard = server, Guard(server.settings, server.keys)
                 self._record = self._described(self._record)

@@ -1,14 +1,14 @@
 """Planning a whole server: one model, several profiles, or everything."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from onebit.app.prepare import make_plan
 from onebit.config import keys, profiles
 from onebit.config.layers import Layer, Stack
 from onebit.config.schema import OPTIONS, Settings, option_name
 from onebit.config.values import is_loopback, show_bytes
-from onebit.errors import OnebitError, RefusedError, UsageError, did_you_mean
+from onebit.errors import NotNowError, OnebitError, RefusedError, UsageError, did_you_mean
 from onebit.models import library
 from onebit.planning.facts import Plan
 from onebit.runtime.residency import fit_together
@@ -28,7 +28,7 @@ class Server:
     settings: Settings
     setups: tuple[Setup, ...]
     keys: tuple[str, ...] = ()
-    skipped: tuple[str, ...] = ()
+    skipped: Mapping[str, OnebitError] = field(default_factory=dict)
     """With --all, why each model that cannot be served was left out."""
     on_demand: bool = False
 
@@ -36,8 +36,14 @@ class Server:
     def plans(self) -> list[Plan]:
         return [setup.plan for setup in self.setups]
 
+    def lacks(self) -> str | None:
+        """A GPU or worker that this plan does without, and that may yet come up."""
+        late = [error.message for error in self.skipped.values() if isinstance(error, NotNowError)]
+        late += [each.message for plan in self.plans for each in plan.warnings if each.id == "gpu-not-up"]
+        return next(iter(late), None)
 
-def _everything(layer: Layer, skipped: list[str]) -> Iterator[Stack]:
+
+def _everything(layer: Layer, skipped: dict[str, OnebitError]) -> Iterator[Stack]:
     """Profiles that name a model, then the library's models that no profile stands for."""
     covered = set()
     base = profiles.stack(None, layer)
@@ -48,7 +54,7 @@ def _everything(layer: Layer, skipped: list[str]) -> Iterator[Stack]:
                 covered.add(library.locate(str(stack.settings.model), stack.settings.model_dirs)[1].resolve())
                 yield stack
         except OnebitError as error:
-            skipped.append(f"Profile {name} is left out: {error.message}")
+            skipped[name] = error
     for entry in library.scan(base.settings.model_dirs):
         if entry.role in library.SERVABLE and entry.path.resolve() not in covered:
             yield base.over("library", model=str(entry.path), alias=(entry.name,))
@@ -96,20 +102,24 @@ def plan_one(stack: Stack, planner: Callable[[Stack], Plan] = make_plan, keyless
 
 
 def plan_server(
-    names: Sequence[str], everything: bool, layer: Layer, planner: Callable[[Stack], Plan] = make_plan
+    names: Sequence[str],
+    everything: bool,
+    layer: Layer,
+    planner: Callable[[Stack], Plan] = make_plan,
+    keyless: bool = False,
 ) -> Server:
     if len(names) <= 1 and not everything:
-        return plan_one(profiles.stack(names[0] if names else None, layer), planner)
+        return plan_one(profiles.stack(names[0] if names else None, layer), planner, keyless)
     if given := [key for key in layer.values if OPTIONS[key].scope != "server"]:
         typed = {"model": "MODEL", "args": "What follows `--`"}.get(given[0], option_name(given[0]))
         raise UsageError(f"{typed} is for one model, and several are to be served.", "Put it in a profile.")
 
-    skipped: list[str] = []
+    skipped: dict[str, OnebitError] = {}
     named = [profiles.stack(name, layer) for name in names]
     asked = {stack.profile for stack in named}
     others = [s for s in _everything(layer, skipped) if s.profile not in asked] if everything else []
     settings = _agreed([*named, *others], layer)
-    found, setups = checked_keys(settings), []
+    found, setups = () if keyless else checked_keys(settings), []
     for stack in map(_named_after_profile, [*named, *others]):
         try:
             plan = planner(stack)
@@ -119,10 +129,12 @@ def plan_server(
             if stack.profile in asked:
                 error.message = f"Profile {stack.profile}: {error.message}"
                 raise
-            skipped.append(f"{stack.settings.alias[0]} is left out: {error.message}")
+            skipped[stack.profile or stack.settings.alias[0]] = error
     if not setups:
-        raise UsageError(" ".join(["There is no model to serve.", *skipped]), "See `onebit models`.")
-    return _checked(Server(settings, tuple(setups), found, tuple(skipped), on_demand=True))
+        kind = NotNowError if any(isinstance(each, NotNowError) for each in skipped.values()) else UsageError
+        reasons = (f"{name}: {error.message}" for name, error in skipped.items())
+        raise kind(" ".join(["There is no model to serve.", *reasons]), "See `onebit models`.")
+    return _checked(Server(settings, tuple(setups), found, skipped, on_demand=True))
 
 
 def _check_budget(plan: Plan, settings: Settings) -> None:

@@ -15,6 +15,7 @@ from onebit.config.values import is_loopback
 from onebit.desktop.notify import Notifier
 from onebit.errors import EngineError, UsageError
 from onebit.host.machine import read_machine
+from onebit.planning.environment import Environment, applied
 from onebit.planning.facts import Notice
 from onebit.runtime.log import Log
 from onebit.runtime.worker import WorkerLaunch, supervise_worker
@@ -73,7 +74,15 @@ def plan_worker(stack: Stack) -> WorkerPlan:
             names,
             "--cache",
         )
-        env = {"LLAMA_CACHE": str(folders.cache_dir()), **placed.env}
+        # A worker cannot know how many slots its client has, so it gets what several would need.
+        environment = Environment(Stack(()), {"LLAMA_CACHE": str(folders.cache_dir()), **placed.env}, None)
+        for rule in device_profile(device).rules:
+            for name, items in rule.merge_env.items():
+                environment.merge(name, items, rule.id, rule.why)
+            if rule.when.several_slots and not rule.when.gfx and (rule.args or rule.verdict):
+                need = f"needs {' '.join(rule.args)}" if rule.args else "must avoid such models"
+                notices += (Notice(rule.id, rule.why, f"With several slots, the serving machine {need}."),)
+        env = applied(environment.changes, environment.inherited)
         launch = WorkerLaunch(
             (*argv, *threads), env, port, stack.settings.max_restarts, stack.settings.stall_timeout
         )

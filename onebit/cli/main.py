@@ -1,5 +1,6 @@
 """The entry point: finds the command, and turns every error into a message and an exit code."""
 
+import io
 import os
 import sys
 from importlib import import_module
@@ -146,4 +147,6 @@ def run(argv: list[str]) -> int:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))

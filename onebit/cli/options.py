@@ -19,6 +19,9 @@ Command = Callable[..., None]
 YesFlag = Annotated[
     bool, typer.Option("--yes", "-y", help="Build or download what is missing without asking.")
 ]
+AllFlag = Annotated[
+    bool, typer.Option("--all", help="Every profile that names a model, and the rest of the library.")
+]
 _PANELS = {"model": "Model options", "server": "Server options"}
 _SHORT_METAVARS = {"device": "DEVICE", "spec": "KIND", "cache_type": "TYPE"}
 

@@ -1,9 +1,12 @@
 """`onebit plan`."""
 
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from onebit.cli import output
-from onebit.cli.options import Given, with_settings
+from onebit.cli.options import AllFlag, Given, with_settings
 from onebit.cli.output import JsonFlag
 from onebit.config.values import show_bytes
 
@@ -35,12 +38,26 @@ def _render(plan: "Plan") -> None:
 
 
 @with_settings("model", "server")
-def plan(given: Given, as_json: JsonFlag = False) -> None:
+def plan(
+    given: Given,
+    everything: AllFlag = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", hidden=True)] = False,
+    as_json: JsonFlag = False,
+) -> None:
     """Show what serve would run, and the reason for each flag and variable. Loads and changes nothing."""
     from onebit.app.prepare import make_plan
+    from onebit.app.serving import plan_server
 
-    planned = make_plan(given.stack(), strict=False)
+    server = plan_server(
+        given.profiles, everything, given.layer, partial(make_plan, strict=False), keyless=True
+    )
+    for name, error in server.skipped.items():
+        output.warn(f"{name} is left out: {error.message}", error.hint)
     if as_json:
-        output.print_json(planned.to_json())
-    else:
-        _render(planned)
+        plans = [each.to_json() for each in server.plans]
+        output.print_json({"plans": plans} if server.on_demand else plans[0])
+        return
+    for at, each in enumerate(server.plans):
+        if at:
+            output.say()
+        _render(each)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from onebit.cli import output
-from onebit.cli.options import Given, YesFlag, with_settings
+from onebit.cli.options import AllFlag, Given, YesFlag, with_settings
 
 if TYPE_CHECKING:
     from onebit.app.serving import Server
@@ -69,9 +69,7 @@ def _announcement(url: str, server: "Server") -> str:
 @with_settings("model", "server")
 def serve(
     given: Given,
-    everything: Annotated[
-        bool, typer.Option("--all", help="Serve every profile that names a model, and the whole library.")
-    ] = False,
+    everything: AllFlag = False,
     yes: YesFlag = False,
     handover: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:

@@ -100,11 +100,18 @@ def _program(raw: Raw, base: str) -> str:
     return path
 
 
+def _split(line: str) -> list[str]:
+    lexer = shlex.shlex(line.replace("\\\n", " "), posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.whitespace += "\xa0"
+    return list(lexer)
+
+
 def _args(raw: Raw, _: str) -> tuple[str, ...]:
     if isinstance(raw, dict):
         raise ValueError("a list, or one shell-style string")
     try:
-        words = raw if isinstance(raw, list) else shlex.split(raw.replace("\\\n", " "))
+        words = raw if isinstance(raw, list) else _split(raw)
     except ValueError:
         raise ValueError("a shell-style string in which every quote is closed") from None
     return tuple(os.path.expanduser(w) if _text(w).startswith("~/") else w for w in words)

@@ -14,6 +14,7 @@ from onebit.errors import UsageError
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 _TOO_DEEP = (f"nesting is deeper than the limit of {MAX_DEPTH}", "Flatten it.")
+_BEFORE_VALUE = re.compile(r"^[ \xa0]*(-\xa0+|[\w-]+\xa0*:\xa0*)?", re.MULTILINE)
 _NULLS = ("", "~", "null", "Null", "NULL")
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
@@ -57,6 +58,8 @@ def load(path: Path) -> dict[str, Any]:
 
 
 def parse(text: str, path: Path) -> list[Entry]:
+    # Text copied from a web page has no-break spaces where YAML needs plain ones.
+    text = _BEFORE_VALUE.sub(lambda found: found[0].replace("\xa0", " "), text)
     try:
         return _Reader(text, path).document()
     except yaml.MarkedYAMLError as error:

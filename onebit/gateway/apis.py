@@ -29,7 +29,7 @@ _NATIVE = Route("openai", True, _LIMITS, None, (b'"stop":true', b'"stop": true')
 _RESPONSES = Route(
     "responses",
     True,
-    ("max_output_tokens", *_LIMITS),
+    ("n_predict", "max_completion_tokens", "max_output_tokens", "max_tokens"),
     "/v1/responses/input_tokens",
     (b"response.completed", b"response.incomplete", b"response.failed"),
 )

@@ -45,8 +45,8 @@ def _choices(call: Call) -> int:
 
 def _asked_output(call: Call, engine: Engine) -> int:
     for key in call.route.limit_keys:
-        if isinstance(asked := call.document.get(key), int | float) and asked >= 0:
-            return int(asked)
+        if (asked := call.document.get(key)) is not None:
+            return int(asked) if isinstance(asked, int | float) and asked >= 0 else _NO_LIMIT
     return (
         _ANTHROPIC_DEFAULT_OUTPUT
         if call.route.dialect == "anthropic"

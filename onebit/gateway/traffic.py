@@ -120,19 +120,22 @@ class Traffic:
                 if call.route.uses_slot:
                     response = await self._through_admission(call, reply, member, lane, usage, engine)
                 else:
-                    response = await self._directly(call, reply, engine, usage)
+                    response = await self._directly(call, reply, member, engine, usage)
                 if response is not None:
                     return response
             except EngineGoneError:
                 await engine.why_broken()
                 tries += not engine.ended.done()
-                if tries >= _UNREACHABLE_TRIES:
+                if tries >= _UNREACHABLE_TRIES or not (call.route.uses_slot or member.open):
                     raise ApiError(
                         502, f"The engine takes no connection. The log is {self._log_path}."
                     ) from None
 
-    async def _directly(self, call: Call, reply: Reply, engine: Engine, usage: Usage) -> web.StreamResponse:
+    async def _directly(
+        self, call: Call, reply: Reply, member: Member, engine: Engine, usage: Usage
+    ) -> web.StreamResponse:
         engine.open_requests += 1
+        member.slotless += 1
         try:
             if call.request.headers.get("Upgrade", "").lower() == "websocket":
                 return await relay_websocket(
@@ -141,6 +144,7 @@ class Traffic:
             return await Relay(call, reply, engine, Work(0), usage, self._log_path).run(call.body)
         finally:
             engine.open_requests -= 1
+            member.slotless -= 1
 
     async def _through_admission(
         self, call: Call, reply: Reply, member: Member, lane: Lane, usage: Usage, engine: Engine

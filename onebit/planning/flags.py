@@ -88,6 +88,11 @@ class Flags:
         found = self.text(key)
         return int(found) if re.fullmatch(r"-?\d{1,12}", found, re.ASCII) else default
 
+    def real(self, key: str) -> float:
+        """0 when absent, or not a plain positive number."""
+        found = self.text(key)
+        return float(found) if re.fullmatch(r"\d{1,9}\.?\d{0,9}|\.\d{1,9}", found, re.ASCII) else 0.0
+
     def is_on(self, key: str, default: bool = False) -> bool:
         return found.on if (found := self.get(key)) else default
 

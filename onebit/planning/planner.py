@@ -1,5 +1,6 @@
 """The planner: a pure function from facts to the engine's command line, with a reason for every part."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -64,11 +65,8 @@ def plan(facts: Facts) -> Plan:
         notices.append(Notice("memory", misfit.message, "It is started anyway, as asked."))
     total = context.cells * context.streams
     share = min(total // context.slots, flags.number("--kv-unified-per-slot", total))
-    training = facts.model.training_context or share
-    stretched = any(map(flags.get, ("--rope-scale", "--rope-scaling"))) or "context_length" in flags.text(
-        "--override-kv"
-    )
-    notices += _cautions(facts, flags, 0 if stretched else share - anatomy.padded(training))
+    longest = _longest_context(facts, flags) or share
+    notices += _cautions(facts, flags, longest if share > anatomy.padded(longest) else None)
 
     return Plan(
         name=aliases[0],
@@ -79,7 +77,7 @@ def plan(facts: Facts) -> Plan:
         mode=mode,
         slots=context.slots,
         ctx_size=total,
-        ctx_per_slot=share if stretched else min(share, training),
+        ctx_per_slot=min(share, longest),
         kv_unified=context.unified,
         batch_size=flags.number("-b", 2048),
         ubatch_size=context.ubatch,
@@ -172,6 +170,18 @@ def _add_device(facts: Facts, flags: Flags) -> None:
     )
 
 
+def _longest_context(facts: Facts, flags: Flags) -> int | None:
+    """The training context, at which the engine caps a slot, as an override or YaRN changes it."""
+    model = facts.model
+    overridden = re.search(r"\.context_length=int:(\d{1,10})", flags.text("--override-kv"))
+    training = int(overridden[1]) if overridden else model.training_context
+    scale = flags.real("--rope-scale") or 1 / (flags.real("--rope-freq-scale") or 1)
+    if scale == 1 or flags.text("--rope-scaling", str(model.get("rope.scaling.type"))) != "yarn":
+        return training
+    original = flags.number("--yarn-orig-ctx", 0) or model.number("rope.scaling.original_context_length")
+    return int(min((original or training or 0) * scale, 2**31))
+
+
 def _check_context(context: anatomy.Context) -> None:
     if context.total >= 2**31:
         raise UsageError(
@@ -183,15 +193,15 @@ def _check_context(context: anatomy.Context) -> None:
         )
 
 
-def _cautions(facts: Facts, flags: Flags, unusable_context: int) -> Iterator[Notice]:
+def _cautions(facts: Facts, flags: Flags, capped_at: int | None) -> Iterator[Notice]:
     model = facts.model
     if model.architecture not in anatomy.KNOWN:
         message = (
             f"The memory estimate does not know the architecture {model.architecture}, so it may be off."
         )
         yield Notice("unknown-architecture", message, "Leave some memory spare, or set --memory-floor.")
-    if unusable_context > 0:
-        message = f"The engine caps each slot at the training context of {model.training_context} tokens."
+    if capped_at:
+        message = f"The engine caps each slot at the training context of {capped_at} tokens."
         yield Notice("context-over-training", message, "Ask for less context, or for more slots.")
     width = output_width(facts.projector) if facts.projector else None
     if width and width != model.number("embedding_length"):

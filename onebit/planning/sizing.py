@@ -2,20 +2,24 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import cached_property
+from math import inf
 
-from onebit.config.values import MIB
+from onebit.config.values import GIB, MIB
 from onebit.errors import RefusedError
 from onebit.planning.anatomy import CONTEXT_STEP, padded
 from onebit.planning.facts import Facts
 from onebit.planning.flags import Flags, flag
 from onebit.planning.memory import Estimator
-from onebit.planning.pools import Memory
+from onebit.planning.pools import HOST, Memory, Pool
 from onebit.planning.rules import standing_rules
 
 _WANTED_CONTEXT = 65536
 _WANTED_FOR_EMBEDDINGS = 8192
 _LEAST_CONTEXT = 2048
 _UNKNOWN_CONTEXT = 4096
+_SPARE_ON_GPU = GIB
+_MOST_SPARE_RAM = 12 * GIB
 _CACHE_RAM_MIB = range(512, 8193)
 
 
@@ -43,10 +47,28 @@ class Sizer:
             flags.default(flag("-b", flags.text("-ub"), "onebit", why))
         return flags
 
-    def _fits(self, slots: int, total: int) -> bool:
+    def _pools(self, slots: int, total: int) -> tuple[Pool, ...]:
         flags = self._sized(slots, total)
         self._layout(flags)
-        return self.estimator.estimate(flags).fits
+        return self.estimator.estimate(flags).pools
+
+    @cached_property
+    def _allowances(self) -> list[float]:
+        """What automatic sizes may fill of each pool. Some is left for a desktop, but at most half of the room."""
+        least = self._pools(1, CONTEXT_STEP)
+        integrated = any(pool.name.startswith("GTT") for pool in least)
+        allowances = []
+        for pool in least:
+            capacity = inf if pool.capacity_bytes is None else pool.capacity_bytes
+            # A full carve-out only spills into GTT.
+            on_gpu = 0 if integrated and pool.name.startswith("VRAM") else _SPARE_ON_GPU
+            spare = min(capacity / 4, _MOST_SPARE_RAM) if pool.name == HOST else on_gpu
+            allowances.append(capacity - min(spare, max(capacity - pool.needed_bytes, 0) / 2))
+        return allowances
+
+    def _fits(self, slots: int, total: int) -> bool:
+        pools = self._pools(slots, total)
+        return all(pool.needed_bytes <= most for pool, most in zip(pools, self._allowances, strict=True))
 
     def choose(self) -> Flags:
         facts, flags = self._facts, self._flags
@@ -71,7 +93,7 @@ class Sizer:
             fitting = _largest(steps, lambda tokens: self._fits(slots or 1, tokens * (slots or 1))) or 0
             each = max(fitting, min(_LEAST_CONTEXT, steps[-1]))
             why = f"{each} tokens a slot: " + (
-                "the most that fits in memory."
+                "the most that fits with some memory to spare."
                 if each < steps[-1]
                 else limits[0].why
                 if each < wanted
@@ -130,5 +152,5 @@ class Sizer:
         memory = self.estimator.estimate(flags)
         pools = memory.pools[:-1] or memory.pools
         room = sum(pool.capacity_bytes or 0 for pool in pools) - memory.total_bytes + memory.parts["weights"]
-        smaller = f"Weights of up to {room / (1 << 30):.1f} GiB would: take" if room > 0 else "Take"
+        smaller = f"Weights of up to {room / GIB:.1f} GiB would: take" if room > 0 else "Take"
         return f"No context fits. {smaller} a smaller quant, or add machines with --rpc."

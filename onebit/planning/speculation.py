@@ -36,6 +36,8 @@ def add_speculation(facts: Facts, flags: Flags) -> None:
         flags.set(flag("--spec-type", _TYPES[kind], "draft file" if told else source, why))
     types = flags.text("--spec-type")
     if "draft-" not in types:
+        if types == _TYPES["ngram"] and (width := flags.get("--spec-draft-n-max")):
+            flags.default(flag("--spec-ngram-simple-size-m", width.value, width.source, width.why))
         _drop_draft_flags(flags)
         return
     if passed:
@@ -61,16 +63,9 @@ def add_speculation(facts: Facts, flags: Flags) -> None:
             "Give --draft FILE, or --spec none.",
         )
     _set_width(flags, draft, kind)
-    if facts.engine.accepts("--spec-draft-sampling") and not _float_or_zero(flags.text("--spec-draft-p-min")):
+    if facts.engine.accepts("--spec-draft-sampling") and not flags.real("--spec-draft-p-min"):
         why = "Lets sampled requests speculate too, with the distribution of their output unchanged."
         flags.default(flag("--spec-draft-sampling", "probabilistic", "onebit", why))
-
-
-def _float_or_zero(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return 0.0
 
 
 def _drop_draft_flags(flags: Flags) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 from onebit.errors import EngineError
+from onebit.runtime.quotes import QuoteFilter
 
 _PR_SET_PDEATHSIG = 1
 _LONGEST_LINE = 2000
@@ -40,6 +41,7 @@ class Child:
         self._loop = asyncio.get_running_loop()
         self._on_line = on_line
         self._partial = b""
+        self._without_quotes = QuoteFilter()
         self.tail: deque[str] = deque(maxlen=200)
         self.line_count = 0
         self.exited: asyncio.Future[int] = self._loop.create_future()
@@ -80,8 +82,9 @@ class Child:
         self._partial = partial[:_LONGEST_LINE]
         for line in filter(None, lines):
             self.line_count += 1
-            self.tail.append(line[:_LONGEST_LINE].decode(errors="replace"))
-            self._on_line(self.tail[-1])
+            if text := self._without_quotes(line[:_LONGEST_LINE].decode(errors="replace")):
+                self.tail.append(text)
+                self._on_line(text)
         return bool(data)
 
     def _await_exit(self) -> None:

@@ -93,7 +93,7 @@ class Engine:
     async def try_request(self, timeout: float) -> tuple[int, Any]:
         """The smallest request that makes the model compute."""
         if self.plan.mode == "embedding":
-            return await self.call("/v1/embeddings", {"input": "Hello"}, timeout=timeout)
+            return await self.call("/embeddings", {"input": "Hello"}, timeout=timeout)
         if self.plan.mode == "reranking":
             return await self.call("/v1/rerank", {"query": "Hello", "documents": ["Hello"]}, timeout=timeout)
         body = {"prompt": "One, two, three,", "n_predict": 2, "temperature": 0, "cache_prompt": False}

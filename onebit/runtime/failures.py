@@ -3,7 +3,7 @@
 import re
 import signal
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onebit.errors import EngineError, NotNowError, OnebitError
@@ -49,6 +49,10 @@ class Failure:
     hint: str = ""
     line: str | None = None
     may_pass: bool = True
+
+    def at_restart(self) -> "Failure":
+        """A launch that has served can work, so a failure with no known cause is worth another try."""
+        return replace(self, may_pass=True) if self.cause in ("load-failed", "warm-up-failed") else self
 
     @property
     def text(self) -> str:

@@ -6,10 +6,10 @@ leases and goes once the last has ended. Changes of residency take turns in orde
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from onebit.config.schema import Settings
 from onebit.errors import NotNowError, OnebitError, RefusedError, error_for_exit
@@ -17,6 +17,8 @@ from onebit.planning.facts import Plan
 from onebit.runtime import residency
 from onebit.runtime.log import Log
 from onebit.runtime.supervisor import State, Supervisor
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -28,6 +30,8 @@ class Member:
     last_used: float = 0.0
     arrival: "asyncio.Task[None] | None" = None
     waiting: int = 0
+    slotless: int = 0
+    """Leases of requests that are at the engine without a slot, such as WebSockets. They may last for ever."""
 
     @property
     def plan(self) -> Plan:
@@ -75,24 +79,42 @@ def needs_restart(old: Plan, new: Plan) -> bool:
 
 class Fleet:
     def __init__(
-        self, plans: Sequence[Plan], server: Settings, supervise: Callable[[Plan], Supervisor], log: Log
-    ):
+        self,
+        plans: Sequence[Plan],
+        server: Settings,
+        supervise: Callable[[Plan], Supervisor],
+        has_room_now: Callable[[Plan], bool],
+        log: Log,
+    ) -> None:
         self.server, self._supervise, self._log = server, supervise, log
+        self._has_room_now = has_room_now
         self.members = {plan.name: Member(supervise(plan)) for plan in plans}
         self.refusal: OnebitError | None = None
         """Set while paused or stopping: what requests are told."""
         self.started = False
         """Set once what must be loaded at the start has been."""
         self._turn = asyncio.Lock()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    def _spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         """A change of residency runs to its end even if whoever asked for it hangs up."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
         return task
+
+    async def _in_turn(self, change: Callable[[], Awaitable[T]]) -> T:
+        async def work() -> T:
+            async with self._turn:
+                if self.refusal:
+                    raise self.refusal
+                return await change()
+
+        await asyncio.wait([task := self._spawn(work())])
+        if task.cancelled() and self.refusal:
+            raise self.refusal
+        return task.result()
 
     async def lease(self, member: Member) -> None:
         """Pair with `member.release()`."""
@@ -150,21 +172,25 @@ class Fleet:
             self.members[name].open = False
         for name in names:
             await self._retire(self.members[name])
+        # The sums are of total memory, and other programs may hold some of it.
+        for other in sorted(residents, key=lambda each: (each.busy, each.last_used)):
+            if not (other.pinned or other.name in names or self._has_room_now(member.plan)):
+                self._log.info(f"[{other.name}] Unloading, since free memory is short for {member.name}.")
+                await self._retire(self.members[other.name])
 
     async def _retire(self, member: Member) -> None:
-        """The watchdog bounds this wait: every lease ends in an answer or a failure."""
+        """The watchdog bounds this wait: every request for a slot ends in an answer or a failure."""
         member.open = False
-        while member.in_use:
+        while member.in_use and not 0 < member.leases == member.slotless:
             await asyncio.sleep(0.02)
         await member.supervisor.stop(self.server.drain_timeout or 1)
 
     async def unload(self, member: Member, if_idle: bool = False) -> None:
         async def work() -> None:
-            async with self._turn:
-                if member.resident and (not if_idle or self._is_idle(member)):
-                    await self._retire(member)
+            if member.resident and (not if_idle or self._is_idle(member)):
+                await self._retire(member)
 
-        await asyncio.shield(self._spawn(work()))
+        await self._in_turn(work)
 
     def _is_idle(self, member: Member) -> bool:
         limit = 0 if member.settings.keep_loaded else member.settings.idle_unload
@@ -178,11 +204,10 @@ class Fleet:
 
     async def restart(self, member: Member) -> None:
         async def work() -> None:
-            async with self._turn:
-                if member.resident:
-                    await self._swap(member, member.plan)
+            if member.resident:
+                await self._swap(member, member.plan)
 
-        await asyncio.shield(self._spawn(work()))
+        await self._in_turn(work)
         await self.load(member)
 
     async def _swap(self, member: Member, plan: Plan) -> None:
@@ -206,7 +231,8 @@ class Fleet:
 
     async def apply(self, plans: Sequence[Plan], server: Settings) -> dict[str, list[str]]:
         """Restart only what changed. Gives the names that were restarted, added and removed."""
-        async with self._turn:
+
+        async def work() -> dict[str, list[str]]:
             self.server = server
             new = {plan.name: plan for plan in plans}
             # A lone model is the same model under another name, so that requests for it are held too.
@@ -232,6 +258,8 @@ class Fleet:
                 name: self.members.get(name) or Member(self._supervise(new[name])) for name in new
             }
             return changes
+
+        return await self._in_turn(work)
 
     async def pause(self, refusal: OnebitError) -> list[Member]:
         """Unload everything and refuse requests. Gives what was resident."""

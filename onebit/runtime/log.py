@@ -71,26 +71,6 @@ def _stderr_is_journal() -> bool:
     return os.environ.get("JOURNAL_STREAM") == f"{found.st_dev}:{found.st_ino}"
 
 
-class EngineLines:
-    """Passes an engine's lines to the log, less what they quote of a request or an answer."""
-
-    _QUOTES = re.compile(
-        r"(got exception|unparsed \S+ output|task id = \d+, error|string not as expected|error parsing grammar):"
-    )
-    _OWN_LINE = re.compile(r"[\d.]+ [DIWE] |(srv|slot) +\S+:")
-
-    def __init__(self, log: "Log", name: str) -> None:
-        self._log, self._prefix = log, f"[{name}] | "
-        self._in_quote = False
-
-    def __call__(self, line: str) -> None:
-        if self._in_quote and not self._OWN_LINE.match(line):
-            return
-        quote = self._QUOTES.search(line)
-        self._in_quote = bool(quote)
-        self._log.detail(self._prefix + (f"{line[: quote.end()]} [left out]" if quote else line))
-
-
 class Log:
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -21,7 +21,7 @@ from onebit.runtime.child import Child
 from onebit.runtime.engine import Engine
 from onebit.runtime.failures import EngineFaultError, Failure
 from onebit.runtime.keptcache import KeptCache
-from onebit.runtime.log import EngineLines, Log
+from onebit.runtime.log import Log
 from onebit.runtime.watchdog import Watchdog
 
 GATE_SECONDS = 10
@@ -49,8 +49,8 @@ class State(StrEnum):
 class Hooks:
     """What the layers above do at each start. Both may raise OnebitError."""
 
-    clear: Callable[[Plan], Awaitable[Plan]]
-    """Checks that the start can happen now, and gives the plan for it: a GPU's number may have changed."""
+    clear: Callable[[Plan, bool], Awaitable[Plan]]
+    """Checks that a start, or a restart, can happen now, and gives its plan: a GPU's number may have changed."""
     self_check: Callable[[Engine], Awaitable[None]]
 
 
@@ -74,7 +74,7 @@ class Supervisor:
         self._changed = asyncio.Event()
         self._owner: asyncio.Task[None] | None = None
         self._kept: KeptCache | None = None
-        self._served = self._on_trial = False
+        self.has_served = self._on_trial = False
         self._checked: tuple[Any, ...] | None = None
         self._gpu_used_before = 0
 
@@ -96,7 +96,7 @@ class Supervisor:
         while True:
             if self.state is State.READY and self.engine and not self.engine.child.exited.done():
                 return self.engine
-            if self.error and not self._on_trial:
+            if self.error and not (self._on_trial and self.state is State.FAILED):
                 raise self.error
             patience = max(self.plan.facts.stack.settings.stall_timeout, 2 * GATE_SECONDS)
             if self.state is State.WAITING and time.monotonic() - self._since > patience:
@@ -106,7 +106,7 @@ class Supervisor:
 
     def start(self) -> None:
         if not self._owner or self._owner.done():
-            self.error, self._served = None, False
+            self.error, self.has_served = None, False
             self._enter(State.LOADING)
             self._owner = asyncio.create_task(self._own())
 
@@ -162,10 +162,10 @@ class Supervisor:
                 failure, answered = await self._one_life()
                 if self.state is State.DRAINING:
                     return
-                self.last_failure = failure
+                self.last_failure = failure = failure.at_restart() if self.has_served else failure
                 in_a_row = 1 if answered or time.monotonic() - began > _STEADY_SECONDS else in_a_row + 1
                 most = self.plan.facts.stack.settings.max_restarts
-                if not (self._served and failure.may_pass and in_a_row <= most):
+                if not (self.has_served and failure.may_pass and in_a_row <= most):
                     raise failure.as_error(self._log.path)
                 self._log.error(f"[{self.plan.name}] {failure.text} {failure.hint}")
                 self.restarts[failure.cause] += 1
@@ -181,10 +181,10 @@ class Supervisor:
         deadline = time.monotonic() + GATE_SECONDS
         while True:
             try:
-                self.plan = await self._hooks.clear(self.plan)
+                self.plan = await self._hooks.clear(self.plan, self.has_served)
                 return
             except NotNowError as error:
-                if not self._served and time.monotonic() > deadline:
+                if not self.has_served and time.monotonic() > deadline:
                     raise
                 self._enter(State.WAITING, error.message)
             await asyncio.sleep(0.5)
@@ -212,13 +212,13 @@ class Supervisor:
         child = Child(
             [*plan.argv, "--host", str(self.socket)],
             applied(plan.env, os.environ),
-            EngineLines(self._log, plan.name),
+            lambda line: self._log.detail(f"[{plan.name}] | {line}"),
         )
         engine = self.engine = Engine(plan, child, self.socket)
         failure, served = _STOPPED, False
         try:
             await self._while_alive(engine, self._bring_up(engine), served)
-            self._served = served = True
+            self.has_served = served = True
             child.read()
             child.tail.clear()
             self._enter(State.READY)

@@ -9,7 +9,7 @@ from typing import NoReturn
 from onebit.runtime import failures
 from onebit.runtime.child import Child
 from onebit.runtime.failures import Failure
-from onebit.runtime.log import EngineLines, Log
+from onebit.runtime.log import Log
 from onebit.runtime.supervisor import backoff_seconds
 
 _STEADY_SECONDS = 60
@@ -43,7 +43,7 @@ async def _watch(child: Child, launch: WorkerLaunch, on_ready: Callable[[], None
 async def supervise_worker(launch: WorkerLaunch, log: Log, on_ready: Callable[[], None]) -> NoReturn:
     in_a_row, served = 0, False
     while True:
-        began, child = time.monotonic(), Child(launch.argv, launch.env, EngineLines(log, "worker"))
+        began, child = time.monotonic(), Child(launch.argv, launch.env, lambda line: log.detail(f"| {line}"))
         try:
             failure, listened = await _watch(child, launch, on_ready)
         finally:
