@@ -184,9 +184,9 @@ def test_sampled_requests_speculate_in_concurrent_slots(pinned, model, kind):
     chosen = ("--spec", "ngram") if kind == "ngram" else ("--draft", model)
     with serving(*pinned, "-np", "2", "-c", "2048", "--no-self-check", *chosen) as server:
         body = {
-            "prompt": "one two three four five six seven eight. " * 12,
+            "prompt": "The quick brown fox jumps over the lazy dog.\n" * 20 + "The quick",
             "n_predict": 40,
-            "temperature": 0.3,
+            "temperature": 0.1,
             "seed": 1,
         }
         answers = at_once(*[lambda: server.http.post("/completion", json=body).json()] * 2)

@@ -1,5 +1,6 @@
 """The entry point: finds the command, and turns every error into a message and an exit code."""
 
+import gc
 import io
 import os
 import sys
@@ -147,6 +148,7 @@ def run(argv: list[str]) -> int:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # At the default of 700, collecting takes a tenth of the start-up.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))

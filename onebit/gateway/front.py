@@ -126,7 +126,10 @@ class Front:
         if path == "/metrics":
             models = [status.model_status(member, self.traffic) for member in fleet.members.values()]
             body = await self.traffic.metrics.render(fleet, models)
-            return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
+            return web.Response(
+                body=body,
+                headers={"Content-Type": CONTENT_TYPE, "Process-Start-Time-Unix": str(int(status.STARTED))},
+            )
         if path == "/onebit/status":
             return json_response(status.instance_status(fleet, self.traffic, self._address))
         if path == "/onebit/log":

@@ -1,45 +1,37 @@
 """Passing one request to the engine and its answer back. Only errors are rewritten."""
 
-import asyncio
 import time
-from collections.abc import Mapping
-from contextlib import suppress
-from io import BytesIO
 
-import aiohttp
 from aiohttp import web
-from yarl import URL
 
 from onebit.gateway.apis import ApiError
 from onebit.gateway.call import Call
-from onebit.gateway.guard import KEY_PROTOCOL
 from onebit.gateway.reply import Reply
 from onebit.gateway.reservation import EngineGoneError
 from onebit.gateway.usage import Usage
-from onebit.runtime.engine import LINK_ERRORS, ORIGIN, Engine, Work
+from onebit.runtime.engine import Engine, Work
+from onebit.runtime.links import Link, LinkBrokenError
 
 _HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "content-length"}
-_NOT_FOR_ENGINE = _HOP_BY_HOP | {
-    "host", "authorization", "proxy-authorization", "x-api-key", "expect", "origin", "content-encoding",
-}  # fmt: skip
+_OWN = ("host", "authorization", "proxy-authorization", "x-api-key", "expect", "origin", "content-encoding")
+_NOT_FOR_ENGINE = {name.encode() for name in (*_HOP_BY_HOP, *_OWN)}
 _EVENT_END = b"\n\n"
 _ERROR_STARTS = (b'data: {"error"', b"event: error\n", b"error: ")
-_PIECE = 1 << 20
+_PING_BYTES = 3
 
 
-def _for_client(headers: Mapping[str, str]) -> list[tuple[str, str]]:
-    return [
-        (name, value)
-        for name, value in headers.items()
-        if (lower := name.lower()) not in _HOP_BY_HOP and not lower.startswith("access-control-")
-    ]
+def _request_head(request: web.BaseRequest, length: int) -> bytes:
+    """The server's parser has refused any line break in what is copied here."""
+    line = f"{request.method} {request.rel_url.raw_path_qs} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n"
+    passed = [b"%b: %b\r\n" % each for each in request.raw_headers if each[0].lower() not in _NOT_FOR_ENGINE]
+    return b"".join([line.encode(errors="surrogateescape"), *passed, b"\r\n"])
 
 
-def _url(request: web.BaseRequest) -> URL:
-    return URL(ORIGIN + request.rel_url.raw_path_qs, encoded=True)
+def _needs_a_look(events: bytes) -> bool:
+    return b"error" in events or b'_tokens"' in events or b'"timings"' in events
 
 
-async def _broken(engine: Engine, log_path: str) -> ApiError:
+async def broken(engine: Engine, log_path: str) -> ApiError:
     failure = await engine.why_broken()
     return ApiError(502, f"{failure.text} The log is {log_path}.", cause=failure.cause, hint=failure.hint)
 
@@ -47,7 +39,7 @@ async def _broken(engine: Engine, log_path: str) -> ApiError:
 class Relay:
     """One attempt. `whole` says whether the engine is known to be done with the request."""
 
-    __slots__ = ("call", "engine", "log_path", "reply", "usage", "whole", "work")
+    __slots__ = ("_held", "_last", "call", "engine", "log_path", "reply", "usage", "whole", "work")
 
     def __init__(
         self, call: Call, reply: Reply, engine: Engine, work: Work, usage: Usage, log_path: str
@@ -55,88 +47,92 @@ class Relay:
         self.call, self.reply, self.engine, self.work, self.usage = call, reply, engine, work, usage
         self.log_path = log_path
         self.whole = False
+        self._held = self._last = b""
 
     async def run(self, body: bytes) -> web.StreamResponse:
-        call, engine, request = self.call, self.engine, self.call.request
-        headers = [
-            (name, value) for name, value in request.headers.items() if name.lower() not in _NOT_FOR_ENGINE
-        ]
-        session = engine.single_use if call.streams else engine.pooled
+        request, links = self.call.request, self.engine.links
         try:
-            upstream = await session.request(
-                request.method,
-                _url(request),
-                data=body if len(body) < _PIECE else aiohttp.BytesIOPayload(BytesIO(body)),
-                headers=headers,
-                allow_redirects=False,
-            )
-        except aiohttp.ClientConnectorError:
+            link = await links.take()
+        except OSError:
             self.whole = True
             raise EngineGoneError from None
-        except LINK_ERRORS:
-            raise await _broken(engine, self.log_path) from None
-        engine.answers.add(upstream.content)
+        reusable = False
         try:
-            if upstream.content_length is not None or upstream.status != 200 or request.method == "HEAD":
-                return await self._at_once(upstream)
-            return await self._as_it_comes(upstream)
+            link.send(_request_head(request, len(body)), body)
+            await link.head()
+            found = {name.lower(): value for name, value in link.headers}
+            headers = [
+                (name, value)
+                for name, value in link.headers
+                if (lower := name.lower()) not in _HOP_BY_HOP and not lower.startswith("access-control-")
+            ]
+            if link.status == 200 and "content-length" not in found and request.method != "HEAD":
+                self.reply.is_events = found.get("content-type", "").startswith("text/event-stream")
+                await self.reply.begin(link.status, headers)
+                return await self._as_it_comes(link)
+            pieces = []
+            while request.method != "HEAD" and (piece := await link.read()):
+                pieces.append(piece)
+            # Never after a stream: some engines then close the connection without saying so.
+            reusable = link.reusable and request.method != "HEAD"
+            return await self._at_once(link.status, headers, b"".join(pieces))
+        except LinkBrokenError:
+            raise await broken(self.engine, self.log_path) from None
         finally:
-            engine.answers.discard(upstream.content)
-            upstream.close()
+            if reusable:
+                links.keep(link)
+            else:
+                link.close()
 
-    async def _at_once(self, upstream: aiohttp.ClientResponse) -> web.StreamResponse:
-        try:
-            body = await upstream.read()
-        except LINK_ERRORS:
-            raise await _broken(self.engine, self.log_path) from None
+    async def _at_once(self, status: int, headers: list[tuple[str, str]], body: bytes) -> web.StreamResponse:
         self.whole = True
         route, reply = self.call.route, self.reply
-        if upstream.status < 400:
+        if status < 400 and route.uses_slot:
             self.usage.read(body[-4096:])
             self.usage.succeeded = True
-        elif upstream.status >= 500 and route.uses_slot:
+        elif status >= 500 and route.uses_slot:
             self.engine.suspect.set()
-        if upstream.status >= 400 and (route.dialect == "anthropic" or reply.stream is not None):
-            raise ApiError.from_engine(upstream.status, body)
+        if status >= 400 and (route.dialect == "anthropic" or reply.stream is not None):
+            raise ApiError.from_engine(status, body)
         if reply.stream is not None:
             await reply.send(body)
             return reply.stream
-        return reply.whole(upstream.status, _for_client(upstream.headers), body)
+        return reply.whole(status, headers, body)
 
-    async def _as_it_comes(self, upstream: aiohttp.ClientResponse) -> web.StreamResponse:
+    def _pass_token(self, data: bytes) -> bool:
+        """The common case, with no task woken: whole events that hold only text, for a client that keeps up."""
+        plain = len(data) > _PING_BYTES and data.endswith(_EVENT_END) and not _needs_a_look(data)
+        if not plain or self._held or self.usage.first_token_at is None or not self.reply.send_now(data):
+            return False
+        self._last, self.engine.progressed_at = data, self.reply.sent_at
+        return True
+
+    async def _as_it_comes(self, link: Link) -> web.StreamResponse:
         reply, engine, work, usage = self.reply, self.engine, self.work, self.usage
-        reply.is_events = events = upstream.content_type == "text/event-stream"
-        await reply.begin(upstream.status, _for_client(upstream.headers))
-        held = last = b""
-        while True:
-            try:
-                data = await upstream.content.readany()
-            except LINK_ERRORS:
-                raise await _broken(engine, self.log_path) from None
-            if not data:
-                break
-            if events and (held or not data.endswith(_EVENT_END)):
+        events = reply.is_events
+        link.shortcut = self._pass_token if events else None
+        while data := await link.read():
+            if events:
                 # Half an event is no use to a client, and would spoil an error or keep-alive sent after it.
-                data, end, held = (held + data).rpartition(_EVENT_END)
+                data, end, self._held = (self._held + data).rpartition(_EVENT_END)
                 if not (data := data + end):
                     continue
-            if events and len(data) > 3:  # Not the engine's own ping.
-                last, engine.progressed_at = data, time.monotonic()
-                if b"error" in data:
-                    await self._check_for_error(data)
-                if usage.first_token_at is None or b'_tokens"' in data or b'"timings"' in data:
-                    usage.read_event(data, engine.progressed_at)
-                    work.unread_tokens *= usage.first_token_at is None
+            if events and len(data) > _PING_BYTES:
+                self._last, engine.progressed_at = data, time.monotonic()
+                await self._check_for_error(data)
+                usage.read_event(data, engine.progressed_at)
+                if usage.first_token_at is not None:
+                    work.unread_tokens = 0
             work.waits_on_client = True
             await reply.send(data)
             work.waits_on_client = False
 
         marks = () if "response_fields" in self.call.document else self.call.route.last_event
-        if events and marks and not any(mark in last + held for mark in marks):
-            raise await _broken(engine, self.log_path)
+        if events and marks and not any(mark in self._last + self._held for mark in marks):
+            raise LinkBrokenError
         self.whole = usage.succeeded = True
-        if held:
-            await reply.send(held)
+        if self._held:
+            await reply.send(self._held)
         assert reply.stream is not None
         return reply.stream
 
@@ -151,38 +147,3 @@ class Relay:
                     self.engine.suspect.set()
                 raise error
             at += len(event) + len(_EVENT_END)
-
-
-async def relay_websocket(
-    request: web.BaseRequest, engine: Engine, limit: int, log_path: str
-) -> web.StreamResponse:
-    offered = (each.strip() for each in request.headers.get("Sec-WebSocket-Protocol", "").split(","))
-    protocols = [each for each in offered if each and not each.startswith(KEY_PROTOCOL)]
-    try:
-        upstream = await engine.single_use.ws_connect(_url(request), protocols=protocols, max_msg_size=limit)
-    except aiohttp.WSServerHandshakeError as error:
-        raise ApiError(max(error.status, 400), "The engine refused the WebSocket.") from None
-    except LINK_ERRORS:
-        raise await _broken(engine, log_path) from None
-    client = web.WebSocketResponse(
-        protocols=[upstream.protocol] if upstream.protocol else (), max_msg_size=limit
-    )
-
-    Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
-
-    async def pump(source: Socket, sink: Socket) -> None:
-        with suppress(*LINK_ERRORS):
-            async for message in source:
-                if message.type is aiohttp.WSMsgType.TEXT:
-                    await sink.send_str(message.data)
-                elif message.type is aiohttp.WSMsgType.BINARY:
-                    await sink.send_bytes(message.data)
-        orderly = source.close_code not in (None, 0, 1005, aiohttp.WSCloseCode.ABNORMAL_CLOSURE)
-        await sink.close(
-            code=source.close_code if orderly and source.close_code else aiohttp.WSCloseCode.INTERNAL_ERROR
-        )
-
-    async with upstream:
-        await client.prepare(request)
-        await asyncio.gather(pump(client, upstream), pump(upstream, client))
-    return client

@@ -50,6 +50,21 @@ class Reply:
         await self.stream.write(data)
         self.writing = False
 
+    def send_now(self, data: bytes) -> bool:
+        """Send a chunk of a stream that has begun, if that needs no waiting."""
+        request = self.request
+        transport = request.transport
+        if (
+            not transport
+            or transport.is_closing()
+            or transport.get_write_buffer_size()
+            or request.version < (1, 1)
+        ):
+            return False
+        transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        self.sent_at = time.monotonic()
+        return True
+
     async def tend(self, now: float) -> None:
         """Called every so often for each open reply. It never waits on the client."""
         transport = self.request.transport

@@ -12,7 +12,7 @@ from onebit.planning.pools import HOST, fill_pools
 from onebit.runtime.fleet import Fleet, Member
 from onebit.runtime.supervisor import State
 
-_STARTED = time.time()
+STARTED = time.time()
 
 
 def unready_reason(fleet: Fleet) -> str | None:
@@ -86,7 +86,7 @@ def instance_status(fleet: Fleet, traffic: Traffic, address: dict[str, Any]) -> 
         "version": __version__,
         "pid": os.getpid(),
         **address,
-        "uptime_seconds": time.time() - _STARTED,
+        "uptime_seconds": time.time() - STARTED,
         "ready": reason is None,
         "detail": reason or "",
         "profiles": [model["profile"] for model in models if model["profile"]],
@@ -103,8 +103,8 @@ def model_card(member: Member, name: str) -> dict[str, Any]:
         "object": "model",
         "type": "model",
         "display_name": name,
-        "created": int(_STARTED),
-        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED)),
+        "created": int(STARTED),
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(STARTED)),
         "owned_by": "onebit",
         "aliases": plan.aliases,
         "mode": plan.mode,

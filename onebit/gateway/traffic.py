@@ -13,10 +13,11 @@ from onebit.gateway.apis import ApiError
 from onebit.gateway.call import Call
 from onebit.gateway.history import History
 from onebit.gateway.metrics import Metrics
-from onebit.gateway.relay import Relay, relay_websocket
+from onebit.gateway.relay import Relay
 from onebit.gateway.reply import Reply
 from onebit.gateway.reservation import EngineGoneError, reserve
 from onebit.gateway.usage import Usage
+from onebit.gateway.websocket import relay_websocket
 from onebit.runtime.engine import Engine, Work
 from onebit.runtime.fleet import Fleet, Member
 from onebit.runtime.log import Log

@@ -14,11 +14,10 @@ import orjson
 from onebit.planning.facts import Plan
 from onebit.runtime.child import Child
 from onebit.runtime.failures import Failure
+from onebit.runtime.links import Links
 
 ORIGIN = "http://localhost"
 LINK_ERRORS = (aiohttp.ClientError, TimeoutError, OSError)
-# The engine closes an idle connection after 5 s. A request on one that it is closing could not be retried safely.
-_KEEP_ALIVE_SECONDS = 2
 
 
 @dataclass(eq=False, slots=True)
@@ -34,17 +33,20 @@ class Work:
 class Engine:
     def __init__(self, plan: Plan, child: Child, socket: Path) -> None:
         self.plan, self.child, self.socket = plan, child, socket
-        self.pooled = self._session(keepalive_timeout=_KEEP_ALIVE_SECONDS)
-        self.single_use = self._session(force_close=True)
-        """For streams, after which some engines close the connection without saying so."""
+        self.links = Links(socket)
+        self.session = aiohttp.ClientSession(
+            connector=aiohttp.UnixConnector(str(socket), limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(),
+            auto_decompress=False,
+            skip_auto_headers=("Accept-Encoding",),
+        )
+        """For onebit's own requests, and for WebSockets."""
         self.work: set[Work] = set()
         self.abandoned: set[Work] = set()
         """Work whose client has left, while the engine may still be at it."""
         self.counting = asyncio.Semaphore(2)
         """Counting tokens takes the engine's HTTP threads, which /health needs too."""
         self.open_requests = 0
-        self.answers: set[aiohttp.StreamReader] = set()
-        """Bodies that are being read. Closing their session would leave the readers waiting for ever."""
         self.answered = 0
         self.progressed_at = time.monotonic()
         self.prefill_speeds: deque[float] = deque(maxlen=64)
@@ -52,15 +54,6 @@ class Engine:
         self.suspect = asyncio.Event()
         """Set when a request met a server error, so that the watchdog tries one of its own."""
         self.ended: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
-
-    def _session(self, **options: Any) -> aiohttp.ClientSession:
-        return aiohttp.ClientSession(
-            connector=aiohttp.UnixConnector(str(self.socket), limit=0, **options),
-            timeout=aiohttp.ClientTimeout(),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            skip_auto_headers=("Accept-Encoding", "User-Agent", "Accept", "Content-Type"),
-        )
 
     async def call(self, path: str, body: Any = None, *, timeout: float) -> tuple[int, Any]:
         """onebit's own request: the status, and the JSON or text. Status 0 means that no answer came."""
@@ -71,13 +64,9 @@ class Engine:
         try:
             async with (
                 asyncio.timeout(timeout),
-                self.single_use.request(method, ORIGIN + path, data=data, headers=headers) as response,
+                self.session.request(method, ORIGIN + path, data=data, headers=headers) as response,
             ):
-                self.answers.add(response.content)
-                try:
-                    answer = await response.read()
-                finally:
-                    self.answers.discard(response.content)
+                answer = await response.read()
         except LINK_ERRORS:
             return 0, None
         with suppress(orjson.JSONDecodeError):
@@ -113,11 +102,8 @@ class Engine:
     async def end(self, failure: Failure) -> None:
         if not self.ended.done():
             self.ended.set_result(failure)
-        for answer in self.answers:
-            if not answer.is_eof():
-                answer.set_exception(aiohttp.ServerDisconnectedError())
-        await self.pooled.close()
-        await self.single_use.close()
+        self.links.close()
+        await self.session.close()
 
 
 def error_text(answer: Any) -> str:

@@ -38,7 +38,7 @@ _GPU_CAUSES = ("device-lost", "gpu-fault", "no-gpu")
 _TELLING = (
     r"GGML_ASSERT|GGML_ABORT|[Aa]ssertion|terminate called|what\(\):",
     r"error loading model",
-    r"(?i)error|failed",
+    r"^(?!.*exiting due to).*(?i:error|failed)",
 )
 
 

@@ -1,10 +1,12 @@
 """python -m scripts.bench [PART]...: measure side by side, and say of each target whether it is met."""
 
+import compileall
 import os
 import sys
 import tempfile
 from pathlib import Path
 
+import onebit
 from scripts import random_model, shapes, testbed
 from scripts.bench import commands, overhead, throughput
 from scripts.bench.rig import Rig
@@ -22,6 +24,7 @@ PARTS = {
 def main() -> None:
     if unknown := set(sys.argv[1:]) - PARTS.keys():
         sys.exit(f"There is no part {', '.join(unknown)}. There are: {', '.join(PARTS)}.")
+    compileall.compile_dir(Path(onebit.__file__).parent, quiet=1)  # As installing it does.
     engine, model = testbed.pinned_engine(), testbed.chat_model()
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"ONEBIT_HOME": folder, "HF_HOME": folder, "LLAMA_CACHE": folder}
