@@ -120,8 +120,7 @@ def test_a_system_unit_leaves_gpus_models_and_caches_reachable(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("host", "address"),
-    [("localhost", "127.0.0.1:8000"), ("0.0.0.0", "0.0.0.0:8000"), ("::1", "[::1]:8000")],
+    ("host", "address"), [("localhost", "127.0.0.1:8000"), ("0.0.0.0", "0.0.0.0:8000"), ("::1", "[::1]:8000")]
 )
 def test_a_socket_unit(tmp_path, host, address):
     service, socket = written(tmp_path, replace(UNIT, host=host, socket=True))
@@ -130,8 +129,7 @@ def test_a_socket_unit(tmp_path, host, address):
 
 
 @pytest.mark.parametrize(
-    "change",
-    [{"port": 0}, {"host": "example.invalid"}, {"environment": {"ONEBIT_HOME": "/\udcff"}}],
+    "change", [{"port": 0}, {"host": "example.invalid"}, {"environment": {"ONEBIT_HOME": "/\udcff"}}]
 )
 def test_what_a_unit_cannot_say_is_refused(change):
     with pytest.raises(UsageError):

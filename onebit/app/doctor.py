@@ -66,7 +66,10 @@ def _gtt(gpu: Gpu, ram: int) -> Finding:
 def _hardware(machine: Machine) -> Iterator[Finding]:
     if not machine.gpus:
         yield Finding(
-            "gpu", "warn", "No GPU shows in sysfs, so models run on the CPU.", "If there is one, see `dmesg`."
+            "gpu",
+            "warn",
+            "No GPU shows in sysfs. Unless an engine below sees one, models run on the CPU.",
+            "If the machine has an AMD GPU, see `dmesg` for amdgpu.",
         )
     for gpu in machine.gpus:
         kind = {True: "integrated", False: "discrete", None: None}[gpu.unified]

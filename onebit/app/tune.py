@@ -11,7 +11,7 @@ from typing import Any
 from onebit.app.bench import SPARE_TOKENS, check_fit
 from onebit.app.prepare import make_plan
 from onebit.app.subject import need_chat, started
-from onebit.app.tune_space import KNOBS, Setup, Situation, described, to_save
+from onebit.app.tune_space import KNOBS, STEPS, Setup, Situation, described, to_save
 from onebit.app.verify import verify_setup
 from onebit.checks import results
 from onebit.checks.ability import measure_ability
@@ -31,6 +31,8 @@ MIN_GAIN = 3.0
 ROUNDS = 3
 _SEARCH_BATCHES = 2
 _MOST_PROOFS = 3
+_HOPELESS = 0.7
+"""A first batch under this share of the leader's speed is not followed by a second."""
 
 
 @dataclass(frozen=True)
@@ -65,13 +67,17 @@ class _Tuner:
     def elapsed(self) -> float:
         return time.monotonic() - self.began
 
-    def run(self, setup: Setup, seed: int, batches: int, patience: float = PATIENCE) -> list[Batch]:
+    def run(
+        self, setup: Setup, seed: int, batches: int, patience: float = PATIENCE, floor: float = 0
+    ) -> list[Batch]:
         """A fresh process each time, so that nothing is left in any cache."""
         with started(setup.stack) as (_, target):
             meter = Meter(replace(target.client, patience=patience), seed)
             meter.warm_up([self.request.lane])
             with self.watch.over(gpu=target.device != "cpu"):
-                found = [meter.batch(self.request.lane, repeat) for repeat in range(batches)]
+                found = [meter.batch(self.request.lane, 0)]
+                if found[0].aggregate >= floor:
+                    found += [meter.batch(self.request.lane, repeat) for repeat in range(1, batches)]
             if self.able is None:
                 self.able = measure_ability(target.client).able
         return found
@@ -91,7 +97,7 @@ class _Tuner:
             f"{label}: {f'{speed:.1f} tok/s' if speed else result}{f'. {detail}' if detail else ''}"
         )
 
-    def attempt(self, setup: Setup, start: Plan, seen: set[tuple[str, ...]]) -> Measured | None:
+    def attempt(self, setup: Setup, start: Plan, lead: float, seen: set[tuple[str, ...]]) -> Measured | None:
         lane = self.request.lane
         try:
             plan = make_plan(setup.stack)
@@ -103,7 +109,7 @@ class _Tuner:
             return None
         seen.add(plan.argv)
         try:
-            batches = self.run(setup, self.seed, _SEARCH_BATCHES, self.patience)
+            batches = self.run(setup, self.seed, _SEARCH_BATCHES, self.patience, lead * _HOPELESS)
         except OnebitError as error:
             self.log(setup, "failed", error.message)
             return None
@@ -130,18 +136,16 @@ class _Tuner:
             )
         leaders: list[Measured] = []
         seen = {plan.argv}
-        knobs = [name for name in KNOBS if name in (self.request.knobs or KNOBS)]
-        for place, name in enumerate(knobs):
+        steps = [(name, changes) for name, changes in STEPS if name in (self.request.knobs or KNOBS)]
+        for place, (_, changes) in enumerate(steps):
             base = best
-            for change in KNOBS[name](
-                Situation(plan, base.plan, self.request.lane.concurrency, bool(self.able))
-            ):
+            for change in changes(Situation(plan, base.plan, self.request.lane.concurrency, bool(self.able))):
                 if self.elapsed + (cost if len(seen) > 1 else 0) > (deadline if len(seen) > 1 else budget):
                     self.notes.append(
-                        f"The budget ended the search before it finished {', '.join(knobs[place:])}."
+                        f"The budget ended the search before it finished {', '.join(dict(steps[place:]))}."
                     )
                     return start, leaders
-                found = self.attempt(base.setup.changed(change), plan, seen)
+                found = self.attempt(base.setup.changed(change), plan, best.speed, seen)
                 if found and found.speed > best.speed * (1 + MIN_GAIN / 100):
                     leaders.append(best := found)
         return start, leaders

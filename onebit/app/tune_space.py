@@ -155,13 +155,23 @@ def _speculation(now: Situation) -> Iterator[Change]:
         yield from ({"draft_max": each} for each in (int(width) // 2, int(width) * 2) if each)
 
 
-def _device(now: Situation) -> Iterator[Change]:
+def _other_devices(now: Situation) -> list[str]:
     settings = now.start.facts.stack.settings
-    if settings.device == "auto":
-        named = settings.engine or settings.llama_server
-        record = store.engine_with_binary(Path(now.start.facts.engine.path)) if named else None
-        built = record.devices if record else () if named else tuple(store.current_names())
-        yield from ({"device": each} for each in DEVICES if each in built and each != now.best.device)
+    if settings.device != "auto":
+        return []
+    named = settings.engine or settings.llama_server
+    record = store.engine_with_binary(Path(now.start.facts.engine.path)) if named else None
+    built = record.devices if record else () if named else tuple(store.current_names())
+    return [each for each in DEVICES if each in built and each != now.best.device]
+
+
+def _gpus(now: Situation) -> Iterator[Change]:
+    yield from ({"device": each} for each in _other_devices(now) if each != "cpu")
+
+
+def _cpu(now: Situation) -> Iterator[Change]:
+    if "cpu" in _other_devices(now):
+        yield {"device": "cpu"}
 
 
 def _kv(now: Situation) -> Iterator[Change]:
@@ -191,13 +201,15 @@ def _threads(now: Situation) -> Iterator[Change]:
     yield from ({"threads": count} for count in dict.fromkeys(choices) if count not in (0, current))
 
 
-KNOBS: dict[str, Callable[[Situation], Iterator[Change]]] = {
-    "slots": _slots,
-    "speculation": _speculation,
-    "device": _device,
-    "kv": _kv,
-    "flash-attn": _flash_attention,
-    "batch": _batch,
-    "threads": _threads,
-}
-"""Likeliest gains first, since the budget may end the search."""
+STEPS: tuple[tuple[str, Callable[[Situation], Iterator[Change]]], ...] = (
+    ("slots", _slots),
+    ("speculation", _speculation),
+    ("device", _gpus),
+    ("kv", _kv),
+    ("flash-attn", _flash_attention),
+    ("batch", _batch),
+    ("device", _cpu),
+    ("threads", _threads),
+)
+"""Likeliest gains first, since the budget may end the search. The CPU seldom beats a GPU, and is slow to try."""
+KNOBS = tuple(dict(STEPS))

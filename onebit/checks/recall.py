@@ -45,8 +45,7 @@ def check_recall(target: Target, ability: Ability) -> Check:
     size = target.room(int(max(ubatch, DEEP) * 1.03) + 32, 32 if ability.client.native else 128)
     if size < min(ubatch, DEEP) + 32:
         return Check(
-            "skip",
-            f"A slot's {target.ctx_per_slot} tokens allow no prompt over the micro-batch ({ubatch}).",
+            "skip", f"A slot's {target.ctx_per_slot} tokens allow no prompt over the micro-batch ({ubatch})."
         )
     writer = Writer(ability.client)
     try:

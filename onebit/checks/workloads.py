@@ -8,77 +8,13 @@ from onebit.checks.client import Client, Prompt
 
 WORKLOADS = ("prose", "code-edit")
 
-_PEOPLE = [
-    "farmer",
-    "teacher",
-    "sailor",
-    "baker",
-    "doctor",
-    "painter",
-    "miller",
-    "hunter",
-    "driver",
-    "singer",
-    "judge",
-    "nurse",
-]
-_DEEDS = [
-    "watched",
-    "passed",
-    "painted",
-    "found",
-    "visited",
-    "reached",
-    "left",
-    "measured",
-    "described",
-    "repaired",
-    "crossed",
-]
-_KINDS = [
-    "old",
-    "quiet",
-    "narrow",
-    "green",
-    "distant",
-    "broken",
-    "busy",
-    "small",
-    "cold",
-    "famous",
-    "empty",
-    "bright",
-]
-_PLACES = [
-    "river",
-    "mill",
-    "garden",
-    "bridge",
-    "market",
-    "harbour",
-    "forest",
-    "tower",
-    "road",
-    "valley",
-    "station",
-    "island",
-]
-_TIMES = ["morning", "evening", "winter", "summer", "spring", "autumn", "night", "afternoon"]
-_THINGS = [
-    "order",
-    "user",
-    "item",
-    "price",
-    "record",
-    "event",
-    "file",
-    "task",
-    "account",
-    "report",
-    "message",
-    "invoice",
-]
-_FIELDS = ["size", "weight", "count", "level", "score", "amount", "length", "rank"]
+_PEOPLE = "farmer teacher sailor baker doctor painter miller hunter driver singer judge nurse".split()
+_DEEDS = "watched passed painted found visited reached left measured described repaired crossed".split()
+_KINDS = "old quiet narrow green distant broken busy small cold famous empty bright".split()
+_PLACES = "river mill garden bridge market harbour forest tower road valley station island".split()
+_TIMES = "morning evening winter summer spring autumn night afternoon".split()
+_THINGS = "order user item price record event file task account report message invoice".split()
+_FIELDS = "size weight count level score amount length rank".split()
 _BODIES = (
     "    total = 0\n    for {a} in {a}s:\n        total += {a}.{f} * {n}\n    return total\n",
     '    if not {a}s:\n        raise ValueError("no {a} for this {b}")\n    return {a}s[0].{f} + {n}\n',

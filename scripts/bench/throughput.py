@@ -17,6 +17,7 @@ def tokens_per_second(front: Front, streams: int, tokens: int, seed: int) -> flo
         body = {
             "messages": [{"role": "user", "content": f"{seed} {at}: tell a story."}],
             "max_tokens": tokens,
+            "id_slot": at,  # The engine's speed depends on which slots are busy, so both sides use the same.
         }
         fixed = {"stream": True, "ignore_eos": True, "temperature": 0, "cache_prompt": False}
         assert b'"predicted_n":%d' % tokens in Client(front.port).post("/v1/chat/completions", body | fixed)
@@ -80,4 +81,4 @@ def over_workers(rig: Rig) -> None:
 
 if __name__ == "__main__":
     # For a GPU: python -m scripts.bench.throughput MODEL [SERVE OPTIONS]
-    with_same_flags([*sys.argv[1:], "-np", 16, "--ctx-per-slot", 1024], (1, 4, 16), 256, 7)
+    with_same_flags([*sys.argv[1:], "-np", 16, "--ctx-per-slot", 1024], (1, 4, 16), 128, 7)
