@@ -1,6 +1,6 @@
 """Convert a small Llama or BERT model from safetensors to a Q8_0 GGUF, with numpy and no torch.
 
-It covers the starter model and the tests' embedding model. For others, use llama.cpp's own converter.
+It covers the starter model and the tests' embedding and rerank models. For others, use llama.cpp's own converter.
 
     python -m scripts.convert FOLDER OUT.gguf
 """
@@ -18,7 +18,8 @@ import numpy as np
 _FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 _Q8_0 = gguf.GGMLQuantizationType.Q8_0
 _UNUSED = ("embeddings.position_ids", "pooler.")
-_KEPT_EXACT = ("position_embd.weight", "token_types.weight")
+_RERANK_HEAD = {"bert.pooler.dense": "cls", "classifier": "cls.output"}
+_KEPT_EXACT = ("position_embd.weight", "token_types.weight", "cls.output.weight")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Original:
 
 CHAT = Original("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac")
 EMBEDDING = Original("sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41")
+RERANKING = Original("cross-encoder/ms-marco-MiniLM-L6-v2", "233902d25c440f23af6f7d6e94d2946bac0bee0a")
 
 
 def read_safetensors(path: Path) -> Iterator[tuple[str, np.ndarray]]:
@@ -44,7 +46,7 @@ def read_safetensors(path: Path) -> Iterator[tuple[str, np.ndarray]]:
     data = np.memmap(path, mode="r")
     start = 8 + int.from_bytes(data[:8].tobytes(), "little")
     for name, entry in json.loads(data[8:start].tobytes()).items():
-        if name == "__metadata__" or name.startswith(_UNUSED):
+        if name == "__metadata__" or name.startswith(_UNUSED) or name.endswith(_UNUSED):
             continue
         raw = np.asarray(data[start + entry["data_offsets"][0] : start + entry["data_offsets"][1]])
         if entry["dtype"] == "BF16":  # The upper half of a float32.
@@ -88,7 +90,8 @@ def _describe_llama(writer: gguf.GGUFWriter, config: dict, folder: Path) -> None
 def _describe_bert(writer: gguf.GGUFWriter, config: dict, folder: Path) -> None:
     writer.add_layer_norm_eps(config["layer_norm_eps"])
     writer.add_causal_attention(False)
-    writer.add_pooling_type(gguf.PoolingType.MEAN)
+    if "BertForSequenceClassification" not in config["architectures"]:
+        writer.add_pooling_type(gguf.PoolingType.MEAN)
     writer.add_token_type_count(config["type_vocab_size"])
     tokens, kinds = _vocabulary(folder)
     # WordPiece marks the pieces that continue a word; llama.cpp, those that start one.
@@ -134,7 +137,13 @@ def convert(folder: Path, target: Path, name: str) -> None:
         for suffix, heads in rotated.items():
             if original.endswith(suffix):
                 values = interleave_rotary(values, config[heads])
-        renamed = names.get_name(original, try_suffixes=(".weight", ".bias"))
+        stem, _, suffix = original.rpartition(".")
+        head = _RERANK_HEAD.get(stem)
+        renamed = (
+            f"{head}.{suffix}"
+            if head
+            else names.get_name(original.removeprefix("bert."), (".weight", ".bias"))
+        )
         if renamed is None:
             raise SystemExit(f"The tensor {original} has no place in a {kind} GGUF.")
         if values.ndim == 1 or renamed in _KEPT_EXACT:

@@ -30,7 +30,8 @@ def table(headings: tuple[str, ...], rows: list[tuple[object, ...]]) -> Iterator
 
 def option_row(parameter: Any) -> tuple[str, str]:
     if parameter.param_type_name == "argument":
-        return f"`{parameter.metavar or parameter.name.upper()}`", parameter.help
+        name = parameter.metavar if parameter.required else f"[{parameter.metavar}]"
+        return f"`{name}{'' if parameter.nargs == 1 else '...'}`", parameter.help
     value = "" if parameter.is_flag else f" {parameter.metavar or parameter.name.upper()}"
     default = parameter.default
     shown = (

@@ -1,4 +1,4 @@
-"""What the tests and benchmarks run on: two real engines, two real models and some Debian packages.
+"""What the tests and benchmarks run on: two real engines, three real models and some Debian packages.
 
 `python -m scripts.testbed` prepares them all. They are kept in ~/.cache/onebit-testbed, so every
 checkout shares them. ONEBIT_TEST_ENGINE=PATH names a llama-server to use instead of building the pin.
@@ -116,6 +116,12 @@ def embedding_model() -> Path:
     return _converted("EMBEDDING")
 
 
+@cache
+def reranking_model() -> Path:
+    """ms-marco-MiniLM-L6-v2 in Q8_0."""
+    return _converted("RERANKING")
+
+
 def install_packages(programs: dict[str, str]) -> None:
     missing = [package for program, package in programs.items() if not _which(program)]
     if not missing:
@@ -138,7 +144,7 @@ def install_packages(programs: dict[str, str]) -> None:
 def main() -> None:
     try:
         install_packages(_FOR_BENCHMARKS if "--bench" in sys.argv[1:] else _FOR_TESTS)
-        for prepare in (chat_model, embedding_model, old_engine, pinned_engine):
+        for prepare in (chat_model, embedding_model, reranking_model, old_engine, pinned_engine):
             print(f"{prepare.__name__}: {prepare()}", flush=True)
     except SetupError as error:
         raise SystemExit(str(error)) from None

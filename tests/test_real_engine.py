@@ -10,6 +10,7 @@ import anthropic
 import openai
 import pytest
 
+from scripts import testbed
 from tests.cli import onebit, onebit_json
 from tests.planning import write_profile
 from tests.serving import alive, chat_body, events, serving, until
@@ -228,6 +229,18 @@ def test_a_chat_and_an_embedding_profile_serve_together(home, model, embedding_m
         cat, kitten, rates = (each["embedding"] for each in vectors.json()["data"])
         assert sum(map(float.__mul__, cat, kitten)) > 0.5 > sum(map(float.__mul__, cat, rates))
         assert [each["state"] for each in server.status()["models"]] == ["ready", "ready"]
+
+
+def test_a_rerank_model_is_told_by_its_header_and_ranks(engine):
+    options = (testbed.reranking_model(), "--llama-server", engine, "--device", "cpu", "--threads", "1")
+    documents = ["Interest rates rose. " * 100, "Paris is the capital of France.", "A cat sleeps."]
+    with serving(*options) as server:
+        answer = server.http.post(
+            "/v1/rerank", json={"query": QUESTION[0]["content"], "documents": documents}
+        )
+        assert answer.json()["results"][0]["index"] == 1, answer.text
+        checks = onebit_json("verify", "--url", server.url)["checks"]
+        assert {each["name"]: each["result"] for each in checks}["reranking"] == "pass"
 
 
 def test_lemonades_launch_line(model, engine):

@@ -94,7 +94,7 @@ def _converse(conversation: "Conversation") -> None:
 def chat(
     prompt: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[PROMPT]", help="Ask once and leave. Piped text is added after it."),
+        typer.Argument(metavar="PROMPT", help="Ask once and leave. Piped text is added after it."),
     ] = None,
     port: PortOption = None,
     profile: ProfileOption = None,

@@ -51,7 +51,7 @@ def get(key: Annotated[str | None, _KEY] = None, as_json: JsonFlag = False) -> N
 @app.command("set", context_settings={"ignore_unknown_options": True})
 def set_(
     key: Annotated[str, _KEY],
-    values: Annotated[list[str], typer.Argument(metavar="VALUE...", help="The value; several for a list.")],
+    values: Annotated[list[str], typer.Argument(metavar="VALUE", help="The value; several for a list.")],
 ) -> None:
     """Store a setting. The file's other lines and comments stay as they are."""
     from onebit.config.editing import set_key

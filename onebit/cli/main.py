@@ -42,6 +42,17 @@ COMMANDS = {
     "version": ("main", "version", "Set up", "Print the version."),
 }
 _TAKE_ENGINE_ARGS = ("serve", "plan", "verify", "bench", "tune", "qualify", "profile")
+_HELP = ["-h", "--help"]
+
+
+def _tidy_flags(command: Any) -> Any:
+    """Typer would print `<bool>` after each flag, as if it took a value."""
+    for parameter in command.get_params(typer.Context(command, help_option_names=_HELP)):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for each in getattr(command, "commands", {}).values():
+        _tidy_flags(each)
+    return command
 
 
 def load_command(name: str) -> Any:
@@ -50,12 +61,16 @@ def load_command(name: str) -> Any:
     holder = typer.Typer(add_completion=False)
     if isinstance(found, typer.Typer):
         holder.add_typer(found, name=name, no_args_is_help=True)
-        return typer.main.get_group(holder).commands[name]
+        return _tidy_flags(typer.main.get_group(holder).commands[name])
     holder.command(name)(found)
-    return typer.main.get_command(holder)
+    return _tidy_flags(typer.main.get_command(holder))
 
 
 class _LazyGroup(TyperGroup):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _tidy_flags(self)
+        super().format_help(ctx, formatter)
+
     def list_commands(self, ctx: Any) -> list[str]:
         return list(COMMANDS)
 
@@ -80,9 +95,7 @@ class _LazyGroup(TyperGroup):
         return name, command, rest
 
 
-app = typer.Typer(
-    cls=_LazyGroup, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]}
-)
+app = typer.Typer(cls=_LazyGroup, no_args_is_help=True, context_settings={"help_option_names": _HELP})
 
 
 def version() -> None:

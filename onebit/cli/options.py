@@ -97,7 +97,7 @@ def with_settings(
             if each.name != "given"
         ]
         model = typer.Argument(
-            None, metavar="[MODEL]", help=OPTIONS["model"].help, autocompletion=completion.models
+            None, metavar="MODEL", help=OPTIONS["model"].help, autocompletion=completion.models
         )
         profile = typer.Option(
             None,

@@ -14,7 +14,7 @@ app = typer.Typer(help="Run as a systemd unit: your own, or the system's.")
 Profiles = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[PROFILE]...",
+        metavar="PROFILE",
         help="What to serve. With none, what a bare `onebit serve` would.",
         autocompletion=completion.profiles,
     ),
