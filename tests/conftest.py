@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,11 @@ from scripts import testbed
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("quick")
+
+# A background job or nohup hands these down ignored. Once caught here, they are at their defaults in children.
+for _number in (signal.SIGINT, signal.SIGHUP):
+    if signal.getsignal(_number) == signal.SIG_IGN:
+        signal.signal(_number, lambda *_: None)
 
 REAL_ENVIRONMENT = dict(os.environ)
 _FOREIGN = ("ONEBIT_", "LLAMA_", "GGML_", "HSA_", "IREE_", "XDG_", "LISTEN_", "NOTIFY_", "WATCHDOG_")

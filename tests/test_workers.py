@@ -22,10 +22,11 @@ from tests.standin import HRX, standin
 
 
 class Worker:
-    def __init__(self, engine):
+    def __init__(self, engine, *wrapper):
         self.port = free_port()
         self.endpoint = f"127.0.0.1:{self.port}"
         self._command = [
+            *wrapper,
             ONEBIT,
             "worker",
             "--device",
@@ -40,7 +41,13 @@ class Worker:
         self.start()
 
     def start(self):
-        self.process = subprocess.Popen(self._command, stderr=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(
+            self._command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
         assert "Worker for cpu" in self.process.stderr.readline()
 
     @property
@@ -60,6 +67,19 @@ def workers(engine, count=2):
     finally:
         for worker in started:
             worker.stop()
+
+
+def test_a_hang_up_ends_a_worker_unless_it_runs_under_nohup(engine):
+    plain, kept = Worker(engine), Worker(engine, "nohup")
+    try:
+        kept.process.send_signal(signal.SIGHUP)
+        plain.stop(signal.SIGHUP)
+        assert plain.process.returncode == 0
+        with pytest.raises(subprocess.TimeoutExpired):
+            kept.process.wait(2)
+        assert alive(kept.child.pid)
+    finally:
+        kept.stop()
 
 
 def test_two_workers_hold_the_model_and_come_back_from_faults(model, engine):

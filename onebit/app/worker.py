@@ -108,7 +108,8 @@ def run_worker(stack: Stack) -> None:
 
     async def run() -> None:
         task = asyncio.create_task(supervise_worker(plan.launch, log, ready))
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        for number in (signal.SIGINT, signal.SIGTERM, *(() if under_nohup else (signal.SIGHUP,))):
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         while not task.done():
             notifier.beat(busy=False)
