@@ -15,6 +15,7 @@ import httptools
 # The engine closes an idle connection after 5 s. A request on one that it is closing could not be retried safely.
 _KEEP_ALIVE_SECONDS = 2
 _MOST_UNREAD = 256 * 1024
+_FRAMING = ("content-length", "transfer-encoding")
 
 
 class LinkBrokenError(Exception):
@@ -45,6 +46,11 @@ class Link(asyncio.Protocol):
         self.closed, self.shortcut = True, None
         self._links.discard(self)
         self._wake()
+
+    def eof_received(self) -> None:
+        """An answer that states neither a length nor chunks ends with its connection."""
+        if self.status and not any(name.lower() in _FRAMING for name, _ in self.headers):
+            self.complete = True
 
     def data_received(self, data: bytes) -> None:
         try:
