@@ -106,14 +106,17 @@ def _recovery(running: Trial, target: Target) -> Check:
         if any(child.pid == killed for child in psutil.Process(running.instance.pid).children()):
             os.kill(killed, signal.SIGKILL)
     deadline, problem = time.monotonic() + _RECOVERY_SECONDS, "it was not replaced"
-    while time.monotonic() < deadline and (status := running.status())["state"] != "failed":
-        if status["engine_pid"] not in (None, killed):
-            try:
-                real_answer(client, "chat")
-                return Check("pass", "It answers after a hang-up, and again after being killed and replaced.")
-            except ServerError as error:
-                problem = error.message
-        time.sleep(0.2)
+    with suppress(OnebitError):  # A server that has given up on its engine ends, and has no status.
+        while time.monotonic() < deadline and (status := running.status())["state"] != "failed":
+            if status["engine_pid"] not in (None, killed):
+                try:
+                    real_answer(client, "chat")
+                    return Check(
+                        "pass", "It answers after a hang-up, and again after being killed and replaced."
+                    )
+                except ServerError as error:
+                    problem = error.message
+            time.sleep(0.2)
     return Check("fail", f"It did not answer again after being killed: {problem}")
 
 
