@@ -341,6 +341,8 @@ def test_the_context_is_what_the_engine_will_really_allow(tiny, passed, expected
     assert plan(tiny, "-c", "128k", "--", *passed.split())["ctx_per_slot"] == expected
 
 
-def test_draft_max_sets_the_width_of_ngrams_too(tiny, engine):
-    found = plan(tiny, "--llama-server", engine, "--spec", "ngram", "--draft-max", "16")
-    assert value(found, "--spec-ngram-simple-size-m") == "16"
+@pytest.mark.parametrize(("width", "lookup"), [("16", None), ("12", None), ("4", "4")])
+def test_draft_max_sets_the_width_of_ngrams_too(tiny, engine, width, lookup):
+    found = plan(tiny, "--llama-server", engine, "--spec", "ngram", "--draft-max", width)
+    assert value(found, "--spec-ngram-simple-size-m") == width
+    assert value(found, "--spec-ngram-simple-size-n") == lookup

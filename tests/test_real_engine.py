@@ -180,12 +180,14 @@ def test_g6_no_request_meets_a_closed_connection(model, old_engine):
         assert server.instance.log.read_text().count("stop processing") == 301  # With the warm-up.
 
 
-@pytest.mark.parametrize("kind", ["ngram", "draft"])
+@pytest.mark.parametrize("kind", ["ngram", "narrow-ngram", "draft"])
 def test_sampled_requests_speculate_in_concurrent_slots(pinned, model, kind):
-    chosen = ("--spec", "ngram") if kind == "ngram" else ("--draft", model)
+    ngram = ("--spec", "ngram")
+    chosen = {"ngram": ngram, "narrow-ngram": (*ngram, "--draft-max", "4"), "draft": ("--draft", model)}[kind]
+    line = "The quick brown fox jumps over the lazy dog, and then runs far away into the dark forest.\n"
     with serving(*pinned, "-np", "2", "-c", "2048", "--no-self-check", *chosen) as server:
         body = {
-            "prompt": "The quick brown fox jumps over the lazy dog.\n" * 20 + "The quick",
+            "prompt": line * 12 + "The quick",  # A line of under 12 tokens would never be drafted.
             "n_predict": 40,
             "temperature": 0.1,
             "seed": 1,
@@ -238,7 +240,9 @@ def test_a_rerank_model_is_told_by_its_header_and_ranks(engine):
         answer = server.http.post(
             "/v1/rerank", json={"query": QUESTION[0]["content"], "documents": documents}
         )
-        assert answer.json()["results"][0]["index"] == 1, answer.text
+        scores = {each["index"]: each["relevance_score"] for each in answer.json()["results"]}
+        # The original weights in float32, with every token in the first segment as llama.cpp has them.
+        assert scores == pytest.approx({0: 4.47, 1: -0.2, 2: -9.47}, abs=0.3)
         checks = onebit_json("verify", "--url", server.url)["checks"]
         assert {each["name"]: each["result"] for each in checks}["reranking"] == "pass"
 

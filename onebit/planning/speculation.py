@@ -16,6 +16,7 @@ _TYPES = {
 }
 _WIDTHS = {"draft": 8, "mtp": 2, "eagle": 3}
 _DEFAULT_BLOCK = 16
+_NGRAM_LOOKUP = 12
 _VOCABULARY_SLACK = 128
 _OTHER_DRAFT = "Use a draft that was made for this model, or --spec ngram, which needs none."
 
@@ -36,8 +37,8 @@ def add_speculation(facts: Facts, flags: Flags) -> None:
         flags.set(flag("--spec-type", _TYPES[kind], "draft file" if told else source, why))
     types = flags.text("--spec-type")
     if "draft-" not in types:
-        if types == _TYPES["ngram"] and (width := flags.get("--spec-draft-n-max")):
-            flags.default(flag("--spec-ngram-simple-size-m", width.value, width.source, width.why))
+        if types == _TYPES["ngram"]:
+            _size_ngrams(flags)
         _drop_draft_flags(flags)
         return
     if passed:
@@ -66,6 +67,17 @@ def add_speculation(facts: Facts, flags: Flags) -> None:
     if facts.engine.accepts("--spec-draft-sampling") and not flags.real("--spec-draft-p-min"):
         why = "Lets sampled requests speculate too, with the distribution of their output unchanged."
         flags.default(flag("--spec-draft-sampling", "probabilistic", "onebit", why))
+
+
+def _size_ngrams(flags: Flags) -> None:
+    if asked := flags.get("--spec-draft-n-max"):
+        flags.default(flag("--spec-ngram-simple-size-m", asked.value, asked.source, asked.why))
+    width = flags.text("--spec-ngram-simple-size-m")
+    if width.isdecimal() and 0 < int(width) < _NGRAM_LOOKUP:
+        why = (
+            f"The engine drops any draft shorter than its lookup, which is {_NGRAM_LOOKUP} tokens by default."
+        )
+        flags.default(flag("--spec-ngram-simple-size-n", width, "onebit", why))
 
 
 def _drop_draft_flags(flags: Flags) -> None:

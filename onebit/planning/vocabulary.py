@@ -32,7 +32,8 @@ _KNOWN = """
 -n --predict --n-predict = $N_PREDICT | -s --seed = | --temp --temperature = | --top-k = | --top-p = | --min-p =
 -l --logit-bias = | -r --reverse-prompt = | --dry-sequence-breaker = | -lv --verbosity --log-verbosity =
 --chat-template = | --chat-template-file = | --chat-template-kwargs = | --warmup / --no-warmup
---repack / --no-repack -nr $REPACK | --spec-ngram-simple-size-m = | --rope-freq-scale = | --yarn-orig-ctx =
+--spec-ngram-simple-size-m = | --spec-ngram-simple-size-n =
+--repack / --no-repack -nr $REPACK | --rope-freq-scale = | --yarn-orig-ctx =
 --ui --webui / --no-ui --no-webui | -v --verbose --log-verbose | --rope-scaling = | --rope-scale =
 --host = $HOST | --port = $PORT | --api-key = | --api-key-file = $API_KEY_FILE | --api-prefix = $API_PREFIX
 --ssl-key-file = | --ssl-cert-file = | -hf -hfr --hf-repo = $HF_REPO | -hft --hf-token = | -mu --model-url =
