@@ -15,6 +15,7 @@ import httptools
 # The engine closes an idle connection after 5 s. A request on one that it is closing could not be retried safely.
 _KEEP_ALIVE_SECONDS = 2
 _MOST_UNREAD = 256 * 1024
+_NO_PARSER = httptools.HttpResponseParser(None)
 _FRAMING = ("content-length", "transfer-encoding")
 
 
@@ -45,6 +46,7 @@ class Link(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed, self.shortcut = True, None
         self._links.discard(self)
+        self._parser = _NO_PARSER  # Its own refers back here, and would keep the link until a collection.
         self._wake()
 
     def eof_received(self) -> None:
