@@ -1,12 +1,13 @@
 """Where an engine's answer ends, in each framing that HTTP allows."""
 
 import asyncio
+import gc
 import os
 from pathlib import Path
 
 import pytest
 
-from onebit.runtime.links import LinkBrokenError, Links
+from onebit.runtime.links import Link, LinkBrokenError, Links
 
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhe\r\n3\r\nllo\r\n"
 LARGE = b"x" * 2**20
@@ -71,3 +72,17 @@ def test_a_slow_reader_gets_all_of_a_large_answer():
 def test_an_answer_that_is_cut_or_not_http_is_an_error(answer):
     with pytest.raises(LinkBrokenError):
         fetch(answer, 1000)
+
+
+def test_a_closed_link_is_freed_without_a_collection():
+    def live():
+        return sum(type(each) is Link for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = live()
+        assert fetch(CHUNKED + b"0\r\n\r\n", 1000) == b"hello"
+        assert live() == before
+    finally:
+        gc.enable()
