@@ -64,7 +64,7 @@ class GitSource:
             except EngineError as error:
                 if not self.mirror:
                     raise
-                runner.watcher.warn(f"{error.message} Taking the checksummed mirror instead.")
+                runner.watcher.warn(f"{error.message.rstrip('.')}. Taking the checksummed mirror instead.")
                 shutil.rmtree(target, ignore_errors=True)
         if not self.mirror:
             raise EngineError(
