@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from onebit.runtime.engine import Engine
+from onebit.runtime.failures import Failure
 from onebit.runtime.links import Link, LinkBrokenError, Links
 
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhe\r\n3\r\nllo\r\n"
@@ -86,3 +88,22 @@ def test_a_closed_link_is_freed_without_a_collection():
         assert live() == before
     finally:
         gc.enable()
+
+
+def test_onebits_own_request_ends_with_the_engine_even_in_mid_answer():
+    async def run():
+        socket, accepted = Path(os.environ["XDG_RUNTIME_DIR"], "engine"), asyncio.Queue()
+        async with await asyncio.start_unix_server(lambda *ends: accepted.put_nowait(ends), socket):
+            engine = Engine(None, None, socket)
+            asking = asyncio.create_task(engine.call("/slots", timeout=3600))
+            reader, writer = await accepted.get()
+            try:
+                await reader.readuntil(b"\r\n\r\n")
+                writer.write(CHUNKED)
+                await asyncio.sleep(0.1)
+                await engine.end(Failure("frozen", "The engine froze"))
+                return await asyncio.wait_for(asking, 30)
+            finally:
+                writer.close()
+
+    assert asyncio.run(run()) == (0, None)

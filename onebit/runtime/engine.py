@@ -41,6 +41,8 @@ class Engine:
             skip_auto_headers=("Accept-Encoding",),
         )
         """For onebit's own requests, and for WebSockets."""
+        self._answers: set[aiohttp.StreamReader] = set()
+        """Bodies that `call` is reading. Closing the session would leave it waiting for its whole timeout."""
         self.work: set[Work] = set()
         self.abandoned: set[Work] = set()
         """Work whose client has left, while the engine may still be at it."""
@@ -66,7 +68,11 @@ class Engine:
                 asyncio.timeout(timeout),
                 self.session.request(method, ORIGIN + path, data=data, headers=headers) as response,
             ):
-                answer = await response.read()
+                self._answers.add(response.content)
+                try:
+                    answer = await response.read()
+                finally:
+                    self._answers.discard(response.content)
         except LINK_ERRORS:
             return 0, None
         with suppress(orjson.JSONDecodeError):
@@ -102,6 +108,9 @@ class Engine:
     async def end(self, failure: Failure) -> None:
         if not self.ended.done():
             self.ended.set_result(failure)
+        for answer in self._answers:
+            if not answer.is_eof():
+                answer.set_exception(aiohttp.ServerDisconnectedError())
         self.links.close()
         await self.session.close()
 
