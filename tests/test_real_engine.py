@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
+import psutil
 import pytest
 
 from scripts import testbed
@@ -71,7 +72,10 @@ def test_the_official_sdks_chat_four_at_once(either):
         assert (card.id, card.meta) == ("SmolLM2-135M-Instruct-Q8_0", {"n_ctx": 2048, "n_ctx_train": 8192})
         assert [each.id for each in claude.models.list()] == [card.id]
         assert server.http.get("/props").json()["default_generation_settings"]["n_ctx"] == 2048
-        assert "llamacpp:" in server.http.get("/metrics").text
+        metrics = server.http.get("/metrics")
+        assert "llamacpp:" in metrics.text
+        started = psutil.Process(server.instance.pid).create_time()
+        assert int(metrics.headers["Process-Start-Time-Unix"]) == pytest.approx(started, abs=60)
         assert [each["completion_tokens"] for each in server.model()["recent"]] == [8] * 5
         pid = server.model()["engine_pid"]
         server.process.send_signal(signal.SIGINT)
