@@ -1,12 +1,14 @@
 # make run [ARGS="--device cpu --port 8080"]   build an engine, get a starter model, and serve it
 # make test                                    lint, types, import layers, generated docs and every test
-# make bench, make soak, make docs             measure the gateway, run it for long, regenerate the reference
+# make quick                                   the tests that need no engine, model or network
+# make docs                                    regenerate the reference
+# The slower checks, which CI does not run, are listed in docs/testing.md.
 
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test bench soak docs
+.PHONY: run test quick bench soak docs agents check-memory check-architectures check-other-engine check-hip check-bare check-systemd
 
 run: $(VENV)/.has-run
 	@$(BIN)/python -m scripts.starter $(ARGS)
@@ -21,15 +23,40 @@ test: $(VENV)/.has-dev
 	$(BIN)/python -m scripts.reference --check
 	$(BIN)/python -m pytest $(ARGS)
 
+quick: $(VENV)/.has-dev
+	$(BIN)/python -m pytest tests/unit $(ARGS)
+
+agents: $(VENV)/.has-dev
+	$(BIN)/python -m tests.support.real_agents $(ARGS)
+
 bench: $(VENV)/.has-dev
 	$(BIN)/python -m scripts.testbed --bench
 	$(BIN)/python -m scripts.bench $(ARGS)
 
 soak: $(VENV)/.has-dev
-	$(BIN)/python -m tests.soak $(ARGS)
+	$(BIN)/python -m tests.support.soak $(ARGS)
+
+check-memory: $(VENV)/.has-dev
+	$(BIN)/python -m scripts.check_memory $(ARGS)
+
+check-architectures: $(VENV)/.has-dev
+	$(BIN)/python -m scripts.check_architectures $(ARGS)
+
+check-hip: $(VENV)/.has-dev
+	$(BIN)/python -m scripts.machines.hip $(ARGS)
+
+check-bare: $(VENV)/.has-dev
+	$(BIN)/python -m scripts.machines.bare $(ARGS)
+
+check-systemd: $(VENV)/.has-dev
+	$(BIN)/python -m scripts.machines.booted $(ARGS)
+
+check-other-engine: $(VENV)/.has-dev
+	$(BIN)/python -m tests.support.real_ollama_engine $(ARGS)
 
 docs: $(VENV)/.has-dev
 	$(BIN)/python -m scripts.reference
+	$(BIN)/python -m scripts.placement_table
 
 # A stamp for each extra of pyproject.toml that has been installed.
 $(VENV)/.has-%: pyproject.toml

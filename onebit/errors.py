@@ -1,7 +1,12 @@
 """The one error tree. Each error has a message, the way to mend it, and an exit code."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
+_OUT_OF_MEMORY = (errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN)
 
 
 class OnebitError(Exception):
@@ -51,6 +56,24 @@ def error_for_exit(exit_code: int) -> type[OnebitError]:
     """The kind of error that another onebit process reported by its exit code."""
     kinds = (UsageError, RefusedError, EngineError, NotNowError)
     return next((kind for kind in kinds if kind.exit_code == exit_code), OnebitError)
+
+
+def is_own_shortage(error: BaseException) -> bool:
+    """Whether onebit lacked a descriptor, memory or disk space. That says nothing about an engine."""
+    return isinstance(error, OSError) and error.errno in (*_DISK_FULL, *_OUT_OF_DESCRIPTORS, *_OUT_OF_MEMORY)
+
+
+def from_os_error(error: OSError) -> OnebitError:
+    """Names the cause, and the path if there is one. A shortage may pass by itself."""
+    cause = error.strerror or str(error)
+    message = f"{error.filename}: {cause}." if error.filename else f"{cause}."
+    if error.errno in _DISK_FULL:
+        return NotNowError(message, "Free some space on that disk.")
+    if error.errno in _OUT_OF_DESCRIPTORS:
+        return NotNowError(message, "Close some connections, or raise the limit with `ulimit -n`.")
+    if error.errno in _OUT_OF_MEMORY:
+        return NotNowError(message, "Free some memory, or raise the limit on processes.")
+    return OnebitError(message, "Check the path, its permissions and free space.")
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:

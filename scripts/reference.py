@@ -81,20 +81,46 @@ def cli_page() -> Iterator[str]:
     )
 
 
+CONDITIONS = {
+    "mode": "a model for {}",
+    "several_slots": "several slots",
+    "slots_over": "over {} slots",
+    "delta_net": "gated delta-net layers",
+    "mla": "an MLA model",
+    "flash_attn": "flash attention {}",
+    "architecture": "the architecture {}",
+    "weight_types": "{} weights",
+    "speculation": "speculation by {}",
+    "gfx": "a {} GPU",
+    "gfx_not": "a GPU other than {}",
+    "kv_type_not": "a KV type other than {}",
+    "context_over": "over {} tokens of context",
+    "ubatch_over": "a micro-batch over {}",
+    "draft_max_over": "over {} drafted tokens",
+    "inherited": "`{}` is exported",
+    "variable_set": "`{}` is set",
+}
+
+
+def condition_in_words(key: str, value: object) -> str:
+    words = CONDITIONS[key].format(" or ".join(value) if isinstance(value, tuple) else value)
+    return f"not {words}" if value is False else words
+
+
 def rule_row(rule: Rule) -> tuple[object, ...]:
     when = rule.when.model_dump(exclude_none=True)
-    conditions = [f"{key}: {', '.join(v) if isinstance(v, tuple) else v}" for key, v in when.items()]
+    conditions = [condition_in_words(key, value) for key, value in when.items()]
     actions = [
         rule.verdict,
         rule.args and f"set `{' '.join(rule.args)}`",
         *(f"add `{item}` to `{name}`" for name, item in rule.merge_env.items()),
         *(f"unset `{name}`" if v is None else f"set `{name}={v}`" for name, v in rule.env.items()),
-        rule.max_auto_context and "limit automatic context",
-        not rule.repeatable and "skip hash checks",
+        rule.max_auto_context and f"choose at most {rule.max_auto_context} tokens of context",
+        not rule.repeatable and "`verify` skips `draft-greedy`",
     ]
     return (
         f"`{rule.id}`",
-        rule.family or "any",
+        " or ".join(f"pin {pin}" for pin in rule.pins) or rule.family or "any",
         "; ".join(conditions) or "always",
         "; ".join(filter(None, actions)),
         rule.why,
@@ -116,7 +142,7 @@ def rules_page() -> Iterator[str]:
         if rules:
             yield from (f"## {title}", "")
             yield from table(
-                ("Id", "Engine family", "When", "Then", "Why"), [rule_row(rule) for rule in rules]
+                ("Id", "Pin or family", "When", "Then", "Why"), [rule_row(rule) for rule in rules]
             )
 
 

@@ -17,16 +17,19 @@ from platformdirs import user_cache_path
 from onebit.config.files import locked
 from onebit.config.hashing import sha256_file
 
-# Both are taken at import, because tests change HOME and much else.
+# These are taken at import, because tests change HOME and much else.
 _ENVIRONMENT = dict(os.environ)
 FOLDER = user_cache_path("onebit-testbed")
+IN_CI = _ENVIRONMENT.get("CI", "").lower() not in ("", "0", "false")
 
 _CHECKOUT = Path(__file__).parent.parent
-_OLD_ENGINE = "llama.cpp=9222=cpu*"
+_OLLAMA = "ollama ==0.24.0 cpu*"
+_OLD_ENGINE = "llama.cpp ==9222 cpu*"
 # Each program that is needed, and the Debian package that has it.
-_FOR_TESTS = {
+FOR_TESTS = {
     "chromium": "chromium",
     "systemd-analyze": "systemd",
+    "systemd-socket-activate": "systemd",
     "desktop-file-validate": "desktop-file-utils",
     "gio": "libglib2.0-bin",
     "dbus-daemon": "dbus",
@@ -71,22 +74,27 @@ def pinned_engine() -> Path:
     return Path(json.loads(record)["binary"])
 
 
+def _from_conda_forge(folder: str, package: str) -> Path:
+    """Installs a package once, and gives the folder of its programs."""
+    prefix = FOLDER / folder
+    with locked(FOLDER / f"{folder}.lock"):
+        if not (prefix / ".installed").exists():
+            shutil.rmtree(prefix, ignore_errors=True)
+            _run(sys.executable, "-m", "scripts.conda_package", prefix, package)
+            (prefix / ".installed").touch()
+    return prefix / "bin"
+
+
 @cache
 def old_engine() -> Path:
     """conda-forge's build 9222, whose flags differ from the pin's."""
-    prefix, installed = FOLDER / "b9222", FOLDER / "b9222" / ".installed"
-    with locked(FOLDER / "b9222.lock"):
-        if not installed.exists():
-            installer = next(filter(None, map(_which, ("micromamba", "mamba", "conda"))), None)
-            if installer is None:
-                raise SetupError(
-                    f"The tests need conda-forge's {_OLD_ENGINE}. Install micromamba, mamba or conda."
-                )
-            shutil.rmtree(prefix, ignore_errors=True)
-            channel = ("--override-channels", "--channel", "conda-forge")
-            _run(installer, "create", "--yes", "--quiet", "--prefix", prefix, *channel, _OLD_ENGINE)
-            installed.touch()
-    return prefix / "bin" / "llama-server"
+    return _from_conda_forge("b9222", _OLD_ENGINE) / "llama-server"
+
+
+@cache
+def ollama() -> Path:
+    """Ollama's command line, as a client of onebit."""
+    return _from_conda_forge("ollama-0.24", _OLLAMA) / "ollama"
 
 
 def _converted(constant: str) -> Path:
@@ -123,7 +131,7 @@ def reranking_model() -> Path:
 
 
 def install_packages(programs: dict[str, str]) -> None:
-    missing = [package for program, package in programs.items() if not _which(program)]
+    missing = sorted({package for program, package in programs.items() if not _which(program)})
     if not missing:
         return
     sudo = [] if os.geteuid() == 0 else ["sudo", "-n"]
@@ -133,7 +141,7 @@ def install_packages(programs: dict[str, str]) -> None:
     if not allowed or not _which("apt-get"):
         raise SetupError(
             f"Some programs are missing. Run `sudo apt-get install {' '.join(missing)}`, "
-            "or install your distribution's like packages, and try again."
+            "or install your distribution's packages for them."
         )
     print(f"Installing {', '.join(missing)}.", flush=True)
     apt = (*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300")
@@ -141,10 +149,22 @@ def install_packages(programs: dict[str, str]) -> None:
     _run(*apt, "install", "--yes", "--no-install-recommends", *missing)
 
 
+def _install_for_tests() -> None:
+    try:
+        install_packages(FOR_TESTS)
+    except SetupError as error:
+        if IN_CI:
+            raise
+        print(f"{error}\nThe tests that need them will be skipped.", flush=True)
+
+
 def main() -> None:
     try:
-        install_packages(_FOR_BENCHMARKS if "--bench" in sys.argv[1:] else _FOR_TESTS)
-        for prepare in (chat_model, embedding_model, reranking_model, old_engine, pinned_engine):
+        if "--bench" in sys.argv[1:]:
+            install_packages(_FOR_BENCHMARKS)
+        else:
+            _install_for_tests()
+        for prepare in (chat_model, embedding_model, reranking_model, old_engine, ollama, pinned_engine):
             print(f"{prepare.__name__}: {prepare()}", flush=True)
     except SetupError as error:
         raise SystemExit(str(error)) from None

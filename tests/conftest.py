@@ -1,6 +1,8 @@
 """Every test has its own home folder. The real engines and models are built once, outside the checkout."""
 
+import itertools
 import os
+import random
 import shutil
 import signal
 import tempfile
@@ -34,11 +36,26 @@ def home(tmp_path, monkeypatch):
         (tmp_path / folder).mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "user"))
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
     monkeypatch.setenv("XDG_RUNTIME_DIR", sockets)
     monkeypatch.setenv("ONEBIT_HOME", str(tmp_path / "onebit"))
     monkeypatch.setenv("ONEBIT_ENGINE_SOURCE", "mirror")
     yield tmp_path / "onebit"
     shutil.rmtree(sockets, ignore_errors=True)
+
+
+@pytest.fixture
+def seeded(monkeypatch):
+    """Makes the checks and benchmarks that run in this process write the same prompts every time."""
+    seeds = itertools.count()
+
+    class Seeded(random.Random):
+        def __init__(self, seed=None):
+            super().__init__(next(seeds) if seed is None else seed)
+
+    monkeypatch.setattr(random, "Random", Seeded)
+    random.seed(0)
 
 
 @pytest.fixture(scope="session")
@@ -67,14 +84,14 @@ def embedding_model() -> Path:
 @pytest.fixture
 def tiny(tmp_path) -> Path:
     """A header to plan for, and to give to a stand-in engine."""
-    from tests import headers
+    from tests.support import headers
 
     return headers.model(tmp_path / "models" / "tiny.gguf")
 
 
 @pytest.fixture
 def sysroot(tmp_path, monkeypatch) -> Path:
-    """ONEBIT_SYSROOT, empty until a function of tests/machines.py fills it."""
+    """ONEBIT_SYSROOT, empty until a function of tests/support/machines.py fills it."""
     root = tmp_path / "sysroot"
     root.mkdir()
     monkeypatch.setenv("ONEBIT_SYSROOT", str(root))

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 from onebit.checks import markers
-from onebit.checks.client import Client, Prompt, Reply, ServerError
+from onebit.checks.client import Client, ServerError
+from onebit.checks.generation import Generation, Prompt
 from onebit.checks.results import Check
 
 _TRIES = 3
@@ -20,7 +21,7 @@ _BROKEN = (
 class Ability:
     client: Client
     """On the route by which the model did best."""
-    replies: tuple[Reply, ...]
+    replies: tuple[Generation, ...]
     recalled: int
 
     @property
@@ -45,7 +46,7 @@ def measure_ability(client: Client) -> Ability:
     return chat if chat.able else found
 
 
-def check_output(ability: Ability) -> Check:
+def check_output(ability: Ability, device: str | None) -> Check:
     """Random weights may repeat a token when greedy too. Only a fault does so for any prompt when sampled."""
     client = ability.client
     runs = [reply for reply in ability.replies if markers.run_of(reply.text)]
@@ -65,9 +66,18 @@ def check_output(ability: Ability) -> Check:
     if len(characters) == 1 and None not in characters:
         evidence = markers.quoted(sampled[0].text)
         return Check("fail", f"Every prompt gets a run of one character, even sampled: {evidence}.", _BROKEN)
+    causes = []
+    if device != "cpu":
+        causes.append(
+            "For a trained model, run verify with --device cpu: a pass there puts the fault in this setup."
+        )
+    if not client.native:
+        causes.append(
+            "A repeat penalty of the server's own, such as Ollama's, also stops a small model from copying."
+        )
     return Check(
         "skip",
         f"The model repeated {ability.recalled} of {_TRIES} markers and wrote "
         f"{markers.quoted(ability.replies[0].text)}. Weak or random weights cannot be told from a fault.",
-        "For a trained model, run verify with --device cpu: a pass there puts the fault in this setup.",
+        " ".join(causes),
     )

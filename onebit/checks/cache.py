@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from onebit.checks import markers
 from onebit.checks.ability import WEAK, Ability
-from onebit.checks.client import Prompt, Reply
+from onebit.checks.generation import Generation, Prompt, shared_length
 from onebit.checks.results import Check
 from onebit.checks.target import Target
-from onebit.checks.workloads import Writer
+from onebit.checks.workloads import PromptWriter
 
 _ORDER = ("A", "B", "C", "C", "B", "A", "A'", "A")
 _SHARED_TOKENS = 96
@@ -20,14 +20,14 @@ class Step:
     label: str
     marker: str
     prompt: Prompt
-    reply: Reply
+    reply: Generation
 
 
 def run_cycle(target: Target, ability: Ability) -> tuple[Step, ...]:
     client, rng = ability.client, random.Random()
-    size = target.room(_SHARED_TOKENS, 64 if client.native else 144)
+    size = target.room(_SHARED_TOKENS, 64 if client.native else 144, client)
     starts = {
-        label: f"{number}.{Writer(client).fill(rng, size)}\n"
+        label: f"{number}.{PromptWriter(client).fill(rng, size)}\n"
         for label, number in zip("ABC", rng.sample(range(10**5, 10**6), 3), strict=True)
     }
     own = dict(zip(("A", "B", "C", "A'"), markers.new_markers(4), strict=True))
@@ -86,8 +86,7 @@ def check_reuse(steps: tuple[Step, ...], ability: Ability) -> Check:
     new = [max(size - _SHARED_TOKENS // 2, 16) for size in sizes[:3]]
     fork = sizes[6] - 8
     if ability.client.native:
-        first, forked = (ability.client.tokenize(step.prompt.body) for step in steps[5:7])
-        fork = next((at for at, (a, b) in enumerate(zip(first, forked, strict=False)) if a != b), fork)
+        fork = shared_length(*(ability.client.tokenize(step.prompt.body) for step in steps[5:7]))
     if any(count > most for count, most in zip(cached, [*new, *sizes[3:6], fork, sizes[7]], strict=True)):
         return Check("fail", f"The server reused tokens that it cannot have seen: {shown}.", _HINT)
     if cached[3] * 2 < sizes[3]:

@@ -11,19 +11,29 @@ from urllib.parse import urlsplit
 
 import httpx
 
+from onebit.checks.generation import (
+    Generation,
+    Json,
+    Prompt,
+    dig,
+    first_count,
+    generation_from,
+    is_completion,
+    is_unparsed,
+    text_of,
+)
 from onebit.config.values import is_loopback
 from onebit.errors import OnebitError, UsageError
 
 T = TypeVar("T")
 R = TypeVar("R")
-Json = dict[str, Any]
 
 CHAT = "/v1/chat/completions"
 NATIVE = "/completion"
-PATIENCE = 1800.0
+ANSWER_SECONDS = 1800.0
 """Seconds for one answer: a large model on a CPU needs many minutes for a deep prompt."""
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 _LOOKUP_SECONDS = 20.0
-_UNPARSED = ("does not match the expected", "Failed to parse input")
 
 
 class ServerError(OnebitError):
@@ -39,38 +49,16 @@ class ServerError(OnebitError):
 
     @property
     def unparsed(self) -> bool:
-        """The engine generated text that its own parser refused, such as invalid UTF-8."""
-        return any(words in self.message for words in _UNPARSED)
+        return is_unparsed(self.message)
 
-
-@dataclass(frozen=True)
-class Prompt:
-    """One task in two forms: text to be continued, and a question for the chat route."""
-
-    body: str
-    cue: str = ""
-    question: str = ""
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str = ""
-    tokens: tuple[int, ...] = ()
-    prompt_tokens: int | None = None
-    cached_tokens: int | None = None
-    completion_tokens: int | None = None
-    drafted: int | None = None
-    accepted: int | None = None
-    acceptance: float | None = None
-    top: tuple[tuple[int, float | None], ...] = ()
-    """The likeliest first tokens with their log probabilities, if asked for. None stands for NaN."""
-    started: float = 0.0
-    first_token: float | None = None
-    ended: float = 0.0
+    @property
+    def refused(self) -> bool:
+        """The server found fault with the request."""
+        return self.status in (400, 413, 422)
 
 
 def connect(url: str, key: str | None = None) -> httpx.Client:
-    """A client for a server's root. A pasted `/v1` base, or a bare HOST:PORT, will do."""
+    """Makes a client for a server's root. A pasted `/v1` base, or a bare HOST:PORT, will do."""
     hint = "Give the server's address, such as http://127.0.0.1:8000."
     try:
         parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
@@ -91,8 +79,11 @@ def connect(url: str, key: str | None = None) -> httpx.Client:
     )
 
 
-def together(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """Start all at one instant. The threads are daemons, so Ctrl-C does not wait for a server."""
+def at_once(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Runs the work on all items, starting at one instant.
+
+    The threads are daemons, so Ctrl-C does not wait for a server.
+    """
     start = threading.Barrier(max(len(items), 1))
     results: dict[int, R] = {}
     errors: list[Exception] = []
@@ -114,21 +105,6 @@ def together(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     return [results[index] for index in range(len(items))]
 
 
-def dig(value: Any, *path: str | int) -> Any:
-    """A part of a server's JSON, or None where it has another shape."""
-    for step in path:
-        try:
-            value = None if isinstance(value, str) else value[step]
-        except (KeyError, IndexError, TypeError):
-            return None
-    return value
-
-
-def whole(*values: Any) -> int | None:
-    """The first value that is a count."""
-    return next((value for value in values if type(value) is int and value >= 0), None)
-
-
 def _parse(data: bytes, path: str) -> Any:
     try:
         parsed = json.loads(data.decode(errors="replace"))
@@ -136,32 +112,8 @@ def _parse(data: bytes, path: str) -> Any:
         raise ServerError(f"{path} answered with something other than JSON: {data[:80]!r}") from None
     if error := dig(parsed, "error"):
         said = " ".join(str(dig(error, "message") or error).split())[:400]
-        raise ServerError(f"{path} failed: {said}", whole(dig(error, "code")))
+        raise ServerError(f"{path} failed: {said}", first_count(dig(error, "code")))
     return parsed
-
-
-def _text(event: Any) -> str:
-    message = dig(event, "choices", 0, "delta") or dig(event, "choices", 0, "message") or event
-    parts = (dig(message, key) for key in ("reasoning_content", "reasoning", "content"))
-    return "".join(part for part in parts if isinstance(part, str))
-
-
-def _reply(final: Json, text: str) -> Reply:
-    timings, usage = final.get("timings"), final.get("usage")
-    drafted, accepted = whole(dig(timings, "draft_n")), whole(dig(timings, "draft_n_accepted"))
-    rate = accepted / drafted if drafted and accepted is not None else dig(usage, "accept_rate")
-    top = dig(final, "completion_probabilities", 0, "top_logprobs") or ()
-    return Reply(
-        text=text,
-        tokens=tuple(final.get("tokens") or ()),
-        prompt_tokens=whole(final.get("tokens_evaluated"), dig(usage, "prompt_tokens")),
-        cached_tokens=whole(dig(timings, "cache_n"), dig(usage, "prompt_tokens_details", "cached_tokens")),
-        completion_tokens=whole(dig(usage, "completion_tokens"), dig(timings, "predicted_n")),
-        drafted=drafted,
-        accepted=accepted,
-        acceptance=float(rate) if isinstance(rate, int | float) else None,
-        top=tuple((dig(each, "id"), dig(each, "logprob")) for each in top),
-    )
 
 
 @dataclass(frozen=True)
@@ -170,11 +122,15 @@ class Client:
     model: str | None = None
     native: bool = True
     """Whether to use llama-server's own routes."""
-    patience: float = PATIENCE
+    timeout: float = ANSWER_SECONDS
+    refused_fields: frozenset[str] = frozenset()
+    """Optional fields of a request that this server answers with an error. They are left out."""
 
     @contextmanager
     def _open(self, path: str, body: Mapping[str, Any] | None, seconds: float) -> Iterator[httpx.Response]:
         named = {"model": self.model} if self.model else {}
+        if body is not None:
+            body = {field: value for field, value in body.items() if field not in self.refused_fields}
         try:
             with self.http.stream(
                 "GET" if body is None else "POST",
@@ -201,22 +157,32 @@ class Client:
                 yield chunk
 
     def get(self, path: str) -> Any:
-        return _parse(b"".join(self._chunks(path, None, min(self.patience, _LOOKUP_SECONDS))), path)
+        return _parse(b"".join(self._chunks(path, None, min(self.timeout, _LOOKUP_SECONDS))), path)
+
+    def get_text(self, path: str) -> str:
+        return b"".join(self._chunks(path, None, min(self.timeout, _LOOKUP_SECONDS))).decode(errors="replace")
 
     def post(self, path: str, body: Mapping[str, Any]) -> Any:
-        return _parse(b"".join(self._chunks(path, body, self.patience)), path)
+        return _parse(b"".join(self._chunks(path, body, self.timeout)), path)
 
     def events(self, path: str, body: Mapping[str, Any]) -> Generator[Json, None, None]:
         pending = b""
-        for chunk in self._chunks(path, {**body, "stream": True}, self.patience):
+        for chunk in self._chunks(path, {**body, "stream": True}, self.timeout):
             *lines, pending = (pending + chunk).split(b"\n")
             for line in lines:
                 data = line[5:].strip() if line.startswith(b"data:") else b""
                 if data and data != b"[DONE]" and isinstance(event := _parse(data, path), dict):
                     yield event
 
-    def tokenize(self, text: str) -> list[int]:
-        tokens = dig(self.post("/tokenize", {"content": text, "add_special": True}), "tokens")
+    def render(self, body: Mapping[str, Any]) -> str:
+        """Gives the prompt that the model's chat template makes of a chat request."""
+        prompt = dig(self.post("/apply-template", body), "prompt")
+        if not isinstance(prompt, str):
+            raise ServerError("/apply-template answered without a prompt.", 501)
+        return prompt
+
+    def tokenize(self, text: str, starts_prompt: bool = True) -> list[int]:
+        tokens = dig(self.post("/tokenize", {"content": text, "add_special": starts_prompt}), "tokens")
         if not isinstance(tokens, list):
             raise ServerError("/tokenize answered without tokens.", 501)
         return tokens
@@ -229,31 +195,43 @@ class Client:
             plain = {"repeat_penalty": 1.0, "dry_multiplier": 0.0, "ignore_eos": True}
             return NATIVE, {"prompt": text, "n_predict": tokens, **common, **plain, **options}
         messages = [{"role": "user", "content": prompt.body + prompt.question}]
-        brief = {"chat_template_kwargs": {"enable_thinking": False}}
-        return CHAT, {"messages": messages, "max_tokens": tokens, **common, **brief, **options}
+        return CHAT, {"messages": messages, "max_tokens": tokens, **common, **NO_THINKING, **options}
 
-    def ask(self, prompt: Prompt | Sequence[int], tokens: int, **options: Any) -> Reply:
+    def ask(self, prompt: Prompt | Sequence[int], tokens: int, **options: Any) -> Generation:
         path, body = self.request(prompt, tokens, **options)
         try:
             answer = self.post(path, body)
         except ServerError as error:
             if error.unparsed:
-                return Reply()
+                return Generation()
             raise
-        if dig(answer, "content") is None and dig(answer, "choices", 0, "message") is None:
+        if not is_completion(answer):
             raise ServerError(f"{path} answered without a completion: {str(answer)[:80]}")
-        return _reply(answer, _text(answer))
+        return generation_from(answer, text_of(answer))
 
-    def stream(self, prompt: Prompt, tokens: int, **options: Any) -> Reply:
+    def stream(self, prompt: Prompt, tokens: int, **options: Any) -> Generation:
         """Exactly `tokens` where the server can be held to that, timed on this side of the wire."""
-        path, body = self.request(prompt, tokens, ignore_eos=True, **options)
+        return self._timed(*self.request(prompt, tokens, ignore_eos=True, **options), tokens)
+
+    def converse(self, messages: Sequence[Json], tokens: int, **options: Any) -> Generation:
+        """Streams a conversation's next answer, and leaves caching to the server, as a chat client does."""
+        body = {"messages": list(messages), "max_tokens": tokens, "temperature": 0, **NO_THINKING, **options}
+        started = time.perf_counter()
+        try:
+            return self._timed(CHAT, body, tokens)
+        except ServerError as error:
+            if error.unparsed:
+                return Generation(started=started, ended=time.perf_counter())
+            raise
+
+    def _timed(self, path: str, body: Json, tokens: int) -> Generation:
         if path == CHAT:
             body["stream_options"] = {"include_usage": True}
         final: Json = {}
         parts: list[str] = []
         first, finish, started = None, None, time.perf_counter()
         for event in self.events(path, body):
-            parts.append(_text(event))
+            parts.append(text_of(event))
             if first is None and (parts[-1] or event.get("tokens")):
                 first = time.perf_counter()
             finish = dig(event, "choices", 0, "finish_reason") or event.get("stop") or finish
@@ -262,7 +240,9 @@ class Client:
         ended = time.perf_counter()
         if not finish:
             raise ServerError(f"{path} ended its stream before the answer was complete.")
-        reply = replace(_reply(final, "".join(parts)), started=started, first_token=first, ended=ended)
+        reply = replace(
+            generation_from(final, "".join(parts)), started=started, first_token=first, ended=ended
+        )
         if reply.completion_tokens is None and finish == "length":
             return replace(reply, completion_tokens=tokens)
         return reply

@@ -42,18 +42,20 @@ def listener(port: int) -> int | None:
 
 
 @dataclass
-class Watch:
+class LoadWatch:
     """The worst that was seen over a run. None means that it could not be seen."""
 
+    remote: bool = False
+    """Whether the server is on another machine, where nothing can be seen."""
     foreign_cores: float | None = None
     gpu_percent: int | None = None
     _pids: list[int] = field(default_factory=lambda: [psutil.Process().pid])
-    _blind: bool = False
+    _server_unknown: bool = False
 
     def expect(self, pid: int | None) -> None:
-        """Count a server that is not our child as ours. If it is unknown, only the pauses can be judged."""
+        """Count a server that is not our child as ours."""
         self._pids += [pid] if pid else []
-        self._blind = pid is None
+        self._server_unknown = pid is None
 
     def _look_at_gpu(self) -> None:
         """While the server is idle. The counter lags, so it gets a second to fall."""
@@ -79,13 +81,18 @@ class Watch:
 
     @contextmanager
     def over(self, gpu: bool) -> Iterator[None]:
+        if self.remote:
+            yield
+            return
         if gpu:
             self._look_at_gpu()
-        with self._cpu():
-            if not self._blind:
-                yield
-        if self._blind:
+        if self._server_unknown:
+            with self._cpu():
+                pass  # The server's own work would look foreign, so only this pause is judged.
             yield
+        else:
+            with self._cpu():
+                yield
         if gpu:
             self._look_at_gpu()
 

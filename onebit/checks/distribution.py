@@ -7,7 +7,7 @@ are drawn from the same distribution, the p-value is at most ALPHA in at most th
 import math
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from operator import itemgetter
 from statistics import fmean, pstdev
@@ -17,10 +17,10 @@ _SHUFFLES = 3999
 _ENOUGH_EXCEEDING = 40
 _COMMONEST = 8
 
-Sample = Sequence[int]
+Tokens = Sequence[Hashable]
 
 
-def _features(pooled: Sequence[Sample]) -> list[list[float]]:
+def _features(pooled: Sequence[Tokens]) -> list[list[float]]:
     """Standardised columns. Each is computed blind to which side a sequence is from."""
     pairs = [list(pairwise(sample)) for sample in pooled]
     # The first token comes from the prompt's batch and is never drafted.
@@ -37,7 +37,7 @@ def _features(pooled: Sequence[Sample]) -> list[list[float]]:
     return [[(value - mean) / spread for value in column] for column, mean, spread in scales if spread > 1e-9]
 
 
-def p_value(first: Sequence[Sample], second: Sequence[Sample], rng: random.Random) -> float | None:
+def p_value(first: Sequence[Tokens], second: Sequence[Tokens], rng: random.Random) -> float | None:
     """None when all sequences are alike, so that there is no distribution to compare."""
     columns = _features([*first, *second])
     if not columns:

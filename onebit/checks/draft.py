@@ -6,16 +6,18 @@ setup writes with its draft, and the comparisons run later, against a server wit
 
 import hashlib
 import random
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from onebit.checks import distribution
 from onebit.checks.ability import Ability
-from onebit.checks.client import Client, Prompt, Reply, ServerError, together
+from onebit.checks.client import Client, ServerError, at_once
+from onebit.checks.generation import Generation, Prompt, shared_length
 from onebit.checks.recall import DEEP
-from onebit.checks.results import Check, needless
+from onebit.checks.results import Check, not_applicable
 from onebit.checks.target import Target
-from onebit.checks.workloads import Writer
+from onebit.checks.workloads import PromptWriter
 
 NO_DRAFT = "There is no draft."
 NEAR_TIE = 0.5
@@ -24,27 +26,26 @@ SAMPLES = 64
 _SAMPLED_TOKENS = 10
 _GREEDY_TOKENS = 48
 _SHALLOW = 200
-_SAMPLING = {"temperature": 1.0, "top_k": 40, "top_p": 1.0, "min_p": 0.0}
+_SAMPLING = {"temperature": 1.0, "top_k": 40, "top_p": 1.0}
 _CHANGES_OUTPUT = "Speculation changes what the model says. Use --spec none, or another engine."
 
 
 @dataclass(frozen=True)
 class Evidence:
-    greedy: tuple[tuple[tuple[int, ...], Reply], ...]
-    """Each prompt's tokens, and the answer."""
+    greedy: tuple[tuple[Prompt, Generation], ...]
     sampling_prompt: Prompt
-    sampled: tuple[Reply, ...]
+    sampled: tuple[Generation, ...]
 
 
-def _rates(replies: list[Reply]) -> list[float]:
+def _rates(replies: list[Generation]) -> list[float]:
     return [reply.acceptance for reply in replies if reply.acceptance is not None]
 
 
-def _edit_twice(client: Client, tokens: int) -> list[Reply]:
+def _edit_twice(client: Client, tokens: int) -> list[Generation]:
     """Copying code is easy for every kind of draft. The two requests share all but their last part."""
-    writer, rng = Writer(client), random.Random()
+    writer, rng = PromptWriter(client), random.Random()
     start = writer.fill(rng, tokens - _SHALLOW)
-    tasks = [writer.prompt("code-edit", rng, min(tokens, _SHALLOW)) for _ in range(2)]
+    tasks = [writer.prompt("change-constant", rng, min(tokens, _SHALLOW)) for _ in range(2)]
     return [
         client.ask(
             Prompt(f"{start}\n{task.body}", task.cue, task.question), _GREEDY_TOKENS, cache_prompt=True
@@ -55,9 +56,9 @@ def _edit_twice(client: Client, tokens: int) -> list[Reply]:
 
 def check_acceptance(target: Target, ability: Ability) -> Check:
     if target.speculation == "none":
-        return needless(NO_DRAFT)
+        return not_applicable(NO_DRAFT)
     spare = _GREEDY_TOKENS + (16 if ability.client.native else 80)
-    near, far = target.room(_SHALLOW, spare), target.room(int(DEEP * 1.03) + 32, spare)
+    near, far = (target.room(size, spare, ability.client) for size in (_SHALLOW, int(DEEP * 1.03) + 32))
     replies = _edit_twice(ability.client, near)
     shallow = _rates(replies)
     if not shallow:
@@ -66,7 +67,7 @@ def check_acceptance(target: Target, ability: Ability) -> Check:
     try:
         deep = _rates(_edit_twice(ability.client, far)) if far >= 2 * near else None
     except ServerError as error:
-        if error.status not in (400, 413) or target.ctx_per_slot:
+        if not error.refused or target.ctx_per_slot:
             raise
         deep = None
     shown = "Accepted per request: " + "; ".join(
@@ -80,7 +81,8 @@ def check_acceptance(target: Target, ability: Ability) -> Check:
         return Check("skip", f"{shown}. The model is too weak for that to mean anything.")
     if collapsed or never:
         # An n-gram draft depends on the model copying its prompt, which it need not do.
-        certain = not (target.speculation or "").startswith("ngram") and (never or bool(deep))
+        only_ngrams = all(each.startswith("ngram") for each in (target.speculation or "").split(","))
+        certain = not only_ngrams and (never or bool(deep))
         return Check(
             "fail" if certain else "warn",
             f"{shown}. The draft {'is never accepted' if never else 'stops being accepted at depth'}.",
@@ -95,54 +97,74 @@ def _tosses(rng: random.Random) -> Prompt:
     """A fixed phrase for an n-gram draft to latch on to, then free choices that any draft often misses."""
     phrase = "When the coins were thrown up in the air once again, they came down showing"
     lines = [f"{phrase}: {' '.join(rng.choices('HT', k=10))}\n" for _ in range(5)]
-    return Prompt("".join(lines), phrase)
+    return Prompt("".join(lines), phrase, "Invent ten more throws. Answer with H and T alone.")
 
 
-def _sample(target: Target, prompt: Prompt) -> tuple[Reply, ...]:
+def _sample(target: Target, prompt: Prompt) -> tuple[Generation, ...]:
     """Every request has a seed of its own, so the samples are independent."""
     seeds = random.Random().sample(range(2**31), SAMPLES)
     streams = min(target.slots or 1, 8)
 
-    def draw(share: list[int]) -> list[Reply]:
-        options = {**_SAMPLING, "cache_prompt": True, "return_tokens": True}
+    def draw(share: list[int]) -> list[Generation]:
+        options = {**_SAMPLING, "cache_prompt": True}
+        if target.client.native:
+            options |= {"min_p": 0.0, "return_tokens": True}
         return [target.client.ask(prompt, _SAMPLED_TOKENS, seed=seed, **options) for seed in share]
 
     return tuple(
-        reply for part in together(draw, [seeds[at::streams] for at in range(streams)]) for reply in part
+        reply for part in at_once(draw, [seeds[at::streams] for at in range(streams)]) for reply in part
     )
 
 
 def gather(target: Target) -> Evidence:
     client, rng = target.client, random.Random()
-    size = target.room(_SHALLOW, _GREEDY_TOKENS + 16)
+    size = target.room(_SHALLOW, _GREEDY_TOKENS + (16 if client.native else 80))
     prompts = [
-        Writer(client).prompt(kind, rng, tokens) for kind, tokens in (("prose", 48), ("code-edit", size))
+        PromptWriter(client).prompt(kind, rng, tokens)
+        for kind, tokens in (("essay", 48), ("change-constant", size))
     ]
-    tokenized = [tuple(client.tokenize(prompt.body + prompt.cue)) for prompt in prompts]
-    greedy = tuple((tokens, client.ask(tokens, _GREEDY_TOKENS, return_tokens=True)) for tokens in tokenized)
+    options = {"return_tokens": True} if client.native else {}
+    greedy = tuple((prompt, client.ask(prompt, _GREEDY_TOKENS, **options)) for prompt in prompts)
     tosses = _tosses(rng)
     return Evidence(greedy, tosses, _sample(target, tosses))
 
 
-def _digest(answers: list[tuple[int, ...]]) -> str:
+def _digest(answers: Sequence[object]) -> str:
     return hashlib.sha256(repr(answers).encode()).hexdigest()[:12]
 
 
 def _gap(client: Client, context: tuple[int, ...], token: int) -> float | None:
-    """At least how much less likely than its best the model finds a token. None if it will not say."""
+    """Gives a lower bound on how far a token is below the model's best, in log probability."""
     top = client.ask(context, 1, n_probs=20, cache_prompt=True).top
     known = {each: logprob for each, logprob in top if logprob is not None}
     return max(known.values()) - known.get(token, min(known.values())) if known else None
 
 
+def _compare_texts(evidence: Evidence, control: Client) -> Check:
+    """The chat route gives no probabilities, so equal texts pass and different ones prove nothing."""
+    if not any(reply.acceptance for _, reply in evidence.greedy):
+        return Check("skip", "The server reports no accepted draft for the greedy prompts.")
+    drafted = [reply.text for _, reply in evidence.greedy]
+    plain = [control.ask(prompt, _GREEDY_TOKENS).text for prompt, _ in evidence.greedy]
+    if drafted == plain:
+        return Check("pass", f"Greedy output has the hash {_digest(drafted)} with and without the draft.")
+    return Check(
+        "skip",
+        f"Greedy output has the hash {_digest(drafted)} with the draft and {_digest(plain)} without. "
+        "This engine gives no probabilities, so a near-tie cannot be told from a fault.",
+    )
+
+
 def check_greedy(evidence: Evidence, control: Target) -> Check:
     if not control.repeatable:
         return Check("skip", "On this engine identical requests may differ, so hashes prove nothing.")
+    if not control.client.native:
+        return _compare_texts(evidence, control.client)
     if not any(reply.drafted and reply.tokens for _, reply in evidence.greedy):
         return Check("skip", "Nothing was drafted for the greedy prompts.")
     client, plain, ties = control.client, [], 0
-    for prompt, reply in evidence.greedy:
-        done = 0
+    for task, reply in evidence.greedy:
+        prompt, done = tuple(client.tokenize(task.body + task.cue)), 0
         # After a near-tie the control goes on from the draft's choice, so every token is compared.
         while done < len(reply.tokens):
             rest = reply.tokens[done:]
@@ -153,7 +175,7 @@ def check_greedy(evidence: Evidence, control: Target) -> Check:
                 plain.append(own)
             if own == rest:
                 break
-            done += next((at for at, (a, b) in enumerate(zip(own, rest, strict=False)) if a != b), 0)
+            done += shared_length(own, rest)
             gap = _gap(client, prompt + reply.tokens[:done], reply.tokens[done]) if own else None
             if gap is None:
                 return Check(
@@ -176,13 +198,28 @@ def check_greedy(evidence: Evidence, control: Target) -> Check:
     )
 
 
+def _pieces(answer: Generation) -> Sequence[Hashable]:
+    """Gives an answer's tokens, or its words where the server gives no tokens."""
+    return answer.tokens or answer.text.split()
+
+
+def _rejections(answers: Sequence[Generation]) -> tuple[int, str] | None:
+    """Counts the rejections, and says so in words. None if nothing was drafted."""
+    if drafted := sum(answer.drafted or 0 for answer in answers):
+        rejected = drafted - sum(answer.accepted or 0 for answer in answers)
+        return rejected, f"{rejected} of {drafted} drafted tokens rejected"
+    if rates := [answer.acceptance for answer in answers if answer.acceptance]:
+        rejected = sum(rate < 1 for rate in rates)
+        return rejected, f"a rejection in {rejected} of them"
+    return None
+
+
 def check_distribution(evidence: Evidence, control: Target) -> Check:
-    drafted = sum(reply.drafted or 0 for reply in evidence.sampled)
-    rejected = drafted - sum(reply.accepted or 0 for reply in evidence.sampled)
-    if not drafted:
+    if (rejections := _rejections(evidence.sampled)) is None:
         return Check("skip", "Nothing was drafted for the sampled prompts.")
+    rejected, in_words = rejections
     sides = [
-        [reply.tokens for reply in side if reply.tokens]
+        list(filter(None, map(_pieces, side)))
         for side in (evidence.sampled, _sample(control, evidence.sampling_prompt))
     ]
     enough = min(map(len, sides)) >= SAMPLES // 2
@@ -192,8 +229,8 @@ def check_distribution(evidence: Evidence, control: Target) -> Check:
             "skip", "The model's samples are all alike, or unreadable, so there is nothing to compare."
         )
     figures = (
-        f"p = {p:.4f} over {len(sides[0])} + {len(sides[1])} samples, with {rejected} of {drafted} drafted "
-        f"tokens rejected; false-alarm rate {distribution.ALPHA:.1%}"
+        f"p = {p:.4f} over {len(sides[0])} + {len(sides[1])} samples, with {in_words}; "
+        f"false-alarm rate {distribution.ALPHA:.1%}"
     )
     if p <= distribution.ALPHA:
         return Check("fail", f"Sampled output differs with the draft: {figures}.", _CHANGES_OUTPUT)

@@ -5,7 +5,7 @@ import re
 from statistics import median
 
 from onebit.checks.measure import Lane, Meter
-from onebit.checks.results import Check, needless
+from onebit.checks.results import Check, not_applicable
 from onebit.checks.target import Target
 
 FAILS_UNDER = 0.7
@@ -35,9 +35,9 @@ def judge_scaling(together: float, alone: float, slots: int) -> Check:
 
 def check_scaling(target: Target) -> Check:
     if target.device == "cpu":
-        return needless(ON_CPU)
+        return not_applicable(ON_CPU)
     if target.slots == 1:
-        return needless("There is one slot.")
+        return not_applicable("There is one slot.")
     if target.device is None or target.slots is None:
         return Check(
             "skip",
@@ -60,7 +60,7 @@ def check_scaling(target: Target) -> Check:
 
 def check_offload(target: Target, log: str | None) -> Check:
     if target.device == "cpu":
-        return needless(ON_CPU)
+        return not_applicable(ON_CPU)
     if log is None:
         return Check("skip", "Only the engine's log tells where layers run, and --url cannot read it.")
     # The engine may load a model several times to size it. The last load of each model counts.

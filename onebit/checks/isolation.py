@@ -4,10 +4,10 @@ import random
 
 from onebit.checks import markers
 from onebit.checks.ability import WEAK, Ability
-from onebit.checks.client import together
-from onebit.checks.results import Check, needless
+from onebit.checks.client import at_once
+from onebit.checks.results import Check, not_applicable
 from onebit.checks.target import Target
-from onebit.checks.workloads import Writer
+from onebit.checks.workloads import PromptWriter
 
 _MOST_STREAMS = 32
 _HINT = (
@@ -18,17 +18,17 @@ _HINT = (
 
 def check_isolation(target: Target, ability: Ability, cached: bool) -> Check:
     if target.slots == 1:
-        return needless("There is one slot.")
+        return not_applicable("There is one slot.")
     client, streams = ability.client, min(target.slots or 4, _MOST_STREAMS)
     every = markers.new_markers(streams * 2)
     # Cached prompts share their start, as a system prompt does, and come back in another order.
-    shared = Writer(client).fill(random.Random(), target.room(32, 96)).strip() + "\n" if cached else ""
+    shared = PromptWriter(client).fill(random.Random(), target.room(32, 96)).strip() + "\n" if cached else ""
     first = every[:streams]
     rounds = (first, first[::-1] if cached else every[streams:])
     missed, reused, total = [], 0, 0
     for own in rounds:
         prompts = [markers.recall_prompt(marker, before=shared) for marker in own]
-        replies = together(lambda prompt: markers.ask_marker(client, prompt, cached), prompts)
+        replies = at_once(lambda prompt: markers.ask_marker(client, prompt, cached), prompts)
         if found := markers.leaks(own, replies, every):
             return Check("fail", f"{len(found)} of {streams} concurrent answers leaked: {found[0]}.", _HINT)
         missed += [

@@ -4,7 +4,8 @@ import random
 import re
 from collections.abc import Iterable, Sequence
 
-from onebit.checks.client import Client, Prompt, Reply
+from onebit.checks.client import Client
+from onebit.checks.generation import Generation, Prompt
 
 _CONSONANTS = "BDFGHJKLMNPRSTVZ"
 _VOWELS = "AEIOU"
@@ -14,7 +15,10 @@ QUESTION = "\nWhat is the password?"
 
 
 def new_markers(count: int, rng: random.Random | None = None) -> list[str]:
-    """Such as GOTU247: one of four million. Neighbours start differently, so a model cannot blend them."""
+    """Makes markers such as GOTU247, one of four million.
+
+    Neighbours start differently, so a model cannot blend them.
+    """
     rng = rng or random.Random()
     initials = rng.sample(_CONSONANTS, len(_CONSONANTS))
     found: dict[str, None] = {}
@@ -27,7 +31,7 @@ def new_markers(count: int, rng: random.Random | None = None) -> list[str]:
 
 
 def stating(marker: str) -> str:
-    """Twice, which is what the smallest models need."""
+    """States the marker twice, which is what the smallest models need."""
     return f"The password is {marker}. Again, the password is {marker}."
 
 
@@ -35,21 +39,21 @@ def recall_prompt(marker: str, after: str = "", before: str = "") -> Prompt:
     return Prompt(before + stating(marker) + after, CUE, QUESTION)
 
 
-def answer_tokens(client: Client) -> int:
+def answer_tokens(native: bool) -> int:
     """A continuation starts with the marker; a chat answer takes its time."""
-    return 10 if client.native else 48
+    return 10 if native else 48
 
 
-def ask_marker(client: Client, prompt: Prompt, cached: bool = False) -> Reply:
-    return client.ask(prompt, answer_tokens(client), cache_prompt=cached)
+def ask_marker(client: Client, prompt: Prompt, cached: bool = False) -> Generation:
+    return client.ask(prompt, answer_tokens(client.native), cache_prompt=cached)
 
 
-def holds(reply: Reply, marker: str) -> bool:
+def holds(reply: Generation, marker: str) -> bool:
     return marker in reply.text.upper()
 
 
-def leaks(own: Sequence[str], replies: Sequence[Reply], every: Iterable[str]) -> list[str]:
-    """A sentence of evidence for each answer that holds a marker which its prompt never stated."""
+def leaks(own: Sequence[str], replies: Sequence[Generation], every: Iterable[str]) -> list[str]:
+    """Gives a sentence of evidence for each answer that holds a marker which its prompt never stated."""
     known = list(every)
     return [
         f"the prompt with {marker} was answered {quoted(reply.text)}, and {foreign} is another prompt's"
@@ -59,7 +63,7 @@ def leaks(own: Sequence[str], replies: Sequence[Reply], every: Iterable[str]) ->
 
 
 def run_of(text: str) -> str | None:
-    """The character, if most of the text is a run of one."""
+    """Gives the character that most of the text repeats, if there is one."""
     solid = "".join(text.split())
     if len(solid) >= 8 and len(set(solid)) == 1:
         return solid[0]

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from onebit.checks import markers
 from onebit.checks.ability import WEAK, Ability
-from onebit.checks.client import Reply, ServerError
+from onebit.checks.client import ServerError
+from onebit.checks.generation import Generation
 from onebit.checks.results import Check
 from onebit.checks.target import Target
-from onebit.checks.workloads import Writer
+from onebit.checks.workloads import PromptWriter
 
 DEEP = 4096
 _USUAL_UBATCH = 512
@@ -21,11 +22,11 @@ _HINT = (
 
 @dataclass(frozen=True)
 class _Attempt:
-    reply: Reply
+    reply: Generation
     recalled: bool
 
 
-def _attempt(writer: Writer, tokens: int, near: bool = False) -> _Attempt:
+def _attempt(writer: PromptWriter, tokens: int, near: bool = False) -> _Attempt:
     """The marker comes first; or, if near, last, where any model can see it."""
     (marker,) = markers.new_markers(1)
     filler = writer.fill(random.Random(), tokens - _FRAME).strip()
@@ -42,16 +43,17 @@ def check_recall(target: Target, ability: Ability) -> Check:
     if not ability.able:
         return Check("skip", WEAK)
     ubatch = target.ubatch or _USUAL_UBATCH
-    size = target.room(int(max(ubatch, DEEP) * 1.03) + 32, 32 if ability.client.native else 128)
+    spare = 32 if ability.client.native else 128
+    size = target.room(int(max(ubatch, DEEP) * 1.03) + 32, spare, ability.client)
     if size < min(ubatch, DEEP) + 32:
         return Check(
             "skip", f"A slot's {target.ctx_per_slot} tokens allow no prompt over the micro-batch ({ubatch})."
         )
-    writer = Writer(ability.client)
+    writer = PromptWriter(ability.client)
     try:
         first = _attempt(writer, size)
     except ServerError as error:
-        if error.status in (400, 413) and target.ctx_per_slot is None:
+        if error.refused and target.ctx_per_slot is None:
             return Check(
                 "skip",
                 f"The server takes no prompt of {size} tokens: {error.message}",
@@ -72,7 +74,7 @@ def check_recall(target: Target, ability: Ability) -> Check:
     return _explain_miss(writer, first, length, ubatch)
 
 
-def _explain_miss(writer: Writer, first: _Attempt, length: int, ubatch: int) -> Check:
+def _explain_miss(writer: PromptWriter, first: _Attempt, length: int, ubatch: int) -> Check:
     """A weak model forgets by degrees, and never what it has just read. A fault does."""
     got = f"A prompt of {length} tokens got {markers.quoted(first.reply.text)}"
     if markers.run_of(first.reply.text):

@@ -23,7 +23,7 @@ class Check:
         return {"name": self.name, "result": self.result, "detail": self.detail, "hint": self.hint}
 
 
-def needless(why: str) -> Check:
+def not_applicable(why: str) -> Check:
     return Check("skip", why, applies=False)
 
 
@@ -32,12 +32,12 @@ def passed(checks: Sequence[Check]) -> bool:
 
 
 def doubtful(checks: Sequence[Check]) -> list[Check]:
-    """Those that apply and did not pass."""
+    """Gives the checks that apply and did not pass."""
     return [check for check in checks if check.applies and check.result != "pass"]
 
 
 def regressions(before: Sequence[Check], after: Sequence[Check]) -> list[Check]:
-    """What passed before and no longer does, and every failure that is new."""
+    """Gives what passed before and no longer does, and every failure that is new."""
     earlier = {check.name: check.result for check in before}
     return [
         check

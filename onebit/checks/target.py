@@ -6,13 +6,26 @@ from typing import Any
 
 import httpx
 
-from onebit.checks.client import Client, ServerError, dig, whole
+from onebit.checks.client import CHAT, NO_THINKING, Client, ServerError
+from onebit.checks.generation import dig, first_count
 from onebit.errors import NotNowError, UsageError, did_you_mean
+
+_OPTIONAL_FIELDS = {
+    **NO_THINKING,
+    "cache_prompt": False,
+    "ignore_eos": True,
+    "top_k": 40,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "seed": 1,
+}
+_MOST_OVER_ESTIMATE = 1.2
+"""Without a tokenizer, a prompt's length is estimated from a sample. The real one may be this much longer."""
 
 
 @dataclass(frozen=True)
 class Target:
-    """None is unknown."""
+    """The server under test. A fact that it does not tell is None."""
 
     client: Client
     slots: int | None = None
@@ -28,9 +41,23 @@ class Target:
     model_path: str | None = None
     plan: Mapping[str, Any] | None = None
 
-    def room(self, wanted: int, spare: int) -> int:
-        """The longest prompt, up to the size wanted, that leaves spare tokens in a slot."""
-        return wanted if self.ctx_per_slot is None else min(wanted, self.ctx_per_slot - spare)
+    @property
+    def has_draft(self) -> bool:
+        """Whether the server is known to speculate."""
+        return self.speculation not in (None, "none")
+
+    def has_room_for(self, tokens: int) -> bool:
+        return self.ctx_per_slot is None or self.ctx_per_slot >= tokens
+
+    def room(self, wanted: int, spare: int, writer: Client | None = None) -> int:
+        """Gives the longest prompt, up to the size wanted, that leaves spare tokens in a slot.
+
+        `writer` is the client that will count its tokens, if that is not the target's own.
+        """
+        if self.ctx_per_slot is None:
+            return wanted
+        free = self.ctx_per_slot - spare
+        return min(wanted, free if (writer or self.client).native else int(free / _MOST_OVER_ESTIMATE))
 
 
 def _lookup(client: Client, path: str) -> Any:
@@ -69,6 +96,29 @@ def _pick(entries: list[Any], key: str, model: str | None) -> Any:
     )
 
 
+def _tokenizes(client: Client) -> bool:
+    try:
+        client.tokenize("a")
+    except ServerError:
+        return False
+    return True
+
+
+def _refused_fields(client: Client) -> frozenset[str]:
+    """Finds the optional fields that a strict server will not take. A lenient one is asked only once."""
+
+    def refuses(fields: Mapping[str, Any]) -> bool:
+        try:
+            client.post(CHAT, {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, **fields})
+        except ServerError as error:
+            return error.refused
+        return False
+
+    if not refuses(_OPTIONAL_FIELDS) or refuses({}):
+        return frozenset()
+    return frozenset(field for field, value in _OPTIONAL_FIELDS.items() if refuses({field: value}))
+
+
 def discover(http: httpx.Client, model: str | None = None) -> Target:
     client = Client(http)
     models = _listed(_lookup(client, "/v1/models"), "data")
@@ -76,19 +126,17 @@ def discover(http: httpx.Client, model: str | None = None) -> Target:
     listed = None if own else _pick(models, "id", model)
     name = dig(own, "name") or model or dig(listed, "id")
     client = replace(client, model=name if isinstance(name, str) else None)
-    props = _lookup(client, "/props")
     plan = dig(own, "plan")
-    native = bool(plan) or whole(dig(props, "total_slots")) is not None
-    if native and not plan:
-        try:
-            client.tokenize("a")
-        except ServerError:
-            native = False
+    tokenizes = _tokenizes(client)  # First, because it waits for a model that is loaded on demand.
+    props = _lookup(client, "/props")
+    native = tokenizes and first_count(dig(props, "total_slots")) is not None
+    if not native and dig(plan, "mode") in (None, "chat"):
+        client = replace(client, refused_fields=_refused_fields(client))
     tools = dig(props, "chat_template_caps", "supports_tool_calls")
     target = Target(
         replace(client, native=native),
-        slots=whole(dig(props, "total_slots")),
-        ctx_per_slot=whole(
+        slots=first_count(dig(props, "total_slots")),
+        ctx_per_slot=first_count(
             dig(props, "default_generation_settings", "n_ctx"),
             *(dig(listed, key) for key in ("max_model_len", "context_length")),
         )

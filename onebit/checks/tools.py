@@ -6,13 +6,14 @@ from typing import Any
 
 from onebit.checks import markers
 from onebit.checks.ability import WEAK, Ability
-from onebit.checks.client import CHAT, ServerError, dig
+from onebit.checks.client import CHAT, NO_THINKING, ServerError
+from onebit.checks.generation import dig
 from onebit.checks.results import Check
 from onebit.checks.target import Target
 
 _NAME = "get_weather"
 _TOKENS = 96
-_TOOL = {
+TOOL = {
     "type": "function",
     "function": {
         "name": _NAME,
@@ -50,11 +51,11 @@ def _call(target: Target, choice: str) -> Any:
     ]
     body = {
         "messages": [*(example if choice == "required" else ()), _question("Paris")],
-        "tools": [_TOOL],
+        "tools": [TOOL],
         "tool_choice": choice,
         "temperature": 0,
         "max_tokens": _TOKENS,
-        "chat_template_kwargs": {"enable_thinking": False},
+        **NO_THINKING,
     }
     return dig(target.client.post(CHAT, body), "choices", 0)
 
@@ -71,7 +72,7 @@ def check_tools(target: Target, ability: Ability) -> Check:
         return Check("skip", "The chat template has no tool calls.")
     if not ability.able:
         return Check("skip", WEAK)
-    if target.room(512, 0) < 512:
+    if not target.has_room_for(512):
         return Check("skip", f"A slot's {target.ctx_per_slot} tokens leave no room for a tool's definition.")
     as_text = None
     # Left to itself a weak model may call nothing. Then it gets an example, and the template's grammar.
@@ -82,7 +83,7 @@ def check_tools(target: Target, ability: Ability) -> Check:
             if error.unparsed and choice == "auto":
                 continue
             too_long = error.status == 400 and "context" in error.message
-            if too_long or (not target.tools and (error.unsupported or error.status in (400, 422))):
+            if too_long or (not target.tools and (error.unsupported or error.refused)):
                 return Check("skip", f"The server does not take the request with a tool: {error.message}")
             return Check("fail", f"A request with a tool failed: {error.message}", _HINT)
         call = dig(answer, "message", "tool_calls", 0, "function")

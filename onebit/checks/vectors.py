@@ -4,7 +4,8 @@ import math
 import random
 from typing import Any
 
-from onebit.checks.client import Client, ServerError, dig, together
+from onebit.checks.client import Client, ServerError, at_once
+from onebit.checks.generation import dig
 from onebit.checks.results import Check
 from onebit.checks.workloads import function, sentence
 
@@ -37,7 +38,7 @@ def check_vectors(client: Client, mode: str) -> Check:
         "Seven is a prime.",
     ]
     alone = [ask(client, text) for text in texts]
-    batched = together(lambda text: ask(client, text), texts)
+    batched = at_once(lambda text: ask(client, text), texts)
     if not all(math.isfinite(number) for vector in alone + batched for number in vector):
         return Check("fail", "Results hold values that are not numbers (NaN).", _HINT)
     spread = max(math.dist(one, other) for one in alone for other in alone)

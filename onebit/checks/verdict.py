@@ -12,7 +12,7 @@ Speeds = Mapping[str, Sequence[float]]
 
 
 @dataclass(frozen=True)
-class Rule:
+class SpeedRule:
     """Percentages."""
 
     min_gain: float = 5.0
@@ -40,7 +40,7 @@ def gains(baseline: Sequence[float], candidate: Sequence[float]) -> list[float]:
 
 
 def judge(
-    rule: Rule, baseline: Speeds, candidate: Speeds, identical: bool = False, busy: bool = False
+    rule: SpeedRule, baseline: Speeds, candidate: Speeds, identical: bool = False, busy: bool = False
 ) -> tuple[Verdict, str]:
     if identical:
         return "no-gain", "The two engines are the same files, so any difference is noise."

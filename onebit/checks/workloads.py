@@ -3,10 +3,13 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
-from onebit.checks.client import Client, Prompt
+from onebit.checks.client import Client
+from onebit.checks.generation import Prompt
 
-WORKLOADS = ("prose", "code-edit")
+TASKS = {"prose": ("essay",), "code-edit": ("change-constant", "rename", "add-docstrings", "add-function")}
+"""The tasks of each workload. One measurement runs every one of them, so no task is picked for its result."""
 
 _PEOPLE = "farmer teacher sailor baker doctor painter miller hunter driver singer judge nurse".split()
 _DEEDS = "watched passed painted found visited reached left measured described repaired crossed".split()
@@ -23,6 +26,7 @@ _BODIES = (
     "    while len({a}s) > {n}:\n        {b}.{g} -= {a}s.pop().{f}\n    return {b}\n",
 )
 _SAMPLE_CHARACTERS = 500
+_EDIT_FRAME_TOKENS = 76
 _SHINGLE = 40
 
 
@@ -38,14 +42,28 @@ def sentence(rng: random.Random) -> str:
     )
 
 
-def function(rng: random.Random) -> str:
-    (a, b), (f, g) = rng.sample(_THINGS, 2), rng.sample(_FIELDS, 2)
+def function(rng: random.Random, b: str = "event") -> str:
+    """Writes a function whose second parameter, which its name has too, is `b`."""
+    a, (f, g) = rng.choice([thing for thing in _THINGS if thing != b]), rng.sample(_FIELDS, 2)
     body = rng.choice(_BODIES).format(a=a, b=b, f=f, g=g, n=rng.randrange(2, 99))
     return f"def {a}_{f}_by_{b}({a}s, {b}):\n{body}\n"
 
 
+def _edit(task: str, code: str, thing: str, rng: random.Random) -> tuple[str, str]:
+    """Says what is to change, and begins the edited file, so that a small model carries the edit out."""
+    heading, _, rest = code.partition("def ")
+    signature = f"def {rest.partition(':')[0]}:\n"
+    if task == "change-constant":
+        return "LIMIT changed", f"LIMIT = {rng.randrange(50, 100)}\n\n{signature.partition('(')[0]}("
+    if task == "rename":
+        return f"{thing} renamed to entry everywhere", heading + signature.replace(thing, "entry") + "   "
+    if task == "add-docstrings":
+        return "a docstring in each function", f'{heading}{signature}    """'
+    return "a new first function", f"{heading}def save_{thing}({thing}, path):\n    with open("
+
+
 @dataclass(frozen=True)
-class Writer:
+class PromptWriter:
     """Writes to a size in the server's own tokens."""
 
     client: Client
@@ -63,7 +81,7 @@ class Writer:
         return round(len(text) * self._rates[kind])
 
     def fill(self, rng: random.Random, tokens: int, unit: Callable[[random.Random], str] = sentence) -> str:
-        """Whole lines or words, up to that many tokens and close to it."""
+        """Writes whole lines or words, up to that many tokens and close to it."""
         if tokens < 4:
             return ""
         source, length = "", tokens * 4
@@ -73,7 +91,7 @@ class Writer:
                 source += unit(rng)
             end = source.rfind(" " if unit is sentence else "\n", 0, length)
             text = source[: max(end, 0)]
-            counted = self._count(text or source[:length], unit.__name__)
+            counted = self._count(text or source[:length], "prose" if unit is sentence else "code")
             if counted <= tokens:
                 best = max(best, text, key=len)
                 if counted >= tokens * 0.98 - (2 if unit is sentence else 12):
@@ -82,10 +100,10 @@ class Writer:
             length = max(min(scaled, tokens * 16), 1)
         return best
 
-    def prompt(self, workload: str, rng: random.Random, tokens: int) -> Prompt:
-        """About `tokens` long, and unlike any other from its first tokens on."""
+    def prompt(self, task: str, rng: random.Random, tokens: int) -> Prompt:
+        """Writes a prompt of about that length, which is unlike any other from its first tokens on."""
         label = rng.randrange(10**5, 10**6)
-        if workload == "prose":
+        if task == "essay":
             notes = self.fill(rng, tokens - 28)
             topic = f"the {rng.choice(_KINDS)} {rng.choice(_PLACES)} and its {rng.choice(_PEOPLE)}"
             return Prompt(
@@ -93,13 +111,15 @@ class Writer:
                 f"An essay on the history of {topic}:\n\nTo understand why",
                 f"Write a long essay on the history of {topic}.",
             )
-        code = self.fill(rng, tokens - 60, function) or function(rng)
-        # An edit that the smallest models carry out as asked. Told to rename one function, they rename all.
-        old, new = rng.sample(range(10, 100), 2)
+        thing = rng.choice(_THINGS)
+        write = partial(function, b=thing)
+        functions = self.fill(rng, tokens - _EDIT_FRAME_TOKENS, write) or write(rng)
+        code = f"LIMIT = {rng.randrange(10, 50)}\n\n{functions}"
+        change, start = _edit(task, code, thing, rng)
         return Prompt(
-            f"{label}.py, before:\n```python\nLIMIT = {old}\n\n{code}\n```\n",
-            f"The same file, with LIMIT changed:\n```python\nLIMIT = {new}\n\n{code[: code.index('(') + 1]}",
-            f"Change LIMIT to {new}, and print the whole file again.",
+            f"{label}.py, before:\n```python\n{code}\n```\n",
+            f"The same file, with {change}:\n```python\n{start}",
+            f"Print the whole file again, with {change}.",
         )
 
 

@@ -1,15 +1,15 @@
 """`onebit bench`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from onebit.cli import output, proving
 from onebit.cli.options import Given, with_settings
 from onebit.cli.output import JsonFlag
-from onebit.cli.proving import read, read_list
-from onebit.config import kinds
+from onebit.cli.proving import read, read_given, read_list
+from onebit.config import types
 from onebit.errors import UsageError
 
 
@@ -24,8 +24,10 @@ def bench(
     depth: Annotated[
         list[str] | None, typer.Option(metavar="N,...", help="Prompt lengths in tokens. Default: 256,1k.")
     ] = None,
-    tokens: proving.TokensOption = "128",
-    repeats: Annotated[str, typer.Option(metavar="N", help="Batches to time in each lane.")] = "3",
+    tokens: proving.TokensOption = None,
+    repeats: Annotated[
+        str | None, typer.Option(metavar="N", help="Times to measure each row. Default: 3; for agents, 1.")
+    ] = None,
     lanes: Annotated[
         list[str] | None,
         typer.Option(metavar="LANE,...", help="Any of greedy, sampled, mixed. Default: all."),
@@ -34,6 +36,19 @@ def bench(
         list[str] | None, typer.Option(metavar="STATE,...", help="cold, cached or both. Default: both.")
     ] = None,
     workload: proving.WorkloadOption = "prose",
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SHAPE,...",
+            help="Any of in-turn, at-once, among-helpers (one long conversation). Default: all.",
+            rich_help_panel=proving.AGENTS_PANEL,
+        ),
+    ] = None,
+    agents: proving.AgentsOption = None,
+    unit: proving.UnitOption = None,
+    turns: proving.TurnsOption = None,
+    helpers: proving.HelpersOption = None,
+    titles: proving.TitlesOption = None,
     folder: Annotated[
         str | None,
         typer.Option("--output", metavar="DIR", help="Where to write the HTML, Markdown and JSON."),
@@ -41,49 +56,74 @@ def bench(
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown for a bug report.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure prefill, decode, time to first token and total speed, and write a report with plots."""
-    from onebit.app import bench as use_case
-    from onebit.app.subject import at_url
-    from onebit.checks import report
+    """Measure speed, or how much of agents' prompts is computed twice, and write a report with plots."""
+    from onebit.prove import bench as benchmark
+    from onebit.prove.bench.agents import AgentOptions
+    from onebit.prove.bench.lanes import LaneOptions
+    from onebit.prove.bench.record import prepare_folder
+    from onebit.prove.subject import at_url
 
     proving.refuse_stray_key(url, api_key_file)
     if markdown and as_json:
         raise UsageError(
             "--json and --markdown both ask for stdout.", "Give one. Both files are always written."
         )
-    request = use_case.Request(
-        concurrency=read_list("--concurrency", proving.STREAMS, concurrency),
-        depths=read_list("--depth", proving.DEPTH, depth),
-        tokens=read("--tokens", proving.TOKENS, tokens),
-        repeats=read("--repeats", kinds.count(1, 1000), repeats),
-        samplings=read_list("--lanes", proving.SAMPLING, lanes),
-        caches=read_list("--prompts", proving.CACHE_STATE, prompts),
-        workload=read("--workload", proving.WORKLOAD, workload),
+    workload = read("--workload", proving.WORKLOAD, workload)
+    counts = {"agents": agents, "unit": unit, "turns": turns, "helpers": helpers}
+    proving.refuse_other_workloads_options(
+        workload,
+        for_streams={"concurrency": concurrency, "depth": depth, "lanes": lanes, "prompts": prompts},
+        for_agents={"shapes": shapes, "titles": titles, **counts},
     )
-    where = None if folder is None else Path(read("--output", kinds.PATH, folder))
+    common = read_given(tokens=tokens, repeats=repeats)
+    options: AgentOptions | LaneOptions
+    if workload == "agents":
+        options = AgentOptions(
+            shapes=read_list("--shapes", proving.SHAPE, shapes) or AgentOptions.shapes,
+            titles=titles,
+            **read_given(**counts),
+            **common,
+        )
+    else:
+        options = LaneOptions(
+            concurrency=read_list("--concurrency", proving.STREAMS, concurrency),
+            depths=read_list("--depth", proving.DEPTH, depth),
+            samplings=read_list("--lanes", proving.SAMPLING, lanes),
+            caches=read_list("--prompts", proving.CACHE_STATE, prompts),
+            workload=workload,
+            **common,
+        )
+    where = None if folder is None else Path(read("--output", types.PATH, folder))
     if where:
-        use_case.prepare_folder(where)
+        prepare_folder(where)
     if url is None:
-        record = use_case.bench_setup(given.stack(), request, proving.progress)
+        report = benchmark.of_setup(given.stack(), options, proving.progress)
     else:
         with at_url(url, api_key_file, given.layer, given.profiles) as target:
-            record = use_case.bench_running(target, request, proving.progress)
+            report = benchmark.of_server(target, options, proving.progress)
+    _save_and_show(report, where, as_json, markdown)
 
-    # The figures are printed even if the disk is full.
+
+def _save_and_show(report: dict[str, Any], where: Path | None, as_json: bool, as_markdown: bool) -> None:
+    """The figures are printed even if the disk is full."""
+    from onebit.checks.reports.markdown import markdown
+    from onebit.prove.bench.record import save, sheet_of
+
     files: dict[str, str] = {}
     try:
-        files = use_case.save(record, where)
+        files = save(report, where)
     except OSError as error:
         output.warn(f"The report could not be written: {error.strerror}.", "Give --output another folder.")
+    sheet = sheet_of(report)
     if as_json:
-        output.print_json(record | {"files": files})
-    elif markdown:
-        output.say(report.markdown(record).rstrip())
+        output.print_json(report | {"files": files})
+    elif as_markdown:
+        output.say(markdown(report, sheet).rstrip())
     else:
-        output.table(*report.table(record))
-        output.say(f"\n{report.method(record)}")
+        output.table(sheet.headings, sheet.rows)
+        output.say(f"\n{sheet.method}")
         for kind, path in files.items():
             output.say(f"{kind:<8}  {path}")
-    proving.show_contamination(record)
-    for note in record["notes"]:
+    proving.show_contamination(report)
+    for note in report["notes"]:
         output.warn(note)

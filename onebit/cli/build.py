@@ -10,7 +10,7 @@ from onebit.cli import completion, output, progress
 from onebit.cli.engine import FamilyOption, describe, parse_device, parse_family
 
 if TYPE_CHECKING:
-    from onebit.engines.recipe import Request
+    from onebit.engines.recipe import BuildOptions
 
 
 def build(
@@ -24,7 +24,8 @@ def build(
         ),
     ] = None,
     pin: Annotated[
-        str | None, typer.Option("--pin", metavar="NAME", help="upstream or hrx. Default: the device's own.")
+        str | None,
+        typer.Option("--pin", metavar="NAME", help="upstream, hrx or hrx-next. Default: the device's own."),
     ] = None,
     git: Annotated[
         str | None, typer.Option("--git", metavar="URL", help="Build this repository instead of a pin.")
@@ -53,6 +54,10 @@ def build(
     runtime_commit: Annotated[
         str | None, typer.Option("--runtime-commit", metavar="ID", help="For hrx: the commit of hrx-system.")
     ] = None,
+    cmake: Annotated[
+        list[str] | None,
+        typer.Option("--cmake", metavar="NAME=VALUE", help="A further CMake option. Repeatable."),
+    ] = None,
     jobs: Annotated[
         int | None,
         typer.Option(
@@ -68,9 +73,9 @@ def build(
     as_json: output.JsonFlag = False,
 ) -> None:
     """Build a pinned llama.cpp for a device. Without --name it becomes that device's current engine."""
-    from onebit.engines.recipe import Request
+    from onebit.engines.recipe import BuildOptions
 
-    request = Request(
+    request = BuildOptions(
         device=parse_device(device) or "auto",
         pin=pin,
         git=git,
@@ -82,6 +87,7 @@ def build(
         gfx=gfx,
         rocm_path=rocm_path,
         runtime_commit=runtime_commit,
+        cmake=tuple(cmake or ()),
         jobs=jobs,
     )
     if dry_run:
@@ -94,14 +100,14 @@ def build(
 
 def build_with_progress(device: str) -> None:
     """Build the device's pin and make it current. Prints to stderr alone."""
-    from onebit.engines.recipe import Request
+    from onebit.engines.recipe import BuildOptions
 
-    _build(Request(device))
+    _build(BuildOptions(device))
 
 
-def _print_steps(request: "Request", as_json: bool) -> None:
-    from onebit.app.building import recipe_for
+def _print_steps(request: "BuildOptions", as_json: bool) -> None:
     from onebit.engines.builder import describe_steps
+    from onebit.engines.default_device import recipe_for
 
     recipe = recipe_for(request, output.warn)
     steps = describe_steps(recipe)
@@ -117,9 +123,9 @@ def _print_steps(request: "Request", as_json: bool) -> None:
         output.warn(f"The build needs {each.name}:", each.fix)
 
 
-def _build(request: "Request") -> dict[str, object]:
-    from onebit.app.building import recipe_for
+def _build(request: "BuildOptions") -> dict[str, object]:
     from onebit.engines import builder, store
+    from onebit.engines.default_device import recipe_for
 
     with progress.resumable() as display:
         recipe = recipe_for(request, display.warn)

@@ -14,7 +14,7 @@ from onebit.cli.instance import PortOption, ProfileOption
 from onebit.errors import OnebitError, UsageError
 
 if TYPE_CHECKING:
-    from onebit.app.chat import Answer, Conversation
+    from onebit.clients.chat import Answer, ChatSession
 
 _HELP = (
     "/clear forgets the conversation, and /exit or Ctrl-D leaves.\n"
@@ -39,7 +39,7 @@ def _figures(answer: "Answer") -> str:
     return ", ".join(part for part in parts if part)
 
 
-def _turn(conversation: "Conversation", prompt: str) -> None:
+def _turn(conversation: "ChatSession", prompt: str) -> None:
     from onebit.cli import chat_view
 
     console = output.console()
@@ -63,7 +63,7 @@ def _more_is_waiting() -> bool:
     return bool(select.select([sys.stdin], [], [], 0.02)[0])
 
 
-def _converse(conversation: "Conversation") -> None:
+def _converse(conversation: "ChatSession") -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  Importing it gives input() editing and recall.
     output.note(f"Chatting with {conversation.model}.\n{_HELP}", "dim")
@@ -107,8 +107,8 @@ def chat(
     as_json: output.JsonFlag = False,
 ) -> None:
     """Chat with the running server, or ask it one thing."""
-    from onebit.app import instances
-    from onebit.app.chat import Conversation, pick_model
+    from onebit.clients.chat import ChatSession, pick_model
+    from onebit.host import instances
 
     if temperature is not None and not math.isfinite(temperature):
         raise UsageError(f"--temperature cannot be {temperature}.", "Give a number such as 0.7.")
@@ -122,7 +122,7 @@ def chat(
     given = {"temperature": temperature, "max_tokens": max_tokens}
     sampling = {key: value for key, value in given.items() if value is not None}
     with instance.client() as client:
-        conversation = Conversation(client, name, system and _text(system, "--system"), sampling)
+        conversation = ChatSession(client, name, system and _text(system, "--system"), sampling)
         if as_json:
             output.print_json(asdict(conversation.ask(asked, lambda *_: None)))
         elif asked:

@@ -44,6 +44,6 @@ settings = _completer(lambda: OPTIONS)
 
 
 def for_setting(key: str) -> Completer | None:
-    if choices := OPTIONS[key].kind.choices:
+    if choices := OPTIONS[key].type.choices:
         return _completer(lambda: choices)
     return {"model": models, "draft": models, "engine": engines}.get(key)

@@ -18,9 +18,12 @@ _KEY = typer.Argument(
 
 
 def shown(value: Any) -> str:
+    import json
     import shlex
 
     if isinstance(value, Mapping):
+        if any(isinstance(each, Mapping) for each in value.values()):
+            return json.dumps(value, ensure_ascii=False)
         value = [f"{name}={'(unset)' if text is None else text}" for name, text in value.items()]
     if isinstance(value, tuple | list):
         return shlex.join(value)
@@ -58,7 +61,7 @@ def set_(
     from onebit.config.layers import from_command_line, known_key
 
     key = known_key(key)
-    if len(values) > 1 and not (OPTIONS[key].kind.repeats or key == "args"):
+    if len(values) > 1 and not (OPTIONS[key].type.repeats or key == "args"):
         raise UsageError(f"{key} takes one value.", "Put quotes around a value that holds spaces.")
     value = from_command_line({key: values if len(values) > 1 else values[0]}, as_options=False).values[key]
     set_key(key, value)

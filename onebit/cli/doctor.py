@@ -21,7 +21,7 @@ def doctor(
     as_json: JsonFlag = False,
 ) -> None:
     """Check toolchains, engines, permissions, memory limits and the environment. Exits 1 if a check fails."""
-    from onebit.app.doctor import examine
+    from onebit.doctor import examine
     from onebit.host.snapshot import save_snapshot
 
     if snapshot:

@@ -1,5 +1,6 @@
 """`onebit engine`."""
 
+import shlex
 from typing import Annotated, Any
 
 import typer
@@ -8,6 +9,7 @@ from onebit.cli import completion, output
 from onebit.config.schema import DEVICE, FAMILIES
 from onebit.engines import store
 from onebit.errors import EngineError, UsageError, did_you_mean
+from onebit.plan.command import hide_secret
 
 app = typer.Typer(help="List, add, switch and remove engines.")
 
@@ -29,6 +31,15 @@ FamilyOption = Annotated[
         "--family",
         metavar="FAMILY",
         help=f"Whose rules apply: {', '.join(FAMILIES)}. Default: the pin's, or else unknown.",
+    ),
+]
+CommandOption = Annotated[
+    str | None,
+    typer.Option(
+        "--command",
+        metavar="LINE",
+        help="With --kind openai: the line that starts it, with {port}, and any of {model}, {host}, {ctx}, "
+        "{slots} and {name}. No shell runs it.",
     ),
 ]
 _RELOAD = "A running server keeps its engine until `onebit reload`."
@@ -53,8 +64,16 @@ def parse_family(text: str | None) -> str | None:
     return None if family == "unknown" else family
 
 
+def _shown_command(engine: store.EngineRecord) -> list[str]:
+    parts = (word.partition("=") for word in engine.command)
+    return [f"{name}{equals}{hide_secret(name, value)}" for name, equals, value in parts]
+
+
 def describe(engine: store.EngineRecord) -> dict[str, Any]:
-    return engine.to_json() | {"current_for": store.current_for(engine.name)}
+    return engine.to_json() | {
+        "command": _shown_command(engine),
+        "current_for": store.current_for(engine.name),
+    }
 
 
 def _report_current(as_json: bool, before: dict[str, str]) -> None:
@@ -93,7 +112,7 @@ def list_engines(as_json: output.JsonFlag = False) -> None:
                 engine.name,
                 ", ".join(store.current_for(engine.name)),
                 ", ".join(engine.devices),
-                engine.family or "unknown",
+                engine.family or ("unknown" if engine.can_be_current else engine.kind),
                 _origin(engine),
                 (engine.created or "")[:10],
             )
@@ -103,24 +122,37 @@ def list_engines(as_json: output.JsonFlag = False) -> None:
 
 
 def _origin(engine: store.EngineRecord) -> str:
+    if engine.command:
+        return shlex.join(_shown_command(engine))
     place = f"pin {engine.pin}" if engine.pin else engine.source or str(engine.binary)
     commit = f" at {engine.commit[:7]}" if engine.commit else ""
-    return place + commit + "".join(f" + {patch['name']}" for patch in engine.patches)
+    patches = "".join(f" + {patch['name']}" for patch in engine.patches)
+    return place + commit + patches + "".join(f" {key}={value}" for key, value in engine.cmake.items())
 
 
 @app.command()
 def add(
     name: Annotated[str, typer.Argument(metavar="NAME", help="What to call it.")],
-    binary: Annotated[str, typer.Option("--binary", metavar="PATH", help="A llama-server, or its folder.")],
+    binary: Annotated[
+        str | None, typer.Option("--binary", metavar="PATH", help="A llama-server or Lucebox, or its folder.")
+    ] = None,
+    kind: Annotated[
+        str, typer.Option("--kind", metavar="KIND", help="llama, lucebox, or openai for any other server.")
+    ] = store.LLAMA,
+    command: CommandOption = None,
     family: FamilyOption = None,
     as_json: output.JsonFlag = False,
 ) -> None:
-    """Register a llama-server that was built elsewhere. It stays where it is."""
-    from onebit.engines.registering import add_engine
+    """Register a server that was built or installed elsewhere. It stays where it is."""
+    from onebit.kinds.base import EngineToAdd
+    from onebit.kinds.registry import add_engine
 
-    engine = add_engine(name, binary, parse_family(family))
+    engine = add_engine(kind, EngineToAdd(name, binary, command, parse_family(family)))
     if as_json:
         output.print_json(describe(engine))
+        return
+    if not engine.can_be_current:
+        output.say(f"Added {name}. Serve a model on it with `onebit serve MODEL --engine {name}`.")
         return
     current = store.current_for(name)
     state = (

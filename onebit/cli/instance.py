@@ -1,10 +1,11 @@
-"""`onebit status`, `logs`, `reload` and `stop`: the commands for a running instance."""
+"""`onebit status`, `logs`, `reload`, `load`, `unload` and `stop`: the commands for a running instance."""
 
 import sys
 import time
+from dataclasses import asdict
 from datetime import timedelta
 from statistics import median
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,6 +14,13 @@ from onebit.cli.output import JsonFlag
 from onebit.config.values import show_bytes
 from onebit.errors import OnebitError
 
+if TYPE_CHECKING:
+    from onebit.clients.loading import Change
+
+ModelsArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="MODEL", help="Names from `onebit status`. A lone model needs none."),
+]
 PortOption = Annotated[
     int | None, typer.Option("--port", "-p", metavar="N", help="The instance on this port.")
 ]
@@ -46,6 +54,16 @@ def _row(model: dict[str, Any]) -> tuple[object, ...]:
     )
 
 
+def _held(held: dict[str, Any] | None) -> str | None:
+    if not held or held["resident_bytes"] is None:
+        return None
+    parts = [f"RAM {show_bytes(held['resident_bytes'])} (planned {show_bytes(held['planned_host_bytes'])})"]
+    if held["gpu_bytes"] is not None:
+        parts.append(f"GPU {show_bytes(held['gpu_bytes'])} (planned {show_bytes(held['planned_gpu_bytes'])})")
+    replaced = f" Replaced for a leak: {held['replacements']}." if held["replacements"] else ""
+    return f"Holds {', '.join(parts)}.{replaced}"
+
+
 def _render(status: dict[str, Any]) -> None:
     uptime = timedelta(seconds=int(status["uptime_seconds"]))
     state = "ready" if status["ready"] else f"not ready: {status['detail']}"
@@ -61,6 +79,10 @@ def _render(status: dict[str, Any]) -> None:
     )
     output.say(f"\nPlanned memory: {'; '.join(pools)}\nLog: {status['log']}")
     for model in status["models"]:
+        if model["detail"]:
+            output.say(f"[{model['name']}] {model['detail']}")
+        if held := _held(model.get("held")):
+            output.say(f"[{model['name']}] {held}")
         if restarts := model["restarts"]:
             output.say(
                 f"[{model['name']}] Restarts: {', '.join(f'{n} {cause}' for cause, n in restarts.items())}"
@@ -81,7 +103,7 @@ def status(
     as_json: JsonFlag = False,
 ) -> None:
     """Show each model's state, slots, queue, speed, failures and warnings."""
-    from onebit.app.instances import find
+    from onebit.host.instances import find
 
     show = output.print_json if as_json else _render
     instance = find(port, profile)
@@ -111,22 +133,62 @@ def logs(
     ] = 100,
 ) -> None:
     """Print the log, the engine's own lines included. With nothing running, the last log written."""
-    from onebit.app.logs import find_log, read_lines
+    from onebit.clients.logs import find_log, read_lines
 
     for line in read_lines(find_log(port, profile), lines, follow):
         output.say(line.rstrip("\n"))
 
 
-def reload(port: PortOption = None, profile: ProfileOption = None, as_json: JsonFlag = False) -> None:
-    """Plan again from config.yaml, profiles and current engines, and restart only what changed."""
-    from onebit.app.instances import find
+def reload(
+    port: PortOption = None,
+    profile: ProfileOption = None,
+    pid: Annotated[int | None, typer.Option(metavar="N", help="The instance with this process id.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Plan again from config.yaml, profiles and engines, and restart what changed. All of it applies, or none."""
+    from onebit.host.instances import find
 
-    changes = find(port, profile).post("/onebit/reload")
+    changes = find(port, profile, pid).post("/onebit/reload")
     if as_json:
         output.print_json(changes)
     else:
         done = [f"{what.capitalize()} {', '.join(names)}." for what, names in changes.items() if names]
         output.say(" ".join(done) or "Reloaded. No engine needed a restart.")
+
+
+def _show_change(change: "Change", as_json: bool, unchanged: str) -> None:
+    if as_json:
+        output.print_json(asdict(change))
+    else:
+        done = [f"{what.capitalize()} {', '.join(names)}." for what, names in asdict(change).items() if names]
+        output.say(" ".join(done) or unchanged)
+
+
+def load(
+    names: ModelsArgument = None,
+    port: PortOption = None,
+    profile: ProfileOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Load models of the running server now, and wait until they answer. Others may leave to make room."""
+    from onebit.clients import loading
+    from onebit.host.instances import find
+
+    _show_change(loading.load(find(port, profile), names or ()), as_json, "Already loaded.")
+
+
+def unload(
+    names: ModelsArgument = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every model that is loaded.")] = False,
+    port: PortOption = None,
+    profile: ProfileOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Let a model's requests finish, then free its memory. Its next request loads it again."""
+    from onebit.clients import loading
+    from onebit.host.instances import find
+
+    _show_change(loading.unload(find(port, profile), names or (), everything), as_json, "Nothing to unload.")
 
 
 def stop(
@@ -135,7 +197,7 @@ def stop(
     force: Annotated[bool, typer.Option("--force", help="Do not wait for running requests.")] = False,
 ) -> None:
     """Let running requests finish, then stop."""
-    from onebit.app.instances import find
+    from onebit.host.instances import find
 
     instance = find(port, profile)
     instance.stop(force)

@@ -13,7 +13,8 @@ from typer.core import TyperCommand, TyperGroup
 
 from onebit import __version__
 from onebit.cli import output
-from onebit.errors import OnebitError, UsageError, did_you_mean
+from onebit.errors import OnebitError, UsageError, did_you_mean, from_os_error, is_own_shortage
+from onebit.host import journal
 
 # Name: the module under onebit.cli, the function or Typer app in it, and the panel and line for --help.
 # Only the command that runs is imported.
@@ -21,15 +22,26 @@ COMMANDS = {
     "serve": ("serve", "serve", "Serve", "Serve a model, or several, behind one port."),
     "plan": ("plan", "plan", "Serve", "Show what serve would run, and why."),
     "chat": ("chat", "chat", "Serve", "Chat with the running server."),
+    "agent": ("agent", "agent", "Serve", "Start Claude Code, Codex, opencode or aider against it."),
     "status": ("instance", "status", "Serve", "Show the running server's state."),
+    "requests": ("requests", "requests", "Serve", "Show recent requests, and where their time went."),
     "logs": ("instance", "logs", "Serve", "Print the server's log."),
     "reload": ("instance", "reload", "Serve", "Apply changed settings without closing the port."),
+    "load": ("instance", "load", "Serve", "Load a model of the running server now."),
+    "unload": ("instance", "unload", "Serve", "Free a model's memory until its next request."),
     "stop": ("instance", "stop", "Serve", "Stop the running server."),
     "worker": ("worker", "worker", "Serve", "Lend this machine to another's `serve --rpc`."),
     "build": ("build", "build", "Set up", "Build a pinned llama.cpp for a device."),
     "engine": ("engine", "app", "Set up", "List, add, switch and remove engines."),
-    "pull": ("pull", "pull", "Set up", "Download a model from Hugging Face."),
-    "models": ("models", "models", "Set up", "List the models on this machine."),
+    "pull": ("pull", "pull", "Set up", "Download a model, or see which quant fits."),
+    "models": ("models", "models", "Set up", "List and remove the models on this machine."),
+    "disk": ("disk", "app", "Set up", "Show the disk that onebit takes, and free it."),
+    "import": (
+        "importing",
+        "import_",
+        "Set up",
+        "Make profiles of a llama-swap file, a router preset or a script.",
+    ),
     "profile": ("profile", "app", "Set up", "List, show, save and remove profiles."),
     "config": ("config", "app", "Set up", "Read and change config.yaml."),
     "service": ("service", "app", "Set up", "Run as a systemd unit."),
@@ -60,7 +72,8 @@ def load_command(name: str) -> Any:
     found = getattr(import_module(f"onebit.cli.{module}"), attribute)
     holder = typer.Typer(add_completion=False)
     if isinstance(found, typer.Typer):
-        holder.add_typer(found, name=name, no_args_is_help=True)
+        runs_bare = found.registered_callback is not None  # Such as `onebit models`, which lists.
+        holder.add_typer(found, name=name, no_args_is_help=not runs_bare)
         return _tidy_flags(typer.main.get_group(holder).commands[name])
     holder.command(name)(found)
     return _tidy_flags(typer.main.get_command(holder))
@@ -126,10 +139,8 @@ def _as_onebit_error(error: Exception) -> OnebitError:
         return UsageError(
             error.format_message(), f"See `{context.command_path if context else 'onebit'} --help`."
         )
-    if isinstance(error, OSError) and error.filename:
-        return OnebitError(
-            f"{error.filename}: {error.strerror}.", "Check the path, its permissions and free space."
-        )
+    if isinstance(error, OSError) and (error.filename or is_own_shortage(error)):
+        return from_os_error(error)
     if os.environ.get("ONEBIT_DEBUG"):
         raise error
     return OnebitError(
@@ -153,9 +164,9 @@ def run(argv: list[str]) -> int:
             return error.exit_code
         if "--json" in own:
             output.print_json({"error": error.to_json()})
-        output.note(f"error: {error.message}", "bold red")
+        output.note(journal.marked(f"error: {error.message}", journal.Priority.ERROR), "bold red")
         if error.hint:
-            output.note(error.hint)
+            output.note(journal.marked(error.hint, journal.Priority.ERROR))
         return error.exit_code
     return result if isinstance(result, int) else 0
 
@@ -164,4 +175,6 @@ def main() -> None:
     gc.set_threshold(50_000)  # At the default of 700, collecting takes a tenth of the start-up.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    gc.freeze()  # Else the exit looks through every object for cycles, which takes another tenth.
+    sys.exit(status)

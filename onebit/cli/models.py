@@ -1,13 +1,28 @@
 """`onebit models`."""
 
-from onebit.cli import output
+from typing import Annotated
+
+import typer
+
+from onebit.cli import completion, output
 from onebit.cli.output import JsonFlag
 from onebit.config.values import show_bytes
+from onebit.errors import UsageError
+
+models = typer.Typer()
 
 
-def models(as_json: JsonFlag = False) -> None:
+@models.callback(invoke_without_command=True)
+def _bare(context: typer.Context, as_json: JsonFlag = False) -> None:
     """List the models on this machine, and whether each fits with one slot of 4096 tokens."""
-    from onebit.app.catalogue import catalogue
+    if context.invoked_subcommand is None:
+        list_models(as_json)
+
+
+@models.command("list")
+def list_models(as_json: JsonFlag = False) -> None:
+    """List the models on this machine, Ollama's among them."""
+    from onebit.resolve.catalogue import catalogue
 
     found = catalogue()
     if as_json:
@@ -19,16 +34,49 @@ def models(as_json: JsonFlag = False) -> None:
     else:
         fits = {True: "yes", False: "no", None: ""}
         output.table(
-            ("Name", "Size", "Quant", "Architecture", "Fits", "Use"),
+            ("Name", "Size", "Quant", "Architecture", "From", "Fits", "Use"),
             (
                 (
                     each["name"],
                     each["size_bytes"] and show_bytes(each["size_bytes"]),
                     each["quant"],
                     each["architecture"],
+                    each["source"],
                     fits[each["fits"]],
                     each["role"] or f"unusable: {each['problem']}",
                 )
                 for each in found
             ),
         )
+
+
+@models.command()
+def remove(
+    name: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL", help="A name from `onebit models`.", autocompletion=completion.models
+        ),
+    ],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Delete a model's files, after listing them and asking."""
+    from onebit.models import removal
+    from onebit.resolve.model_users import removal_of
+
+    found, users = removal_of(name)
+    freed = found.freed_bytes
+    for path in found.files:
+        output.note(f"  {path}")
+    if users:
+        output.warn(f"{found.name} is named by {', '.join(users)}.", "Those will need another model.")
+    if not output.confirm(f"Delete {found.name} and free {show_bytes(freed)}?", yes, default=False):
+        raise UsageError(
+            f"{found.name} has not been deleted.", "To delete it without being asked, add --yes."
+        )
+    removal.remove(found)
+    if as_json:
+        output.print_json({"removed": found.name, "files": found.files, "freed_bytes": freed})
+    else:
+        output.say(f"Deleted {found.name}, and freed {show_bytes(freed)}.")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from onebit.cli import completion
-from onebit.config import kinds
+from onebit.config import types
 from onebit.config.schema import OPTIONS, Option, Scope, Settings, option_name
 from onebit.errors import UsageError
 
@@ -47,14 +47,14 @@ def _parameter(name: str, annotation: Any, info: Any) -> inspect.Parameter:
 
 
 def _option(key: str, option: Option, default: object) -> inspect.Parameter:
-    name, kind, text = option_name(key), option.kind, option.help
+    name, kind, text = option_name(key), option.type, option.help
     if key in _SHORT_METAVARS:
         text += f" One of {', '.join(kind.choices)}."
-    if default and default != "auto" and kind is not kinds.SWITCH:
+    if default and default != "auto" and kind is not types.SWITCH:
         shown = f"{default:g}" if isinstance(default, float) else default
-        text += f" Default: {shown}{' MiB' if kind is kinds.MEMORY else ''}."
+        text += f" Default: {shown}{' MiB' if kind is types.MEMORY else ''}."
     common: dict[str, Any] = {"help": text, "rich_help_panel": _PANELS[option.scope], "show_default": False}
-    if kind is kinds.SWITCH:
+    if kind is types.SWITCH:
         return _parameter(key, bool | None, typer.Option(None, f"{name}/--no-{name[2:]}", **common))
     info = typer.Option(
         None,

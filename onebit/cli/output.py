@@ -72,8 +72,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     console().print(drawn)
 
 
-def confirm(question: str, yes: bool = False) -> bool:
+def confirm(question: str, yes: bool = False, default: bool = True) -> bool:
     """Ask on a terminal. Without one the answer is no, unless --yes was given."""
     if yes:
         return True
-    return sys.stdin is not None and sys.stdin.isatty() and typer.confirm(question, default=True, err=True)
+    return sys.stdin is not None and sys.stdin.isatty() and typer.confirm(question, default=default, err=True)

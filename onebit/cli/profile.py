@@ -46,7 +46,7 @@ def list_(as_json: JsonFlag = False) -> None:
 def show(name: Name, as_json: JsonFlag = False) -> None:
     """Show a profile's settings, over config.yaml and what it extends, and where each comes from."""
     from onebit.config import profiles
-    from onebit.planning.facts import hide_secret
+    from onebit.plan.command import hide_secret
 
     stack = profiles.stack(name)
     rows = [(key, *given) for key, given in stack.given.items() if key not in ("args", "env", "unset_env")]
@@ -76,7 +76,7 @@ def save(
     force: Annotated[bool, typer.Option("--force", help="Replace a profile of that name.")] = False,
 ) -> None:
     """Save serve's options as a profile. With --profile, it extends that one."""
-    from onebit.app.profile_saving import save_profile
+    from onebit.resolve.profile_saving import save_profile
 
     path = save_profile(name, given.layer, given.profiles, description, force)
     output.say(f"Saved {path}. Run it with `onebit serve --profile {name}`.")

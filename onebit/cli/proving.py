@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from onebit.cli import output
-from onebit.config import kinds
+from onebit.config import types
 from onebit.errors import UsageError
 
 UrlOption = Annotated[
@@ -17,23 +17,64 @@ KeyFileOption = Annotated[
     typer.Option("--api-key-file", metavar="PATH", help="The key for --url. Or set ONEBIT_API_KEY."),
 ]
 TokensOption = Annotated[
-    str, typer.Option("--tokens", metavar="N", help="Tokens that each stream generates.")
+    str | None,
+    typer.Option("--tokens", metavar="N", help="Tokens in each answer. Default: 128; for agents, 8."),
 ]
 WorkloadOption = Annotated[
     str,
     typer.Option(
-        "--workload", metavar="KIND", help="prose, or code-edit: answers that mostly copy their prompt."
+        "--workload",
+        metavar="KIND",
+        help="prose; code-edit: answers that mostly copy their prompt; "
+        "or agents: conversations that share a system prompt and grow.",
     ),
 ]
-STREAMS = kinds.count(1, 256)
-DEPTH = kinds.count(32, 1 << 22)
-TOKENS = kinds.count(2, 1 << 20)
-WORKLOAD = kinds.choice("prose", "code-edit")
-CACHE_STATE = kinds.choice("cold", "cached")
-SAMPLING = kinds.choice("greedy", "sampled", "mixed")
+AGENTS_PANEL = "For --workload agents"
 
 
-def read(option: str, kind: kinds.Kind, typed: kinds.Raw) -> Any:
+def _agent_option(help_text: str) -> Any:
+    return typer.Option(metavar="N", help=help_text, rich_help_panel=AGENTS_PANEL)
+
+
+AgentsOption = Annotated[str | None, _agent_option("Agents that share the system prompt. Default: 4.")]
+UnitOption = Annotated[
+    str | None,
+    _agent_option("Tokens that a turn adds; the system prompt has 12 times that. Default: 200, if it fits."),
+]
+TurnsOption = Annotated[str | None, _agent_option("Turns of each agent. Default: 5.")]
+HelpersOption = Annotated[
+    str | None,
+    _agent_option("Short conversations between an agent's turns. Default: 0; for among-helpers, 4."),
+]
+TitlesOption = Annotated[
+    bool | None,
+    typer.Option(
+        "--titles/--no-titles",
+        help="Ask for a title after each agent's first turn. Default: only for among-helpers.",
+        rich_help_panel=AGENTS_PANEL,
+        show_default=False,
+    ),
+]
+STREAMS = types.count(1, 256)
+DEPTH = types.count(32, 1 << 22)
+TOKENS = types.count(2, 1 << 20)
+WORKLOAD = types.choice("prose", "code-edit", "agents")
+SHAPE = types.choice("in-turn", "at-once", "among-helpers")
+CACHE_STATE = types.choice("cold", "cached")
+SAMPLING = types.choice("greedy", "sampled", "mixed")
+_COUNTS = {
+    "concurrency": STREAMS,
+    "depth": DEPTH,
+    "tokens": TOKENS,
+    "repeats": types.count(1, 1000),
+    "agents": STREAMS,
+    "unit": types.count(16, 1 << 16),
+    "turns": types.count(1, 200),
+    "helpers": types.count(0, 16),
+}
+
+
+def read(option: str, kind: types.ValueType, typed: types.Raw) -> Any:
     try:
         return kind.read(typed, "")
     except ValueError as error:
@@ -41,12 +82,28 @@ def read(option: str, kind: kinds.Kind, typed: kinds.Raw) -> Any:
         raise UsageError(f"{option} cannot be {shown[:60]!r}.", f"Give {error}.") from None
 
 
-def read_list(option: str, kind: kinds.Kind, typed: list[str] | None) -> tuple[Any, ...]:
+def read_list(option: str, kind: types.ValueType, typed: list[str] | None) -> tuple[Any, ...]:
     """Separated by commas, or by repeating the option."""
-    found: tuple[Any, ...] = read(option, kinds.several(kind), typed or [])
+    found: tuple[Any, ...] = read(option, types.several(kind), typed or [])
     if typed and not found:
         raise UsageError(f"{option} is empty.", "Give one value, or several with commas between.")
     return found
+
+
+def read_given(**typed: str | None) -> dict[str, Any]:
+    """Reads the counts that were typed, and leaves out the others, which then keep their defaults."""
+    return {name: read(f"--{name}", _COUNTS[name], text) for name, text in typed.items() if text is not None}
+
+
+def refuse_other_workloads_options(
+    workload: str, for_streams: Mapping[str, object], for_agents: Mapping[str, object]
+) -> None:
+    others, fix = for_agents, "Add --workload agents."
+    if workload == "agents":
+        others, fix = for_streams, "Leave it out. --agents, --unit and --turns set the size of this work."
+    for name, value in others.items():
+        if value is not None:
+            raise UsageError(f"--{name} does not apply to the {workload} workload.", fix)
 
 
 def refuse_stray_key(url: str | None, key_file: str | None) -> None:

@@ -9,7 +9,7 @@ from onebit.cli import completion, output, proving
 from onebit.cli.options import Given, with_settings
 from onebit.cli.output import JsonFlag
 from onebit.cli.proving import read, read_list
-from onebit.config import kinds
+from onebit.config import types
 
 
 def _percent(text: str) -> float:
@@ -81,7 +81,7 @@ def qualify(
         str | None,
         typer.Option(metavar="N", help="Prompt length of the deep lanes. Default: 2k, if it fits."),
     ] = None,
-    tokens: proving.TokensOption = "128",
+    tokens: Annotated[str, typer.Option(metavar="N", help="Tokens that each stream generates.")] = "128",
     repeats: Annotated[
         str, typer.Option(metavar="N", help="Starts of each engine to time; at least 2.")
     ] = "3",
@@ -91,23 +91,24 @@ def qualify(
     as_json: JsonFlag = False,
 ) -> None:
     """Judge an engine against the current one: does it load, is it correct, is it faster?"""
-    from onebit.app import qualify as use_case
-    from onebit.checks.verdict import LANES, Rule
+    from onebit.checks.verdict import LANES, SpeedRule
+    from onebit.prove.qualify import gates as use_case
+    from onebit.prove.qualify.rig import QualifyRig
 
-    request = use_case.Request(
+    options = use_case.QualifyOptions(
         candidate,
-        Rule(
-            read("--min-gain", kinds.scalar("PERCENT", _percent), min_gain),
-            read_list("--target", kinds.choice(*LANES), target) or LANES,
+        SpeedRule(
+            read("--min-gain", types.scalar("PERCENT", _percent), min_gain),
+            read_list("--target", types.choice(*LANES), target) or LANES,
         ),
-        repeats=read("--repeats", kinds.count(2, 100), repeats),
+        repeats=read("--repeats", types.count(2, 100), repeats),
         tokens=read("--tokens", proving.TOKENS, tokens),
         depth=None if depth is None else read("--depth", proving.DEPTH, depth),
         promote=promote,
         allow_equal=allow_equal,
     )
     outcome = use_case.qualify(
-        given.stack(), request, lambda question: output.confirm(question, yes), proving.progress
+        given.stack(), options, lambda question: output.confirm(question, yes), proving.progress, QualifyRig()
     )
     if as_json:
         output.print_json(outcome)

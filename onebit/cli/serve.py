@@ -11,16 +11,17 @@ from onebit.cli import output
 from onebit.cli.options import AllFlag, Given, YesFlag, with_settings
 
 if TYPE_CHECKING:
-    from onebit.app.serving import Server
     from onebit.config.layers import Stack
-    from onebit.planning.facts import Plan
+    from onebit.plan.values import Plan
+    from onebit.resolve.server_plan import ServerPlan
 
 
 def plan_or_fetch(stack: "Stack", yes: bool) -> "Plan":
     """Offers to build or download what is missing, once each."""
-    from onebit.app.placement import NotBuiltError
-    from onebit.app.prepare import make_plan
+    from onebit.config.listings import forget_listings
+    from onebit.kinds.llama.devices import NotBuiltError
     from onebit.models.library import NotDownloadedError
+    from onebit.resolve.model_plan import make_plan
 
     offered: set[str] = set()
     while True:
@@ -43,9 +44,10 @@ def plan_or_fetch(stack: "Stack", yes: bool) -> "Plan":
                 from onebit.cli.pull import pull_with_progress
 
                 pull_with_progress(error.reference)
+            forget_listings()
 
 
-def _announcement(url: str, server: "Server") -> str:
+def _announcement(url: str, server: "ServerPlan") -> str:
     plan = next((each for each in server.plans if each.mode == "chat"), server.plans[0])
     examples: dict[str, tuple[str, dict[str, object]]] = {
         "chat": ("chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}),
@@ -58,7 +60,7 @@ def _announcement(url: str, server: "Server") -> str:
     what = (
         ", ".join(each.name for each in server.plans)
         if server.on_demand
-        else f"{plan.name} on {plan.device}, {plan.slots} x {plan.ctx_per_slot} tokens,"
+        else f"{plan.name} on {plan.device}, {plan.limits.slots} x {plan.limits.ctx_per_slot} tokens,"
     )
     return (
         f"\nServing {what} at {url}\nDashboard: {url}/onebit/\nTry it:\n"
@@ -72,23 +74,25 @@ def serve(
     everything: AllFlag = False,
     yes: YesFlag = False,
     handover: Annotated[Path | None, typer.Option(hidden=True)] = None,
+    failure_file: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Serve a model, or several, behind one port. What follows `--` goes to llama-server."""
-    from onebit.app import serve as use_case
-    from onebit.app.handover import read_handover
-    from onebit.app.prepare import make_plan
-    from onebit.app.serving import plan_one, plan_server
+    from onebit.resolve.model_plan import make_plan
+    from onebit.resolve.server_plan import plan_one, plan_server
+    from onebit.server import start as use_case
+    from onebit.server.handover import failure_written_to, read_handover
 
-    def plan(offer: bool) -> "Server":
+    def plan(offer: bool) -> "ServerPlan":
         if handover:
             return plan_one(read_handover(handover), keyless=True)
         planner = (lambda stack: plan_or_fetch(stack, yes)) if offer else make_plan
         return plan_server(given.profiles, everything, given.layer, planner)
 
-    use_case.serve(
-        lambda: plan(True),
-        lambda: plan(False),
-        lambda text: output.note(f"Waiting: {text}"),
-        _announcement,
-        bool(handover),
-    )
+    with failure_written_to(failure_file):
+        use_case.serve(
+            lambda: plan(True),
+            lambda: plan(False),
+            lambda text: output.note(f"Waiting: {text}"),
+            _announcement,
+            bool(handover),
+        )

@@ -7,7 +7,7 @@ import typer
 from onebit.cli import completion, output
 
 if TYPE_CHECKING:
-    from onebit.app.service import Made, Request
+    from onebit.desktop.systemd.install import RenderedUnits, UnitOptions
 
 app = typer.Typer(help="Run as a systemd unit: your own, or the system's.")
 
@@ -42,18 +42,18 @@ def _request(
     socket: bool,
     system: bool,
     run_as: str | None,
-) -> "Request":
-    from onebit.app.service import Request
-    from onebit.app.service_probe import Target
+) -> "UnitOptions":
+    from onebit.desktop.setups import Selection
+    from onebit.desktop.systemd.install import UnitOptions
 
-    target = Target(tuple(dict.fromkeys(profiles or ())), everything, worker)
-    return Request(target, name, socket, system, run_as)
+    selection = Selection(tuple(dict.fromkeys(profiles or ())), everything, worker)
+    return UnitOptions(selection, name, socket, system, run_as)
 
 
-def _warn(made: "Made") -> list[dict[str, str]]:
-    for message, hint in made.warnings:
+def _warn(rendered: "RenderedUnits") -> list[dict[str, str]]:
+    for message, hint in rendered.cautions:
         output.warn(message, hint)
-    return [{"message": message, "hint": hint} for message, hint in made.warnings]
+    return [{"message": message, "hint": hint} for message, hint in rendered.cautions]
 
 
 @app.command("print")
@@ -68,16 +68,18 @@ def print_unit(
     as_json: output.JsonFlag = False,
 ) -> None:
     """Print the unit, and write nothing."""
-    from onebit.app import service
+    from onebit.desktop.systemd import install
 
-    made = service.make(_request(profiles, everything, worker, name, socket, system, run_as), plan=False)
-    warnings = _warn(made)
+    rendered = install.render_units(
+        _request(profiles, everything, worker, name, socket, system, run_as), plan=False
+    )
+    warnings = _warn(rendered)
     if as_json:
-        output.print_json({"name": made.name, "files": made.files, "warnings": warnings})
+        output.print_json({"name": rendered.name, "files": rendered.files, "warnings": warnings})
     elif socket:
-        output.say("\n".join(f"# {file}\n{text}" for file, text in made.files.items()).removesuffix("\n"))
+        output.say("\n".join(f"# {file}\n{text}" for file, text in rendered.files.items()).removesuffix("\n"))
     else:
-        output.say(made.files[made.to_enable].removesuffix("\n"))
+        output.say(rendered.files[rendered.to_enable].removesuffix("\n"))
 
 
 @app.command()
@@ -93,24 +95,26 @@ def install(
     as_json: output.JsonFlag = False,
 ) -> None:
     """Plan the setup as the unit will see it, then write the unit."""
-    from onebit.app import service
-    from onebit.desktop.manager import find_manager
+    from onebit.desktop.systemd import install
+    from onebit.desktop.systemd.manager import find_manager
 
     manager = find_manager(system)
-    made = service.install(
+    rendered = install.install(
         _request(profiles, everything, worker, name, socket, system, run_as), manager, force
     )
-    warnings, paths = _warn(made), [manager.folder / file for file in made.files]
+    warnings, paths = _warn(rendered), [manager.folder / file for file in rendered.files]
     if as_json:
-        output.print_json({"name": made.name, "written": paths, "warnings": warnings})
+        output.print_json({"name": rendered.name, "written": paths, "warnings": warnings})
         return
     for path in paths:
         output.say(f"Wrote {path}")
     if not manager.running:
-        output.note(f"No running systemd was found. Once there is one: {manager.advice('daemon-reload')}")
-    output.note(f"Start it, now and from now on: {manager.advice('enable', '--now', made.to_enable)}")
-    output.note(f"If it is running already:      {manager.advice('restart', made.to_enable)}")
-    output.note(f"Follow its log:                {manager.advice('-fu', made.name, program='journalctl')}")
+        output.note(f"No running systemd was found. Once there is one: {manager.as_typed('daemon-reload')}")
+    output.note(f"Start it, now and from now on: {manager.as_typed('enable', '--now', rendered.to_enable)}")
+    output.note(f"If it is running already:      {manager.as_typed('restart', rendered.to_enable)}")
+    output.note(
+        f"Follow its log:                {manager.as_typed('-fu', rendered.name, program='journalctl')}"
+    )
     if not system:
         output.note("Run it without a login too:    loginctl enable-linger")
 
@@ -128,11 +132,11 @@ def uninstall(
     as_json: output.JsonFlag = False,
 ) -> None:
     """Stop the unit, and remove what onebit wrote."""
-    from onebit.app import service
-    from onebit.desktop.manager import find_manager
+    from onebit.desktop.systemd import install
+    from onebit.desktop.systemd.manager import find_manager
 
     request = _request(profiles, everything, worker, name, socket, system, run_as)
-    removed = service.uninstall(request, find_manager(system), force)
+    removed = install.uninstall(request, find_manager(system), force)
     if as_json:
         output.print_json({"removed": removed})
         return

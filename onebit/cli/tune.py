@@ -8,8 +8,8 @@ import typer
 from onebit.cli import output, proving
 from onebit.cli.options import Given, with_settings
 from onebit.cli.output import JsonFlag
-from onebit.cli.proving import read, read_list
-from onebit.config import kinds
+from onebit.cli.proving import read, read_given, read_list
+from onebit.config import types
 from onebit.errors import UsageError
 
 
@@ -52,44 +52,76 @@ def tune(
     budget: Annotated[
         str, typer.Option(metavar="SECONDS", help="Time to spend, such as 90s or 10m.")
     ] = "10m",
-    concurrency: Annotated[str, typer.Option(metavar="N", help="Clients at once to tune for.")] = "1",
-    depth: Annotated[str, typer.Option(metavar="N", help="Prompt length in tokens to tune for.")] = "256",
-    tokens: proving.TokensOption = "128",
-    lane: Annotated[str, typer.Option("--lane", metavar="LANE", help="greedy, sampled or mixed.")] = "greedy",
+    concurrency: Annotated[
+        str | None, typer.Option(metavar="N", help="Clients at once to tune for. Default: 1.")
+    ] = None,
+    depth: Annotated[
+        str | None, typer.Option(metavar="N", help="Prompt length in tokens to tune for. Default: 256.")
+    ] = None,
+    tokens: proving.TokensOption = None,
+    lane: Annotated[
+        str | None, typer.Option("--lane", metavar="LANE", help="greedy, sampled or mixed. Default: greedy.")
+    ] = None,
     prompts: Annotated[
-        str, typer.Option(metavar="STATE", help="cold, or cached as in a long chat.")
-    ] = "cold",
+        str | None, typer.Option(metavar="STATE", help="cold, or cached as in a long chat. Default: cold.")
+    ] = None,
     workload: proving.WorkloadOption = "prose",
+    shape: Annotated[
+        str | None,
+        typer.Option(
+            "--shape",
+            metavar="SHAPE",
+            help="in-turn, at-once or among-helpers. Default: at-once.",
+            rich_help_panel=proving.AGENTS_PANEL,
+        ),
+    ] = None,
+    agents: proving.AgentsOption = None,
+    unit: proving.UnitOption = None,
+    turns: proving.TurnsOption = None,
+    helpers: proving.HelpersOption = None,
+    titles: proving.TitlesOption = None,
     search: Annotated[
         list[str] | None,
         typer.Option(
             metavar="KNOB,...",
-            help="Search only these of slots, speculation, device, kv, flash-attn, batch, threads.",
+            help="Search only these of slots, speculation, device, placement, kv, flash-attn, batch, threads.",
         ),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Search for faster settings, prove the winner correct and faster, and save it as a profile."""
-    from onebit.app import tune as use_case
-    from onebit.app.tune_space import KNOBS, starting_point
     from onebit.checks.measure import Lane
+    from onebit.prove.bench.agents import AgentOptions
+    from onebit.prove.tune import search as use_case
+    from onebit.prove.tune.rig import TuneRig
+    from onebit.prove.tune.space import KNOBS, starting_point
 
     if force and save is None:
         raise UsageError("--force only applies to --save.", "Add --save NAME.")
-    work = Lane(
-        concurrency=read("--concurrency", proving.STREAMS, concurrency),
-        depth=read("--depth", proving.DEPTH, depth),
-        tokens=read("--tokens", proving.TOKENS, tokens),
-        sampling=read("--lane", proving.SAMPLING, lane),
-        cache=read("--prompts", proving.CACHE_STATE, prompts),
-        workload=read("--workload", proving.WORKLOAD, workload),
+    workload = read("--workload", proving.WORKLOAD, workload)
+    counts = {"agents": agents, "unit": unit, "turns": turns, "helpers": helpers}
+    proving.refuse_other_workloads_options(
+        workload,
+        for_streams={"concurrency": concurrency, "depth": depth, "lane": lane, "prompts": prompts},
+        for_agents={"shape": shape, "titles": titles, **counts},
     )
-    seconds = read("--budget", kinds.POSITIVE_SECONDS, budget)
-    request = use_case.Request(
-        work, seconds, read_list("--search", kinds.choice(*KNOBS), search), save, force
+    work: Lane | AgentOptions
+    if workload == "agents":
+        shapes = (read("--shape", proving.SHAPE, "at-once" if shape is None else shape),)
+        work = AgentOptions(shapes, titles=titles, **read_given(tokens=tokens, **counts))
+    else:
+        work = Lane(
+            sampling=read("--lane", proving.SAMPLING, Lane.sampling if lane is None else lane),
+            cache=read("--prompts", proving.CACHE_STATE, Lane.cache if prompts is None else prompts),
+            workload=workload,
+            **read_given(concurrency=concurrency, depth=depth, tokens=tokens),
+        )
+    seconds = read("--budget", types.POSITIVE_SECONDS, budget)
+    options = use_case.TuneOptions(
+        work, seconds, read_list("--search", types.choice(*KNOBS), search), save, force
     )
     profile = given.profiles[0] if given.stack().profile else None
-    outcome = use_case.tune(starting_point(profile, given.layer, save), request, proving.progress)
+    outcome = use_case.tune(starting_point(profile, given.layer, save), options, proving.progress, TuneRig())
     if as_json:
         output.print_json(outcome)
     else:

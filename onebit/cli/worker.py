@@ -10,6 +10,6 @@ _SETTINGS = ("device", "gpu", "threads", "engine", "llama_server", "env", "unset
 )
 def worker(given: Given) -> None:
     """Lend this machine's device to another's `serve --rpc`. RPC has no authentication: use a tunnel."""
-    from onebit.app.worker import run_worker
+    from onebit.server.worker import run_worker
 
     run_worker(given.stack())

@@ -15,7 +15,9 @@ class _Data(BaseModel):
 class When(_Data):
     """Every condition that is given must hold. A list holds when the fact is among its items."""
 
+    mode: tuple[str, ...] | None = None
     several_slots: bool | None = None
+    slots_over: int | None = None
     delta_net: bool | None = None
     mla: bool | None = None
     flash_attn: tuple[str, ...] | None = None
@@ -39,6 +41,8 @@ class Rule(_Data):
     hint: str = ""
     family: str | None = None
     """The engine family that it concerns. On an engine of unknown family it only warns."""
+    pins: tuple[str, ...] = ()
+    """The pins that it holds on; empty for all. An HRX engine that is no pin counts as the `hrx` pin."""
     verdict: Literal["warn", "refuse"] | None = None
     args: tuple[str, ...] = ()
     merge_env: dict[str, str] = {}
@@ -50,8 +54,6 @@ class Rule(_Data):
 
 class Build(_Data):
     pin: str
-    backends: tuple[str, ...]
-    """The devices that such a build can serve."""
     cmake: dict[str, str] = {}
     cmake_by_gfx: dict[str, dict[str, str]] = {}
     gfx: tuple[str, ...] = ()
@@ -72,11 +74,12 @@ class DeviceProfile(_Data):
 
 @cache
 def device_profile(name: str) -> DeviceProfile:
-    """One device's profile, with what `common.yaml` holds for all devices merged in."""
+    """One device's profile, with `common.yaml` merged in. The device's rule replaces a common one of its id."""
     common = yamlfile.load(folders.shipped("profiles/devices/common.yaml"))
     own = yamlfile.load(folders.shipped(f"profiles/devices/{name}.yaml"))
     own["build"]["cmake"] = common["cmake"] | own["build"].get("cmake", {})
     own["args"] = own["args"] + common["args"]
     own["why"] = common["why"] | own.get("why", {})
-    own["rules"] = own.get("rules", []) + common["rules"]
+    replaced = {rule["id"] for rule in own.setdefault("rules", [])}
+    own["rules"] += [rule for rule in common["rules"] if rule["id"] not in replaced]
     return DeviceProfile(name=name, **own)

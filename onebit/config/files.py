@@ -4,16 +4,18 @@ import fcntl
 import json
 import os
 import re
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from onebit.errors import NotNowError, UsageError
 
 FORMAT = 1
 """The version of every record and profile that this release writes."""
 
+_LOCK_SECONDS = 300
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 
 
@@ -28,7 +30,7 @@ def check_name(name: str, kind: str) -> str:
 
 
 def write_atomic(path: Path, content: str | bytes, mode: int = 0o644) -> None:
-    """Replace a file in one step. A link is followed, and an existing file keeps its mode."""
+    """Replace a file in one step. A link is followed, a file keeps its mode, and an OSError names `path`."""
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     with suppress(FileNotFoundError):
@@ -41,8 +43,11 @@ def write_atomic(path: Path, content: str | bytes, mode: int = 0o644) -> None:
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()
 
 
 def check_format(version: object, path: Path) -> None:
@@ -84,11 +89,21 @@ def write_cache(path: Path, record: Mapping[str, Any]) -> None:
 
 @contextmanager
 def locked(path: Path, busy: NotNowError | None = None) -> Iterator[None]:
-    """Hold a lock that dies with the process. With `busy`, raise that rather than wait."""
+    """Hold a lock that dies with the process. With `busy`, raise that at once rather than wait for it."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + _LOCK_SECONDS
     with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if busy else 0))
-        except BlockingIOError as error:
-            raise (busy or error) from None
+        while not _try_lock(file):
+            if busy or time.monotonic() > deadline:
+                message = f"Another process has held {path} for {_LOCK_SECONDS} s."
+                raise busy or NotNowError(message, "Wait for the other onebit command to end, or end it.")
+            time.sleep(0.02)
         yield
+
+
+def _try_lock(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from onebit.config import kinds, yamlfile
+from onebit.config import types, yamlfile
 from onebit.config.files import check_format
 from onebit.config.schema import EITHER_OR, OPTIONS, Settings, option_name
 from onebit.errors import UsageError, did_you_mean
@@ -69,9 +69,9 @@ class Stack:
         return Stack((*self.layers, Layer(source, values)), self.profile)
 
 
-def read_value(key: str, raw: kinds.Raw, where: str, base: str) -> Any:
+def read_value(key: str, raw: types.Raw, where: str, base: str) -> Any:
     try:
-        return OPTIONS[key].kind.read(raw, base)
+        return OPTIONS[key].type.read(raw, base)
     except ValueError as error:
         # What `env` and `args` hold may be secret.
         shown = (
@@ -82,7 +82,7 @@ def read_value(key: str, raw: kinds.Raw, where: str, base: str) -> Any:
         raise UsageError(f"{where} {shown}.", f"Give {error}.") from None
 
 
-def from_command_line(raw: Mapping[str, kinds.Raw], as_options: bool = True) -> Layer:
+def from_command_line(raw: Mapping[str, types.Raw], as_options: bool = True) -> Layer:
     try:
         base = os.getcwd()
     except FileNotFoundError:
@@ -114,7 +114,7 @@ def known_key(typed: str, where: str = "") -> str:
 
 def is_negation(key: str) -> bool:
     """`no_self_check: true` says what `--no-self-check` does."""
-    return key.startswith("no_") and key[3:] in OPTIONS and OPTIONS[key[3:]].kind is kinds.SWITCH
+    return key.startswith("no_") and key[3:] in OPTIONS and OPTIONS[key[3:]].type is types.SWITCH
 
 
 def from_file(path: Path, source: str) -> Layer:

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from onebit.config import folders, yamlfile
-from onebit.config.files import FORMAT, check_name, write_atomic
+from onebit.config.files import FORMAT, check_name, locked, write_atomic
 from onebit.config.layers import Layer, Stack, from_file
+from onebit.config.listings import listing
 from onebit.errors import UsageError, did_you_mean
 
 MAX_FILES = 32
@@ -18,6 +19,7 @@ def _in_folder(folder: Path) -> dict[str, Path]:
     return {path.stem: path for path in files if path.suffix.lower() in _SUFFIXES}
 
 
+@listing
 def shipped() -> dict[str, Path]:
     return _in_folder(folders.shipped("profiles"))
 
@@ -26,9 +28,20 @@ def own() -> dict[str, Path]:
     return _in_folder(folders.profiles_dir())
 
 
+@listing
 def available() -> dict[str, Path]:
     """A user's profile hides a shipped one of the same name."""
     return dict(sorted((shipped() | own()).items()))
+
+
+@listing
+def _by_lower_name() -> dict[str, Path]:
+    return {name.lower(): path for name, path in reversed(available().items())}
+
+
+@listing
+def _read(path: Path, source: str) -> Layer:
+    return from_file(path, source)
 
 
 def find(name: str, base: Path | None = None) -> Path:
@@ -39,9 +52,7 @@ def find(name: str, base: Path | None = None) -> Path:
             return path
         name = Path(name).stem
     known = available()
-    found = known.get(name) or next(
-        (path for each, path in known.items() if each.lower() == name.lower()), None
-    )
+    found = known.get(name) or _by_lower_name().get(name.lower())
     if not found:
         raise UsageError(
             f"There is no profile named {name!r}.", f"{did_you_mean(name, known)}See `onebit profile list`."
@@ -63,7 +74,7 @@ def chain(name: str) -> tuple[Layer, ...]:
             return
         if len(trail) + len(done) >= MAX_FILES:
             raise UsageError(f"{name} extends more than {MAX_FILES} profiles.", "Merge some of them.")
-        layer = from_file(path, f"profile {path.stem}")
+        layer = _read(path, f"profile {path.stem}")
         for parent in layer.values.get("extends") or ():
             # A profile that extends its own name builds on the shipped one that it hides.
             hidden = shipped().get(parent) if parent == path.stem else None
@@ -82,7 +93,7 @@ def stack(profile: str | None = None, command_line: Layer | None = None) -> Stac
     """config.yaml, then the profile, then the command line."""
     layers: list[Layer] = []
     if (path := folders.config_file()).exists():
-        layers.append(from_file(path, "config.yaml"))
+        layers.append(_read(path, "config.yaml"))
         if layers[0].values.get("extends"):
             raise UsageError(f"{path} cannot extend a profile.", "Move `extends` into a profile.")
     if profile:
@@ -100,8 +111,10 @@ def path_to_save(name: str, force: bool = False) -> Path:
 
 
 def save(name: str, values: Mapping[str, Any], force: bool = False) -> Path:
-    path = path_to_save(name, force)
-    write_atomic(path, yamlfile.dump({"format": FORMAT, **values}))
+    check_name(name, "a profile")
+    with locked(folders.state_dir() / "config.lock"):
+        path = path_to_save(name, force)
+        write_atomic(path, yamlfile.dump({"format": FORMAT, **values}))
     return path
 
 

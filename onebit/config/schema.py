@@ -4,14 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
-from onebit.config import kinds, values
+from onebit.config import types, values
 from onebit.config.files import FORMAT
-from onebit.config.kinds import Kind
+from onebit.config.presets import PRESETS
+from onebit.config.speculation import SPEC
+from onebit.config.types import ValueType
 
 DEVICES = ("hrx", "vulkan", "hip", "cpu")
 FAMILIES = ("upstream", "hrx", "strix-halo")
 CACHE_TYPES = ("f16", "bf16", "f32", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
-DEVICE = kinds.choice("auto", *DEVICES, rocm="hip")
+DEVICE = types.choice("auto", *DEVICES, rocm="hip")
 
 Scope = Literal["model", "server", "file"]
 """`model` and `server` settings are also options; `file` settings are only typed in YAML."""
@@ -20,27 +22,26 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Option:
-    kind: Kind
+    type: ValueType
     help: str
     scope: Scope
     also: tuple[str, ...]
     """Spellings on the command line besides the key with dashes."""
 
 
-def _setting(default: T, kind: Kind, text: str, *also: str, scope: Scope = "model") -> T:
-    return field(default=default, metadata={"option": Option(kind, text, scope, also)})
+def _setting(default: T, type: ValueType, text: str, *also: str, scope: Scope = "model") -> T:
+    return field(default=default, metadata={"option": Option(type, text, scope, also)})
 
 
-def _server(default: T, kind: Kind, text: str, *also: str) -> T:
-    return _setting(default, kind, text, *also, scope="server")
+def _server(default: T, type: ValueType, text: str, *also: str) -> T:
+    return _setting(default, type, text, *also, scope="server")
 
 
-def _file(default: T, kind: Kind, text: str) -> T:
-    return _setting(default, kind, text, scope="file")
+def _file(default: T, type: ValueType, text: str) -> T:
+    return _setting(default, type, text, scope="file")
 
 
-_SPEC = kinds.choice("auto", "none", "ngram", "draft", "mtp", "dflash", "dflash2", "eagle", off="none")
-_FLASH = kinds.choice(
+_FLASH = types.choice(
     "on", "off", "auto", true="on", yes="on", false="off", no="off", **{"1": "on", "0": "off"}
 )
 
@@ -50,101 +51,120 @@ class Settings:
     """The merged layers. None means that nobody set it, so the planner may choose. Memory is in MiB."""
 
     model: str | None = _setting(
-        None, kinds.MODEL, "A GGUF path, a library name or owner/repo[:quant].", "-m"
+        None, types.MODEL, "A GGUF path, a library name or owner/repo[:quant].", "-m"
     )
     device: str = _setting("auto", DEVICE, "Where to run. auto tries vulkan, hip, then cpu.")
-    gpu: str | None = _setting(None, kinds.word("ID"), "Which GPU, by PCI address or part of its name.")
-    parallel: int | None = _setting(None, kinds.count(1, 256), "Slots: requests served at once.", "-np")
-    ctx_size: int | None = _setting(
-        None, kinds.count(0), "Total context over all slots; 32k is 32768, 0 the model's own.", "-c"
+    gpu: str | None = _setting(
+        None, types.words("ID"), "Which GPUs: all, or a list of PCI addresses, numbers or parts of names."
     )
-    ctx_per_slot: int | None = _setting(None, kinds.count(), "Context that each slot can count on.")
-    draft: str | None = _setting(None, kinds.MODEL_OR_NONE, "A draft model for speculation.")
-    spec: str = _setting("auto", _SPEC, "Kind of speculation. auto reads it from the draft file.")
-    draft_max: int | None = _setting(None, kinds.count(1, 1024), "Tokens to draft at each step.")
+    parallel: int | None = _setting(None, types.count(1, 256), "Slots: requests served at once.", "-np")
+    ctx_size: int | None = _setting(
+        None, types.count(0), "Total context over all slots; 32k is 32768, 0 the model's own.", "-c"
+    )
+    ctx_per_slot: int | None = _setting(None, types.count(), "Context that each slot can count on.")
+    draft: str | None = _setting(None, types.MODEL_OR_NONE, "A draft model for speculation.")
+    spec: str = _setting(
+        "auto",
+        SPEC,
+        "Kind of speculation, or a draft's kind and an n-gram's: mtp,ngram-mod. auto reads the draft file.",
+    )
+    draft_max: int | None = _setting(None, types.count(1, 1024), "Tokens to draft at each step.")
     mmproj: str | None = _setting(
-        None, kinds.MODEL_OR_NONE, "The projector for images or audio. Found beside the model if not given."
+        None, types.MODEL_OR_NONE, "The projector for images or audio. Found beside the model if not given."
     )
     embedding: bool | None = _setting(
-        None, kinds.SWITCH, "Serve embeddings. Told from the model if not given."
+        None, types.SWITCH, "Serve embeddings. Told from the model if not given."
     )
     reranking: bool | None = _setting(
-        None, kinds.SWITCH, "Serve reranking. Told from the model if not given."
+        None, types.SWITCH, "Serve reranking. Told from the model if not given."
     )
-    alias: tuple[str, ...] = _setting((), kinds.several(kinds.word("NAME")), "A public name for the model.")
+    alias: tuple[str, ...] = _setting((), types.several(types.word("NAME")), "A public name for the model.")
     flash_attn: str | None = _setting(None, _FLASH, "Flash attention.")
-    gpu_layers: str | None = _setting(None, kinds.LAYERS, "Layers to put on the GPU.")
-    batch_size: int | None = _setting(None, kinds.count(), "Prompt tokens to take in at each step.")
-    ubatch_size: int | None = _setting(None, kinds.count(), "Prompt tokens to compute at once.")
-    threads: int | None = _setting(None, kinds.count(1, 4096), "CPU threads.")
+    gpu_layers: str | None = _setting(None, types.LAYERS, "Layers on the GPU; auto leaves it to the engine.")
+    batch_size: int | None = _setting(None, types.count(), "Prompt tokens to take in at each step.")
+    ubatch_size: int | None = _setting(None, types.count(), "Prompt tokens to compute at once.")
+    threads: int | None = _setting(None, types.count(1, 4096), "CPU threads.")
     cache_ram: int | None = _setting(
-        None, kinds.CACHE_RAM, "Host memory for the prompt cache; -1 is no limit."
+        None, types.CACHE_RAM, "Host memory for the engine's own prompt cache; -1 is no limit."
+    )
+    park_ram: int | None = _setting(
+        None, types.MEMORY, "Host memory for conversations that leave their slot."
     )
     cache_type: str | None = _setting(
-        None, kinds.choice(*CACHE_TYPES), "Type of both halves of the KV cache."
+        None, types.choice(*CACHE_TYPES), "Type of both halves of the KV cache."
     )
-    engine: str | None = _setting(None, kinds.word("NAME"), "An engine from `onebit engine list`.")
+    engine: str | None = _setting(None, types.word("NAME"), "An engine from `onebit engine list`.")
     llama_server: str | None = _setting(
-        None, kinds.PROGRAM, "Any llama-server binary, in place of an engine."
+        None, types.PROGRAM, "Any llama-server binary, in place of an engine."
     )
-    env: Mapping[str, str | None] | None = _setting(None, kinds.ENV, "Set a variable for the engine.")
+    env: Mapping[str, str | None] | None = _setting(None, types.ENV, "Set a variable for the engine.")
     unset_env: tuple[str, ...] = _setting(
-        (), kinds.several(kinds.scalar("NAME", kinds.variable_name)), "Hide a variable from the engine."
+        (), types.several(types.scalar("NAME", types.variable_name)), "Hide a variable from the engine."
     )
-    ignore_rule: tuple[str, ...] = _setting((), kinds.several(kinds.word("ID")), "Go past one rule.")
+    ignore_rule: tuple[str, ...] = _setting((), types.several(types.word("ID")), "Go past one rule.")
     rpc: tuple[str, ...] = _setting(
-        (), kinds.several(kinds.scalar("HOST:PORT,...", values.endpoint)), "Spread the model over workers."
+        (), types.several(types.scalar("HOST:PORT,...", values.endpoint)), "Spread the model over workers."
     )
     stall_timeout: float = _setting(
-        60.0, kinds.POSITIVE_SECONDS, "Replace an engine that makes no progress for this long."
+        60.0, types.POSITIVE_SECONDS, "Replace an engine that makes no progress for this long."
     )
-    max_restarts: int = _setting(5, kinds.count(0, 10000), "Give up after this many restarts in a row.")
-    memory_check: bool = _setting(True, kinds.SWITCH, "Refuse a launch that does not fit in memory.")
-    memory_floor: int = _setting(0, kinds.MEMORY, "Stop cleanly when available memory falls below this.")
+    max_restarts: int = _setting(5, types.count(0, 10000), "Give up after this many restarts in a row.")
+    memory_check: bool = _setting(True, types.SWITCH, "Refuse a launch that does not fit in memory.")
+    memory_size: int | None = _setting(None, types.MEMORY, "Memory that the model takes, if it is no GGUF.")
+    memory_floor: int = _setting(0, types.MEMORY, "Stop cleanly when available memory falls below this.")
     start_gate: int | None = _setting(
-        None, kinds.MEMORY, "Start only while at most this much GPU memory is in use."
+        None, types.MEMORY, "Start only while at most this much GPU memory is in use."
     )
-    self_check: bool = _setting(True, kinds.SWITCH, "Check that slots are isolated before serving.")
-    keep_cache: bool = _setting(False, kinds.SWITCH, "Keep the prompt cache over a stop, swap or reload.")
-    keep_cache_limit: int = _setting(16384, kinds.MEMORY, "Most disk space for all kept prompt caches.")
-    idle_unload: float = _setting(0.0, kinds.SECONDS, "Unload the model after this long without a request.")
+    leak_margin: int | None = _setting(
+        None, types.MEMORY, "Replace an engine that outgrows its plan by this much; 0 never does."
+    )
+    self_check: bool = _setting(True, types.SWITCH, "Check that slots are isolated before serving.")
+    adapt: bool = _setting(True, types.SWITCH, "Adapt requests that the engine would fail on or cut short.")
+    keep_cache: bool = _setting(
+        False, types.SWITCH, "Keep conversations on disk, over a swap, stop or crash."
+    )
+    keep_cache_limit: int = _setting(16384, types.MEMORY, "Most disk space for all kept prompt caches.")
+    idle_unload: float = _setting(0.0, types.SECONDS, "Unload the model after this long without a request.")
 
-    host: str = _server("127.0.0.1", kinds.word("ADDRESS"), "Address to listen on.")
-    port: int = _server(8000, kinds.count(0, 65535), "Port to listen on; 0 takes a free one.", "-p")
+    host: str = _server("127.0.0.1", types.word("ADDRESS"), "Address to listen on.")
+    port: int = _server(8000, types.count(0, 65535), "Port to listen on; 0 takes a free one.", "-p")
     api_key_file: str | None = _server(
-        None, kinds.PATH, "A file of API keys, one a line. Or set ONEBIT_API_KEY."
+        None, types.PATH, "A file of API keys, one a line. Or set ONEBIT_API_KEY."
     )
-    allow_unauthenticated: bool = _server(False, kinds.SWITCH, "Listen beyond loopback without a key.")
+    allow_unauthenticated: bool = _server(False, types.SWITCH, "Listen beyond loopback without a key.")
     allow_host: tuple[str, ...] = _server(
-        (), kinds.several(kinds.word("NAME")), "A further name by which clients may reach this server."
+        (), types.several(types.word("NAME")), "A further name by which clients may reach this server."
     )
     allow_origin: tuple[str, ...] = _server(
-        (), kinds.several(kinds.word("ORIGIN")), "A web origin whose pages may call this server."
+        (), types.several(types.word("ORIGIN")), "A web origin whose pages may call this server."
     )
-    max_queue: int = _server(512, kinds.count(0, 100000), "Requests that may wait; further ones get 429.")
-    max_body: int = _server(128, kinds.MEMORY, "Largest request body.")
+    max_queue: int = _server(512, types.count(0, 100000), "Requests that may wait; further ones get 429.")
+    max_body: int = _server(128, types.MEMORY, "Largest request body.")
     drain_timeout: float = _server(
-        30.0, kinds.SECONDS, "Time for running requests to end at a stop or reload."
+        30.0, types.SECONDS, "Time for running requests to end at a stop or reload."
     )
-    memory_budget: int | None = _server(None, kinds.MEMORY, "Most memory for all resident models together.")
+    memory_budget: int | None = _server(None, types.MEMORY, "Most memory for all resident models together.")
     fallback_model: str | None = _server(
-        None, kinds.word("NAME"), "Of several models, the one for unknown names."
+        None, types.word("NAME"), "Of several models, the one for unknown names."
     )
 
-    args: tuple[str, ...] = _file((), kinds.ARGS, "llama-server arguments, merged by flag.")
-    family: str | None = _file(None, kinds.choice(*FAMILIES), "The engine family that this profile needs.")
-    keep_loaded: bool = _file(False, kinds.SWITCH, "Load at the start and never unload.")
-    preload: bool = _file(False, kinds.SWITCH, "Of several models, load this one at the start.")
-    default_model: str | None = _file(None, kinds.MODEL, "The model to use when none is named.")
+    args: tuple[str, ...] = _file((), types.ARGS, "llama-server arguments, merged by flag.")
+    family: str | None = _file(None, types.choice(*FAMILIES), "The engine family that this profile needs.")
+    presets: Mapping[str, Any] | None = _file(
+        None, PRESETS, "Further names for the model, each with request fields."
+    )
+    keep_loaded: bool = _file(False, types.SWITCH, "Load at the start and never unload.")
+    preload: bool = _file(False, types.SWITCH, "Of several models, load this one at the start.")
+    default_model: str | None = _file(None, types.MODEL, "The model to use when none is named.")
     model_dirs: tuple[str, ...] = _file(
-        (), kinds.several(kinds.PATH, commas=False), "Folders that hold models."
+        (), types.several(types.PATH, commas=False), "Folders that hold models."
     )
     extends: tuple[str, ...] = _file(
-        (), kinds.several(kinds.word("PROFILE")), "Profiles to build on, weakest first."
+        (), types.several(types.word("PROFILE")), "Profiles to build on, weakest first."
     )
-    description: str = _file("", kinds.TEXT, "What this profile is for.")
+    description: str = _file("", types.TEXT, "What this profile is for.")
     unverified: tuple[str, ...] = _file(
-        (), kinds.several(kinds.TEXT, commas=False), "What `onebit tune` could not verify about this profile."
+        (), types.several(types.TEXT, commas=False), "What `onebit tune` could not verify about this profile."
     )
 
 
@@ -161,7 +181,7 @@ def option_name(key: str) -> str:
 def json_schema() -> dict[str, Any]:
     properties: dict[str, Any] = {"format": {"const": FORMAT, "description": "The file's format version."}}
     for key, option in OPTIONS.items():
-        properties[key] = {"description": option.help, **option.kind.schema}
+        properties[key] = {"description": option.help, **option.type.schema}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "onebit profile or config.yaml",

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from onebit.config.quoted import Quoted
 from onebit.errors import UsageError
 
 MAX_BYTES = 256 * 1024
@@ -17,6 +18,18 @@ _TOO_DEEP = (f"nesting is deeper than the limit of {MAX_DEPTH}", "Flatten it.")
 _BEFORE_VALUE = re.compile(r"^[ \xa0]*(-\xa0+|[\w-]+\xa0*:\xa0*)?", re.MULTILINE)
 _NULLS = ("", "~", "null", "Null", "NULL")
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_LIKE_A_NUMBER_OR_SWITCH = re.compile(r"[+-]?[\d.]+(e[+-]?\d+)?|true|false|yes|no|on|off", re.IGNORECASE)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """Quotes `1e5` and `09` too, which are text to YAML but would be read back as numbers in a preset."""
+        style = "'" if _LIKE_A_NUMBER_OR_SWITCH.fullmatch(text) else None
+        return self.represent_scalar("tag:yaml.org,2002:str", str(text), style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+_Dumper.add_representer(Quoted, _Dumper.represent_text)
 
 
 @dataclass(frozen=True)
@@ -138,7 +151,8 @@ class _Reader:
                 value.append(self._value(item, depth + 1))
             self._passed(item)
         else:
-            value = None if not event.style and event.value in _NULLS else event.value
+            plain = None if event.value in _NULLS else event.value
+            value = Quoted(event.value) if event.style else plain
             self._passed(event)
         if event.anchor:
             self._anchors[event.anchor] = value
@@ -158,6 +172,10 @@ class _Reader:
 def dump(values: dict[str, Any]) -> str:
     plain = {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
     # Unescaped, these three would be read back as line ends.
-    return yaml.safe_dump(
-        plain, sort_keys=False, allow_unicode=not re.search(r"\\x85|\\u202[89]", repr(plain)), width=10**6
+    return yaml.dump(
+        plain,
+        Dumper=_Dumper,
+        sort_keys=False,
+        allow_unicode=not re.search(r"\\x85|\\u202[89]", repr(plain)),
+        width=10**6,
     )

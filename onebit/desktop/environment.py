@@ -2,18 +2,18 @@
 
 import os
 import pwd
-import re
 import sys
 from pathlib import Path
 
+from onebit.config.keys import holds_a_secret
+
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _OWN_FOLDERS = ("ONEBIT_HOME", "ONEBIT_SYSROOT")
-_CACHES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "LLAMA_CACHE")
+_CACHES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "LLAMA_CACHE", "OLLAMA_MODELS")
 _XDG = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME", "XDG_STATE_HOME")
 _SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH")
 _ENGINE = ("GGML_", "HSA_", "HIP_", "ROCR_", "ROCM_", "ROCBLAS_", "IREE_", "AMD_", "RADV_")
 _VULKAN = ("VK_", "MESA_VK_", "MESA_SHADER_")
-_SECRET = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD)(_|$)")
 
 
 def onebit_command(*args: str, module: str = "onebit") -> list[str]:
@@ -26,7 +26,7 @@ def _absolute(path: str) -> str:
 
 
 def steers_engine(name: str) -> bool:
-    return name.startswith(_ENGINE + _VULKAN) and name.replace("_", "").isalnum() and not _SECRET.search(name)
+    return name.startswith(_ENGINE + _VULKAN) and name.replace("_", "").isalnum() and not holds_a_secret(name)
 
 
 def carried(other: pwd.struct_passwd | None = None) -> dict[str, str]:

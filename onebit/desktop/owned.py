@@ -39,7 +39,7 @@ def state(path: Path) -> State:
     )
 
 
-def demand_ours(path: Path, hint: str) -> None:
+def check_is_ours(path: Path, hint: str) -> None:
     if problem := _PROBLEMS.get(state(path)):
         raise UsageError(f"{path} {problem}, so nothing was changed.", hint)
 

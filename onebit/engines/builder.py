@@ -3,6 +3,9 @@
 import os
 import re
 import shlex
+import shutil
+import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -11,9 +14,9 @@ from pathlib import Path
 import psutil
 
 from onebit.config import folders
-from onebit.config.devices import device_profile
 from onebit.config.values import GIB
-from onebit.engines import probe, sources, store, trees
+from onebit.engines import packages, probe, sources, store, trees
+from onebit.engines.packages import Missing
 from onebit.engines.recipe import RUNTIME_FOLDER, Recipe
 from onebit.engines.steps import Runner, Watcher
 from onebit.engines.store import SERVER, EngineRecord
@@ -37,16 +40,32 @@ def _jobs(recipe: Recipe) -> int:
     return recipe.request.jobs or max(1, min(len(os.sched_getaffinity(0)), by_memory))
 
 
-def _compile_command(recipe: Recipe, work: Path, targets: list[str]) -> list[str]:
-    return [
-        recipe.tools.cmake,
-        "--build",
-        str(work / "build"),
-        "-j",
-        str(_jobs(recipe)),
-        "--target",
-        *targets,
-    ]
+def _compile_command(recipe: Recipe, work: Path, targets: list[str], jobs: int) -> list[str]:
+    return [recipe.tools.cmake, "--build", str(work / "build"), "-j", str(jobs), "--target", *targets]
+
+
+def _compile_variables(recipe: Recipe, jobs: int) -> dict[str, str]:
+    """A nested CMake project, such as Vulkan's shader tool or hrx-system, does not inherit `-j`."""
+    return recipe.tools.compile_env | {"CMAKE_BUILD_PARALLEL_LEVEL": str(jobs)}
+
+
+def _path_with_own_tools(recipe: Recipe, work: Path) -> str:
+    """Returns a PATH on which nested projects find our Ninja, and a Python, and nothing else changes."""
+    folder = work / "tools"
+    folder.mkdir(exist_ok=True)
+    tools = {"ninja": recipe.tools.ninja}
+    if not shutil.which("python3"):
+        tools["python3"] = sys.executable
+    for name, program in tools.items():
+        (folder / name).unlink(missing_ok=True)
+        (folder / name).symlink_to(program)
+    return os.pathsep.join([str(folder), *os.get_exec_path()])
+
+
+def _as_typed(variables: Mapping[str, str | None], command: list[str]) -> str:
+    unset = [f"env -u {name}" for name, value in variables.items() if value is None and name in os.environ]
+    assigned = [f"{name}={shlex.quote(value)}" for name, value in variables.items() if value is not None]
+    return " ".join([*unset, *assigned, shlex.join(command)])
 
 
 def _twin(recipe: Recipe, name: str) -> EngineRecord | None:
@@ -74,19 +93,21 @@ def describe_steps(recipe: Recipe) -> list[str]:
     if twin := _twin(recipe, name):
         return [f"Reuse the same build, {twin.binary}", last]
     work = trees.folder_for(recipe.device, recipe.digest)
-    variables = [f"{key}={shlex.quote(value)}" for key, value in recipe.environment(work).items()]
+    variables, jobs = recipe.environment(work), _jobs(recipe)
     targets = [SERVER, _OPTIONAL_TARGETS[0], _OPTIONAL_TARGETS[-1]]
-    commands = (recipe.configure_command(work), _compile_command(recipe, work, targets))
     return [
         recipe.source.describe(),
         *(f"Apply {patch.name}" for patch in recipe.patches),
         *([recipe.runtime.describe()] if recipe.runtime else []),
-        *(" ".join([*variables, shlex.join(command)]) for command in commands),
+        _as_typed(variables, recipe.configure_command(work)),
+        _as_typed(
+            variables | _compile_variables(recipe, jobs), _compile_command(recipe, work, targets, jobs)
+        ),
         last,
     ]
 
 
-def _configure(recipe: Recipe, work: Path, runner: Runner, env: dict[str, str]) -> list[str]:
+def _configure(recipe: Recipe, work: Path, runner: Runner, env: Mapping[str, str | None]) -> list[str]:
     """Returns the targets to build."""
     runner.watcher.step("Configure")
     try:
@@ -98,6 +119,9 @@ def _configure(recipe: Recipe, work: Path, runner: Runner, env: dict[str, str]) 
                 f"{recipe.source.place} has no {recipe.device} back end.",
                 "Choose another --device, or a source that has it.",
             )
+        for name in recipe.own_options:
+            if name in unused:
+                runner.watcher.warn(f"This source has no option {name}, so --cmake changes nothing by it.")
     except EngineError:
         (work / "build/CMakeCache.txt").unlink(missing_ok=True)  # It remembers what it found wrongly.
         raise
@@ -111,8 +135,12 @@ def _configure(recipe: Recipe, work: Path, runner: Runner, env: dict[str, str]) 
 
 
 def _compile(recipe: Recipe, work: Path, runner: Runner) -> None:
-    # The ceiling keeps CMake from taking the commit of a repository that holds onebit's folders.
-    env = recipe.environment(work) | {"GIT_CEILING_DIRECTORIES": str(work), "NINJA_STATUS": "[%f/%t] "}
+    env = recipe.environment(work) | {
+        # Keeps CMake from taking the commit of a repository that holds onebit's folders.
+        "GIT_CEILING_DIRECTORIES": str(work),
+        "NINJA_STATUS": "[%f/%t] ",
+        "PATH": _path_with_own_tools(recipe, work),
+    }
     targets = _configure(recipe, work, runner, env)
     most = 0
 
@@ -124,7 +152,9 @@ def _compile(recipe: Recipe, work: Path, runner: Runner) -> None:
                 runner.watcher.progress(int(found[1]), int(found[2]))
 
     runner.watcher.step(f"Compile {', '.join(targets)}")
-    command = _compile_command(recipe, work, targets)
+    jobs = _jobs(recipe)
+    command = _compile_command(recipe, work, targets, jobs)
+    env |= _compile_variables(recipe, jobs)
     runner.demand(runner.attempt(*command, env=env, patience=_LONGEST_SILENCE, on_line=show), "Compiling")
 
 
@@ -164,7 +194,7 @@ def _make(recipe: Recipe, name: str, watcher: Watcher) -> EngineRecord:
         family=recipe.family,
         pin=recipe.pin.name if recipe.pin else None,
         commit=recipe.source.commit,
-        devices=device_profile(recipe.device).build.backends,
+        devices=recipe.backends,
         patches=tuple({"name": patch.name, "sha256": patch.sha256} for patch in recipe.patches),
         hashes=hashes,
         rocm_path=recipe.tools.rocm_path,
@@ -173,6 +203,7 @@ def _make(recipe: Recipe, name: str, watcher: Watcher) -> EngineRecord:
         runtime_commit=recipe.runtime.commit if recipe.runtime else None,
         gfx=recipe.gfx,
         options=recipe.options,
+        cmake=recipe.own_options,
         compiler=recipe.tools.compiler,
         version=version,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -180,12 +211,19 @@ def _make(recipe: Recipe, name: str, watcher: Watcher) -> EngineRecord:
     )
 
 
+def _how_to_get(missing: tuple[Missing, ...]) -> str:
+    lines = [f"  {each.name}: {each.fix}" for each in missing]
+    if sum(bool(each.packages) for each in missing) > 1:
+        lines.append(f"All the packages at once: {packages.fixes(missing)[0]}")
+    return "\n".join(lines)
+
+
 def build(recipe: Recipe, watcher: Watcher) -> Outcome:
     """Without --name the engine becomes current for its device. With one, only where none is."""
     if recipe.missing:
         raise EngineError(
             f"A build for {recipe.device} needs {', '.join(each.name for each in recipe.missing)}.",
-            "\n".join(f"  {each.name}: {each.fix}" for each in recipe.missing),
+            _how_to_get(recipe.missing),
         )
     with trees.lock(recipe.digest):
         name = recipe.engine_name()

@@ -36,6 +36,11 @@ class Pin(_Data):
     repository: Repository
     mirror: Mirror | None = None
     runtime: Repository | None = None
+    """hrx-system, for a build for hrx."""
+    cmake: dict[str, str] = {}
+    """Options that replace the device's."""
+    hip_kernels: bool = False
+    """Whether its HRX back end compiles HIP kernels too."""
     patches: tuple[str, ...] = ()
 
     def patch_files(self) -> list[Path]:

@@ -12,11 +12,14 @@ from pathlib import Path
 
 from onebit.config import folders
 from onebit.config.files import read_cache, write_cache
+from onebit.config.listings import listing
 from onebit.config.values import MIB
-from onebit.errors import EngineError, NotNowError
+from onebit.errors import EngineError, NotNowError, from_os_error, is_own_shortage
 
 _DEADLINE = 20
 _DEVICE = re.compile(r"^\s+([\w.\[\]:-]+): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
+_VULKAN_LOG = re.compile(r"ggml_vulkan: (\d+) = .* \| uma: ([01])")
+_HIP_LOG = re.compile(r"Device (\d+): .*, (gfx[0-9a-f]+)")
 _SOFTWARE = re.compile(r"llvmpipe|lavapipe|swiftshader", re.IGNORECASE)
 _BACKENDS = ("vulkan", "hip", "hrx")
 
@@ -27,18 +30,28 @@ class ListedDevice:
     description: str
     total: int
     free: int
+    integrated: bool | None = None
+    """As Vulkan reports it."""
+    gfx: str | None = None
+    """The chip, as HIP reports it."""
 
     @property
     def software(self) -> bool:
         return bool(_SOFTWARE.search(self.description))
 
 
-def _ask(binary: Path, flag: str, env: Mapping[str, str] | None) -> str:
-    """A stray LLAMA_ARG_* variable could make the binary fail, or contact a worker, so none is passed."""
+@listing
+def ask(binary: Path, flag: str, env: Mapping[str, str] | None, verbose: bool = False) -> str:
+    """Returns all that the binary prints for a flag that makes it exit. `flag` may be several words.
+
+    A stray LLAMA_ARG_* variable could make the binary fail, or contact a worker, so none is passed.
+    """
     clean = {k: v for k, v in (os.environ if env is None else env).items() if not k.startswith("LLAMA_ARG_")}
+    if verbose:
+        clean["LLAMA_ARG_LOG_VERBOSITY"] = "5"
     try:
         process = subprocess.Popen(
-            [binary, flag],
+            [binary, *flag.split()],
             env=clean,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -46,6 +59,8 @@ def _ask(binary: Path, flag: str, env: Mapping[str, str] | None) -> str:
             start_new_session=True,
         )
     except OSError as error:
+        if is_own_shortage(error):
+            raise from_os_error(error) from None
         raise EngineError(
             f"Cannot run {binary}: {error.strerror}.", "Name a llama-server binary, or run `onebit build`."
         ) from None
@@ -74,6 +89,7 @@ def _libraries(binary: Path) -> list[Path]:
     return sorted(path for each in near for name in ("libllama*", "libggml*") for path in each.glob(name))
 
 
+@listing
 def identity(binary: Path) -> str | None:
     """Changes when the binary or its libraries do. None for a script, which could start anything."""
     try:
@@ -87,26 +103,34 @@ def identity(binary: Path) -> str | None:
     return hashlib.sha256(repr((marks, os.environ.get("LD_LIBRARY_PATH"))).encode()).hexdigest()[:32]
 
 
+@listing
 def help_text(binary: Path, env: Mapping[str, str] | None = None) -> str:
     key = identity(binary)
     path = folders.cache_dir() / "help" / f"{key}.json"
     if key and isinstance(cached := read_cache(path).get("help"), str):
         return cached
-    text = _ask(binary, "--help", env)
+    text = ask(binary, "--help", env)
     if key:
         write_cache(path, {"help": text})
     return text
 
 
 def list_devices(binary: Path, env: Mapping[str, str] | None = None) -> tuple[ListedDevice, ...]:
-    """Never cached: GPUs come up late, change order, and depend on the environment."""
-    listing = _ask(binary, "--list-devices", env).rpartition("Available devices:")[2]
+    """Never stored: GPUs come up late, change order, and depend on the environment."""
+    text = ask(binary, "--list-devices", env, verbose=True)
+    integrated = {f"Vulkan{number}": uma == "1" for number, uma in _VULKAN_LOG.findall(text)}
+    # Under an override, HIP reports the chip that it was told to pretend to.
+    overridden = "HSA_OVERRIDE_GFX_VERSION" in (os.environ if env is None else env)
+    chips = {} if overridden else {f"ROCm{number}": gfx for number, gfx in _HIP_LOG.findall(text)}
     return tuple(
-        ListedDevice(name, description, int(total) * MIB, int(free) * MIB)
-        for name, description, total, free in _DEVICE.findall(listing)
+        ListedDevice(
+            name, description, int(total) * MIB, int(free) * MIB, integrated.get(name), chips.get(name)
+        )
+        for name, description, total, free in _DEVICE.findall(text.rpartition("Available devices:")[2])
     )
 
 
+@listing
 def backends_beside(binary: Path) -> tuple[str, ...] | None:
     """The GPU back ends among the binary's libraries; None when it has no libraries to tell by."""
     names = [path.name for path in _libraries(binary)]
@@ -116,5 +140,5 @@ def backends_beside(binary: Path) -> tuple[str, ...] | None:
 
 
 def version(binary: Path) -> str | None:
-    found = re.search(r"^version: (.+)$", _ask(binary, "--version", None), re.MULTILINE)
+    found = re.search(r"^version: (.+)$", ask(binary, "--version", None), re.MULTILINE)
     return found[1].strip() if found else None

@@ -12,10 +12,12 @@ from pathlib import Path
 
 from onebit.config.devices import device_profile
 from onebit.config.files import check_name
-from onebit.engines import store
+from onebit.engines import cmake_options, store
+from onebit.engines.packages import Missing
 from onebit.engines.pins import Pin, Repository, get_pin
 from onebit.engines.sources import GitSource, LocalSource, Patch, tree_digest
-from onebit.engines.toolchain import Missing, Toolchain, ask, find_toolchain
+from onebit.engines.steps import output_of
+from onebit.engines.toolchain import Toolchain, add_hip_kernels, find_toolchain
 from onebit.errors import RefusedError, UsageError
 from onebit.host.machine import read_machine
 
@@ -24,7 +26,7 @@ _BUILD_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
 
 
 @dataclass(frozen=True)
-class Request:
+class BuildOptions:
     """The options of `onebit build`."""
 
     device: str = "auto"
@@ -38,12 +40,13 @@ class Request:
     gfx: str | None = None
     rocm_path: Path | None = None
     runtime_commit: str | None = None
+    cmake: tuple[str, ...] = ()
     jobs: int | None = None
 
 
 @dataclass(frozen=True)
 class Recipe:
-    request: Request
+    request: BuildOptions
     pin: Pin | None
     source: GitSource | LocalSource
     runtime: GitSource | None
@@ -51,6 +54,8 @@ class Recipe:
     gfx: str | None
     options: dict[str, str]
     """Those that do not depend on where the build happens."""
+    own_options: dict[str, str]
+    """Those of `options` that were given with --cmake."""
     tools: Toolchain
     missing: tuple[Missing, ...]
 
@@ -61,6 +66,10 @@ class Recipe:
     @property
     def family(self) -> str | None:
         return self.request.family or (self.pin.family if self.pin else None)
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        return cmake_options.backends(self.options, self.device)
 
     @cached_property
     def digest(self) -> str:
@@ -80,24 +89,34 @@ class Recipe:
             return self.request.name
         plain = f"{self.device}-{(self.source.commit or 'source')[:7]}"
         marked, recipes = f"{plain}-{self.digest[:6]}", {e.name: e.recipe for e in store.list_engines()}
-        as_pinned = self.pin and not self.request.patches and not self.request.runtime_commit
+        as_pinned = self.pin and not (self.request.patches or self.request.runtime_commit or self.own_options)
         free = plain not in store.names() or recipes.get(plain) == self.digest
         return plain if as_pinned and free and marked not in recipes else marked
 
     def configure_command(self, work: Path) -> list[str]:
         options = self.options | {"CMAKE_MAKE_PROGRAM": self.tools.ninja}
+        if self.device == "hip" and self.tools.rocm_path:
+            # llama.cpp would take the libraries of /opt/rocm or /usr, whichever ROCm the compiler is from.
+            prefixes = (self.tools.rocm_path, options.get("CMAKE_PREFIX_PATH"))
+            options["CMAKE_PREFIX_PATH"] = ";".join(filter(None, prefixes))
         if self.runtime:
             options["HRX_SOURCE_DIR"] = str(work / RUNTIME_FOLDER)
         for language in ("C", "CXX", "HIP") if self.device == "hip" else ("C", "CXX"):
             # Empty rather than absent, so that a resumed build forgets a ccache that has gone.
-            options[f"CMAKE_{language}_COMPILER_LAUNCHER"] = self.tools.ccache or ""
+            options.setdefault(f"CMAKE_{language}_COMPILER_LAUNCHER", self.tools.ccache or "")
         place = ["-S", str(work / "src"), "-B", str(work / "build"), "-G", "Ninja"]
         return [self.tools.cmake, *place, *(f"-D{name}={value}" for name, value in options.items())]
 
-    def environment(self, work: Path) -> dict[str, str]:
-        """Every build has its own folder; told so, ccache still shares objects between them."""
-        ccache = {"CCACHE_BASEDIR": str(work), "CCACHE_NOHASHDIR": "1"} if self.tools.ccache else {}
-        return self.tools.env | ccache
+    def environment(self, work: Path) -> dict[str, str | None]:
+        """The variables to configure with. None unsets one."""
+        variables: dict[str, str | None] = dict(self.tools.env)
+        if self.device == "hip":
+            # With it, clang looks for the device libraries there alone, and distributions keep them elsewhere.
+            variables["ROCM_PATH"] = None
+        if self.tools.ccache:
+            # Every build has its own folder; told so, ccache still shares objects between them.
+            variables |= {"CCACHE_BASEDIR": str(work), "CCACHE_NOHASHDIR": "1"}
+        return variables
 
 
 def _processor() -> list[str]:
@@ -117,7 +136,7 @@ def _commit_id(text: str, option: str) -> str:
     return text.strip().lower()
 
 
-def _check_options(request: Request) -> None:
+def _check_options(request: BuildOptions) -> None:
     origins = {"--pin": request.pin, "--git": request.git, "--source": request.source}
     if len(given := [option for option, value in origins.items() if value is not None]) > 1:
         raise UsageError(f"{' and '.join(given)} each name a source.", "Give one of them.")
@@ -144,11 +163,11 @@ def _local_source(given: Path) -> LocalSource:
         raise UsageError(
             f"{folder} has no CMakeLists.txt.", "Give --source the top folder of a llama.cpp tree."
         )
-    head = ask("git", "--git-dir", folder / ".git", "rev-parse", "--verify", "HEAD")
+    head = output_of("git", "--git-dir", folder / ".git", "rev-parse", "--verify", "HEAD")
     return LocalSource(folder, head, tree_digest(folder))
 
 
-def _source(request: Request) -> tuple[Pin | None, GitSource | LocalSource]:
+def _source(request: BuildOptions) -> tuple[Pin | None, GitSource | LocalSource]:
     if request.source is not None:
         return None, _local_source(request.source)
     if request.git is not None and request.commit is not None:
@@ -160,12 +179,17 @@ def _source(request: Request) -> tuple[Pin | None, GitSource | LocalSource]:
     usual = device_profile(request.device).build.pin
     pin = get_pin(usual if request.pin is None else request.pin)
     if request.device not in pin.devices:
-        raise UsageError(f"The {pin.name} pin cannot be built for {request.device}.", f"Use --pin {usual}.")
+        raise UsageError(
+            f"The {pin.name} pin cannot be built for {request.device}.",
+            f"Use --pin {usual}, or --device {' or '.join(pin.devices)}.",
+        )
     return pin, GitSource(pin.repository, pin.mirror, pinned=True)
 
 
-def _runtime(request: Request) -> GitSource | None:
-    repository = get_pin(device_profile(request.device).build.pin).runtime
+def _runtime(request: BuildOptions, pin: Pin | None) -> GitSource | None:
+    if request.device != "hrx":
+        return None
+    repository = (pin or get_pin(device_profile("hrx").build.pin)).runtime
     if repository and request.runtime_commit is not None:
         commit = _commit_id(request.runtime_commit, "--runtime-commit")
         repository = repository.model_copy(update={"commit": commit, "caveat": None})
@@ -179,12 +203,22 @@ def _patch(path: Path) -> Patch:
         raise UsageError(f"Cannot read the patch {path}: {error.strerror}.", "Check the path.") from None
 
 
-def _targets(request: Request) -> list[str]:
+def _overridden_target() -> str | None:
+    """Under HSA_OVERRIDE_GFX_VERSION=11.0.0, ROCm runs the kernels of gfx1100 on any GPU."""
+    parts = re.fullmatch(
+        r"(\d{1,2})\.(\d)\.(\d{1,2})", os.environ.get("HSA_OVERRIDE_GFX_VERSION", "").strip()
+    )
+    return f"gfx{parts[1]}{parts[2]}{int(parts[3]):x}" if parts else None
+
+
+def _targets(request: BuildOptions) -> list[str]:
     """Those given, or that of the best GPU that the device has kernels for."""
     if request.device not in ("hip", "hrx"):
         return []
     able = device_profile(request.device).build.gfx
-    if request.gfx is None:
+    if request.gfx is None and request.device == "hip" and (overridden := _overridden_target()):
+        targets = [overridden]
+    elif request.gfx is None:
         present = [gpu.gfx for gpu in read_machine().gpus if gpu.gfx]
         targets = ([gfx for gfx in present if gfx in able] or present)[:1]
     else:
@@ -199,19 +233,28 @@ def _targets(request: Request) -> list[str]:
     return targets
 
 
-def make_recipe(request: Request) -> Recipe:
+def make_recipe(request: BuildOptions) -> Recipe:
     """Changes nothing, and needs no network. The device is not `auto`."""
     _check_options(request)
+    own_options = cmake_options.parse(request.cmake, request.device)
     pin, source = _source(request)
-    runtime = _runtime(request)
+    runtime = _runtime(request, pin)
     patches = tuple(map(_patch, [*(pin.patch_files() if pin else ()), *request.patches]))
     targets = _targets(request)
+    build = device_profile(request.device).build
+    options = build.cmake | (pin.cmake if pin else {})
+
     needs_git = bool(patches or runtime or (isinstance(source, GitSource) and not source.mirror))
     rocm_path = request.rocm_path.expanduser().absolute() if request.rocm_path else None
-    tools = find_toolchain(request.device, rocm_path, needs_git)
+    tools = find_toolchain(
+        cmake_options.backends(options | own_options, request.device), rocm_path, needs_git
+    )
+    if pin and pin.hip_kernels:
+        targets = targets or list(build.gfx)
+        add_hip_kernels(tools, targets)
 
-    build, missing = device_profile(request.device).build, list(tools.missing)
-    options = build.cmake | tools.options
+    options |= tools.options
+    missing = list(tools.missing)
     if source.commit:
         options["LLAMA_BUILD_COMMIT"] = source.commit[:7]
     for target in targets:
@@ -221,5 +264,14 @@ def make_recipe(request: Request) -> Recipe:
     elif request.device == "hip":
         missing.append(Missing("a gfx target", "No AMD GPU was found. Name one, as in --gfx gfx1151."))
     return Recipe(
-        request, pin, source, runtime, patches, ",".join(targets) or None, options, tools, (*missing,)
+        request=request,
+        pin=pin,
+        source=source,
+        runtime=runtime,
+        patches=patches,
+        gfx=",".join(targets) or None,
+        options=options | own_options,
+        own_options=own_options,
+        tools=tools,
+        missing=tuple(missing),
     )

@@ -1,10 +1,9 @@
-"""Adding a llama-server that was built elsewhere, and removing an engine of either kind."""
+"""Inspecting a llama-server that was built elsewhere, and removing any engine."""
 
 import os
 import re
 import shutil
 from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
 
 from onebit.config.devices import device_profile
@@ -13,17 +12,19 @@ from onebit.engines.store import SERVER, EngineRecord
 from onebit.errors import EngineError, NotNowError, UsageError
 
 _GPU_DEVICES = ("hrx", "hip", "vulkan")
+_BINARY_FOLDERS = (".", "bin", "build/bin", "build", "server/build")
 
 
-def _locate(given: str) -> Path:
+def locate_binary(given: str, names: tuple[str, ...]) -> Path:
+    """Takes a path, a program on PATH, or a folder that holds a program of one of these names."""
     path = Path(os.path.abspath(os.path.expanduser(given)))
     if not path.exists() and "/" not in given:
         path = Path(os.path.abspath(shutil.which(given) or path))
     if path.is_dir():
-        inside = [path / folder / SERVER for folder in (".", "bin", "build/bin")]
+        inside = [path / folder / name for folder in _BINARY_FOLDERS for name in names]
         path = next((each for each in inside if each.exists()), inside[0])
     if not path.is_file() or not os.access(path, os.X_OK):
-        raise UsageError(f"{path} is not an executable file.", f"Give --binary a {SERVER}, or its folder.")
+        raise UsageError(f"{path} is not an executable file.", f"Give --binary a {names[0]}, or its folder.")
     # A link would let the engine change under its record; the stable folder's would lead to itself.
     return path.resolve()
 
@@ -37,27 +38,24 @@ def _devices(binary: Path) -> tuple[str, ...]:
     return (*gpus, "cpu")
 
 
-def add_engine(name: str, given: str, family: str | None) -> EngineRecord:
-    store.check_name_is_free(name, None)
-    binary = _locate(given)
+def inspect_llama_server(name: str, given: str, family: str | None) -> EngineRecord:
+    binary = locate_binary(given, (SERVER,))
     if "--ctx-size" not in (text := probe.help_text(binary)) or "--host" not in text:
         raise UsageError(
-            f"{binary} is not a {SERVER}: its --help lacks the options of one.", "Check the path."
+            f"{binary} is not a {SERVER}: its --help lacks the options of one.",
+            "Check the path, or give --kind.",
         )
     near = (binary.parent, binary.parent.parent / "lib")
     kinds = ("llama", "ggml", "mtmd", "hrx")
     libraries = [path for folder in near for kind in kinds for path in folder.glob(f"lib{kind}*.so*")]
-    engine = EngineRecord(
+    return EngineRecord(
         name=name,
         binary=binary,
         family=family,
         devices=_devices(binary),
         hashes=trees.hash_files(binary, libraries),
         version=probe.version(binary),
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
     )
-    store.save_engine(engine)
-    return engine
 
 
 def remove_engine(name: str) -> None:

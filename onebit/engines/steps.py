@@ -25,6 +25,7 @@ _TELLING = tuple(
     re.compile(pattern)
     for pattern in (
         r"No space left on device|Killed signal|out of memory|memory exhausted|Invalid capability operand",
+        r"cannot find ROCm device library",
         r"\S: (fatal )?error\b(?!: ld returned)|undefined reference|ld: cannot find",
         r"^CMake Error",
         r"^(fatal|error|ERROR)\b",
@@ -34,6 +35,7 @@ _TELLING = tuple(
 _ADVICE = {
     "No space left": "Free some disk space and run the same command, which resumes.",
     "Killed signal|out of memory|memory exhausted": "Memory ran out. Run it again with fewer --jobs.",
+    "ROCm device library": "Name the folder that holds ockl.bc in HIP_DEVICE_LIB_PATH, and run it again.",
     "Invalid capability operand": "glslc does not match glslang. From conda-forge, use 'glslang<16.3'.",
 }
 
@@ -65,9 +67,27 @@ def without_credentials(text: str) -> str:
     return _CREDENTIALS.sub("", text)
 
 
-def own_environment() -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if name not in _GIT_PLACES}
-    return inherited | {"GIT_TERMINAL_PROMPT": "0", "LANGUAGE": "en"}
+def own_environment(changes: Mapping[str, str | None] | None = None) -> dict[str, str]:
+    """The environment for a build's commands. A change of None unsets its variable."""
+    fixed = {"GIT_TERMINAL_PROMPT": "0", "LANGUAGE": "en"}
+    merged = {**os.environ, **dict.fromkeys(_GIT_PLACES), **fixed, **(changes or {})}
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def output_of(*argv: str | Path, env: Mapping[str, str | None] | None = None) -> str | None:
+    """What a tool prints, or None if it does not run."""
+    try:
+        done = subprocess.run(
+            argv, env=own_environment(env), stdin=subprocess.DEVNULL, capture_output=True, timeout=60
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return None if done.returncode else done.stdout.decode(errors="replace").strip()
+
+
+def version_in(text: str | None) -> tuple[int, int]:
+    found = re.search(r"(\d+)\.(\d+)", text or "")
+    return (int(found[1]), int(found[2])) if found else (0, 0)
 
 
 def line_that_matters(lines: Sequence[str]) -> str:
@@ -118,7 +138,7 @@ class Runner:
         self,
         *argv: str | Path,
         cwd: Path | None = None,
-        env: Mapping[str, str] | None = None,
+        env: Mapping[str, str | None] | None = None,
         patience: float = 600,
         on_line: Callable[[str], None] | None = None,
     ) -> Result:
@@ -130,7 +150,7 @@ class Runner:
                 process = subprocess.Popen(
                     argv,
                     cwd=cwd,
-                    env=own_environment() | dict(env or {}),
+                    env=own_environment(env),
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,

@@ -13,6 +13,8 @@ from onebit.errors import EngineError, UsageError, did_you_mean
 from onebit.host.machine import read_machine
 
 SERVER = "llama-server"
+LLAMA = "llama"
+"""The kind of a record that names none."""
 BY_PREFERENCE = ("vulkan", "hip", "hrx", "cpu")
 _LONGEST_HISTORY = 50
 
@@ -36,11 +38,21 @@ class EngineRecord:
     runtime_commit: str | None = None
     gfx: str | None = None
     options: Mapping[str, str] = field(default_factory=dict)
+    cmake: Mapping[str, str] = field(default_factory=dict)
+    """The options given with `--cmake`. They are among `options` too."""
     compiler: str | None = None
     version: str | None = None
     created: str | None = None
     recipe: str | None = None
     """A digest of all that went into the build. None for an engine that onebit did not build."""
+    kind: str = LLAMA
+    command: tuple[str, ...] = ()
+    """For an engine that is started from a command line: its words, with their placeholders."""
+
+    @property
+    def can_be_current(self) -> bool:
+        """Only a llama-server can, since profiles and other programs expect its flags. Others go by name."""
+        return self.kind == LLAMA
 
     def to_json(self) -> dict[str, Any]:
         plain = {
@@ -75,10 +87,14 @@ def _read(name: str) -> EngineRecord:
         key: tuple(value) if isinstance(value, list) else value for key, value in known.items()
     }
     shapes = {"binary": str, "devices": tuple, "hashes": dict}
-    if not all(isinstance(values.get(key), kind) for key, kind in shapes.items()) or not values["devices"]:
+    if not all(isinstance(values.get(key), kind) for key, kind in shapes.items()):
         raise _damaged(_record_path(name))
     values.update(name=name, binary=root() / stored["binary"])
-    return EngineRecord(**values)
+    engine = EngineRecord(**values)
+    has_words = isinstance(engine.command, tuple) and all(isinstance(each, str) for each in engine.command)
+    if not (has_words and isinstance(engine.kind, str) and (engine.devices or engine.command)):
+        raise _damaged(_record_path(name))
+    return engine
 
 
 def names() -> list[str]:
@@ -212,9 +228,10 @@ def save_engine(engine: EngineRecord, make_current: bool = False) -> None:
     """In any case it becomes current for those of its devices that have no engine yet."""
     inside = engine.binary.is_relative_to(root())
     binary = engine.binary.relative_to(root()) if inside else engine.binary
+    mode = 0o600 if engine.command else 0o644  # A command may set a token.
     with _changing() as choices:
         check_name_is_free(engine.name, engine.recipe)
-        write_record(_record_path(engine.name), engine.to_json() | {"binary": str(binary)})
+        write_record(_record_path(engine.name), engine.to_json() | {"binary": str(binary)}, mode)
         choices.history = [
             {
                 device: name
@@ -225,7 +242,7 @@ def save_engine(engine: EngineRecord, make_current: bool = False) -> None:
         ]
         if make_current:
             _switch(choices, engine, _own_devices(choices, engine))
-        for device in engine.devices:
+        for device in engine.devices if engine.can_be_current else ():
             choices.current.setdefault(device, engine.name)
 
 
@@ -248,6 +265,11 @@ def mend_links(name: str) -> None:
 def use_engine(name: str, device: str | None = None) -> EngineRecord:
     with _changing() as choices:
         engine = _usable(name)
+        if not engine.can_be_current:
+            raise UsageError(
+                f"Engine {name} is not a {SERVER}, so it cannot be a device's current engine.",
+                f"Serve with `--engine {name}`, or put `engine: {name}` in a profile.",
+            )
         if device and device not in engine.devices:
             raise UsageError(
                 f"Engine {name} serves {', '.join(engine.devices)}, not {device}.",
@@ -257,6 +279,18 @@ def use_engine(name: str, device: str | None = None) -> EngineRecord:
         lone_cpu = ["cpu"] if "cpu" in engine.devices and not read_machine().gpus else []
         _switch(choices, engine, [device] if device else _own_devices(choices, engine) + lone_cpu)
     return engine
+
+
+def rollback_names() -> set[str]:
+    """Names the engines that the next rollback would make current, with or without a device."""
+    choices = _choices()
+    previous = {
+        device: name
+        for switch in choices.history
+        for device, name in switch.items()
+        if choices.current.get(device) != name
+    }
+    return set(previous.values())
 
 
 def rollback(device: str | None = None) -> dict[str, str]:
@@ -283,7 +317,7 @@ def forget_engine(name: str) -> None:
     """Drop the record. Its devices go back to the engine that they had before, or to any that serves them."""
     with _changing() as choices:
         _record_path(name).unlink(missing_ok=True)
-        others = list_engines()
+        others = [engine for engine in list_engines() if engine.can_be_current]
         for device in [device for device, current in choices.current.items() if current == name]:
             able = [engine.name for engine in others if device in engine.devices]
             earlier = [switch[device] for switch in reversed(choices.history) if switch.get(device) in able]

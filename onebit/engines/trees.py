@@ -54,25 +54,40 @@ def folder_for(device: str, digest: str) -> Path:
     return next(each for each in folders if each not in recorded and not (each / FINISHED).exists())
 
 
+def all_trees() -> list[Path]:
+    return sorted(each for each in _builds().glob("*-*") if each.is_dir() and not each.is_symlink())
+
+
+def _digest_of(tree: Path) -> str:
+    return tree.name.split("-")[1]
+
+
+def is_being_built(tree: Path) -> bool:
+    with suppress(NotNowError), lock(_digest_of(tree)):
+        return False
+    return True
+
+
 def sweep() -> None:
     """Delete the finished builds that no engine uses any more, and unfinished ones after two weeks."""
-    if len(store.list_engines()) != len(store.names()):  # A damaged record may mean any folder.
-        return
-    for tree in _builds().glob("*-*"):
+    for tree in all_trees():
         with suppress(NotNowError, OSError):
-            spent = (tree / FINISHED).exists() or time.time() - tree.stat().st_mtime > _RESUMABLE_SECONDS
-            if spent and tree not in _recorded():
-                with lock(tree.name.split("-")[1]):
-                    if tree not in _recorded() and not processes_in(tree):
-                        discard(tree)
+            if (tree / FINISHED).exists() or time.time() - tree.stat().st_mtime > _RESUMABLE_SECONDS:
+                discard_if_unused(tree)
 
 
-def discard(tree: Path) -> None:
-    """Renamed first, so that half a tree is never resumed."""
-    doomed = tree.with_name(f"{tree.name}-{os.urandom(4).hex()}")
-    tree.rename(doomed)
-    (doomed / FINISHED).touch()
-    shutil.rmtree(doomed, ignore_errors=True)
+def discard_if_unused(tree: Path) -> None:
+    """Deletes a folder that no record names and no process runs from."""
+    # A damaged record may mean any folder.
+    if tree in _recorded() or len(store.list_engines()) != len(store.names()):
+        return
+    with lock(_digest_of(tree)):
+        if tree.exists() and tree not in _recorded() and not processes_in(tree):
+            # Renamed first, so that half a tree is never resumed.
+            doomed = tree.with_name(f"{tree.name}-{os.urandom(4).hex()}")
+            tree.rename(doomed)
+            (doomed / FINISHED).touch()
+            shutil.rmtree(doomed, ignore_errors=True)
 
 
 def hash_files(binary: Path, others: Iterable[Path]) -> dict[str, str]:

@@ -1,39 +1,52 @@
-"""The request handler: guard every request, answer onebit's own routes, and hand the rest to the traffic."""
+"""The request handler: guard and record every request, and pass it to onebit's own routes or to a model."""
 
-import logging
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Any
+import asyncio
 
 from aiohttp import web
 
 from onebit.errors import OnebitError
-from onebit.gateway import pages, status
-from onebit.gateway.apis import ApiError, Route, route_of
-from onebit.gateway.call import MAX_HEADER_BYTES, MAX_HEADERS, Call, parse_object, read_body
-from onebit.gateway.guard import Guard, cors_headers, preflight_headers
-from onebit.gateway.metrics import CONTENT_TYPE
+from onebit.gateway.accounts import Accounts
+from onebit.gateway.call import BodyReader, Call, check_engine_headers, check_size, parse_object
+from onebit.gateway.connections import Connections
+from onebit.gateway.dialects.ollama.api import OllamaApi
+from onebit.gateway.dialects.ollama.dialect import OLLAMA
+from onebit.gateway.errors import ApiError
+from onebit.gateway.guard import Guard, cors_headers
+from onebit.gateway.own_routes import Controls, OwnRoutes
+from onebit.gateway.records import ID_HEADER, Record, clipped
 from onebit.gateway.reply import Reply, json_response
+from onebit.gateway.routes import Route, route_of
 from onebit.gateway.traffic import Traffic
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.log import Log
-from onebit.runtime.supervisor import State
+from onebit.runtime.tasks import describe_bug
+
+_READING_METHODS = ("GET", "HEAD", "OPTIONS")
 
 
-@dataclass(frozen=True)
-class Controls:
-    """What only the layers above can do."""
+def _new_record(request: web.BaseRequest, trusted: bool) -> Record:
+    """The query string is left out, since some clients put a key there."""
+    client = "local socket" if trusted else request.remote or "unknown"
+    return Record(
+        request.method, clipped(request.path), client, clipped(request.headers.get("User-Agent", ""))
+    )
 
-    reload: Callable[[], Awaitable[dict[str, Any]]]
-    pause: Callable[[int], Awaitable[None]]
-    resume: Callable[[], Awaitable[None]]
+
+def _is_poll(request: web.BaseRequest) -> bool:
+    """A request that only reads is recorded only if it is refused, or monitors would push all others out."""
+    return request.method in _READING_METHODS and "Upgrade" not in request.headers
 
 
 class Front:
     def __init__(self, fleet: Fleet, guard: Guard, controls: Controls, log: Log, url: str, port: int) -> None:
-        self.guard, self.traffic = guard, Traffic(fleet, log)
-        self._fleet, self._controls, self._log = fleet, controls, log
-        self._address = {"url": url, "port": port, "log": str(log.path)}
+        self.guard, self._fleet, self._log = guard, fleet, log
+        self.accounts = Accounts(fleet, log)
+        self.traffic = Traffic(fleet, log)
+        address = {"url": url, "port": port, "log": str(log.path)}
+        self._own = OwnRoutes(fleet, self.traffic, self.accounts, controls, log, address)
+        self._ollama = OllamaApi(fleet, self.traffic)
+        self._bodies = BodyReader()
+        self._servers: list[Connections] = []
 
     def server(self, trusted: bool) -> web.Server:
         """`trusted` is for the private control socket, where the file system has done the guarding."""
@@ -41,118 +54,109 @@ class Front:
         async def handle(request: web.BaseRequest) -> web.StreamResponse:
             return await self._handle(request, trusted)
 
-        # aiohttp would log the bytes of a malformed request, which may hold a key.
-        silent = logging.Logger("onebit.http", logging.CRITICAL + 1)
-        return web.Server(
-            handle,
-            handler_cancellation=True,
-            access_log=None,
-            logger=silent,
-            max_line_size=MAX_HEADER_BYTES,
-            max_field_size=MAX_HEADER_BYTES,
-            max_headers=MAX_HEADERS,
-        )
+        self._servers.append(Connections(handle, self._log, private=trusted))
+        return self._servers[-1]
+
+    async def tend(self) -> None:
+        """Books requests, sends keep-alives, and closes connections that have gone quiet. Call it often."""
+        self.accounts.catch_up()
+        self._bodies.end_overdue()
+        await self.traffic.tend()
+        for server in self._servers:
+            server.close_overdue()
+
+    async def drain(self, seconds: float) -> None:
+        """Waits, for at most that long, until slow clients have read the answers that are already whole."""
+        deadline = asyncio.get_running_loop().time() + seconds
+        while asyncio.get_running_loop().time() < deadline and any(each.sending for each in self._servers):
+            await asyncio.sleep(0.05)
 
     async def _handle(self, request: web.BaseRequest, trusted: bool) -> web.StreamResponse:
-        route = route_of(request.method, request.path)
-        reply, headers = Reply(request, route.dialect), request.headers
+        route, record = route_of(request.method, request.path), _new_record(request, trusted)
+        reply, is_poll = Reply(request, route.dialect), _is_poll(request)
+        reply.headers[ID_HEADER] = record.id
+        if not is_poll:
+            self.accounts.open(record)
         try:
-            try:
-                if not trusted:
-                    self.guard.check_host(headers.get("Host"))
-                if origin := headers.get("Origin"):
-                    self.guard.check_origin(origin, headers.get("Host"))
-                    reply.headers.update(cors_headers(origin))
-                return await self._dispatch(request, route, reply, trusted or self.guard.has_key(headers))
-            except ApiError as error:
-                return await reply.fail(error)
-            except OnebitError as error:
-                return await reply.fail(ApiError.from_onebit(error))
-            except ConnectionError:
-                raise
-            except Exception as error:
-                self._log.error(f"Unexpected {type(error).__name__} in a request. This is a bug in onebit.")
-                return await reply.fail(ApiError(500, f"onebit met an unexpected {type(error).__name__}."))
+            return await self._answer(request, route, reply, record, trusted)
         except ConnectionError:
+            record.abandon()
             return web.Response(status=499) if reply.stream is None else reply.stream
+        except asyncio.CancelledError:
+            record.abandon()
+            raise
+        finally:
+            if not is_poll or record.outcome == "rejected":
+                self.accounts.close(record, route.uses_slot)
+
+    async def _answer(
+        self, request: web.BaseRequest, route: Route, reply: Reply, record: Record, trusted: bool
+    ) -> web.StreamResponse:
+        """Turns whatever goes wrong into an error in the client's dialect."""
+        try:
+            response = await self._dispatch(request, route, reply, record, trusted)
+        except ApiError as caught:
+            error = caught
+        except OnebitError as caught:
+            error = ApiError.from_onebit(caught)
+        except ConnectionError:
+            raise
+        except MemoryError:
+            error = ApiError(503, "onebit has too little memory for this request just now.", 5)
+        except Exception as caught:
+            self._log.error(describe_bug(caught))
+            error = ApiError(500, f"onebit met an unexpected {type(caught).__name__}.")
+        else:
+            body = response.body if isinstance(response, web.Response) else None
+            if response.status >= 400 and record.model:
+                record.fail(ApiError.from_engine(response.status, body if isinstance(body, bytes) else b""))
+            else:
+                record.succeed(response.status)
+            return response
+        try:
+            record.fail(error)
+            return await reply.fail(error)
+        finally:
+            del error  # Its traceback holds this frame, and that cycle would keep the request's body alive.
 
     async def _dispatch(
-        self, request: web.BaseRequest, route: Route, reply: Reply, has_key: bool
+        self, request: web.BaseRequest, route: Route, reply: Reply, record: Record, trusted: bool
     ) -> web.StreamResponse:
-        response = None if request.method == "POST" else await self._open_route(request, has_key)
+        headers = request.headers
+        if not trusted:
+            self.guard.check_host(headers.get("Host"))
+        if origin := headers.get("Origin"):
+            self.guard.check_origin(origin, headers.get("Host"))
+            reply.headers.update(cors_headers(origin))
+        record.key = self.guard.key_number(headers)
+        has_key = trusted or record.key is not None or not self.guard.needs_key
+
+        response = None if request.method == "POST" else await self._own.without_key(request, has_key)
+        if trusted and request.path == "/onebit/key":
+            # For `onebit agent`: the caller's own key if it is a valid one, and else the first.
+            keys = self.guard.keys
+            response = json_response({"key": keys[(record.key or 1) - 1] if keys else None})
         if response is None and not has_key:
             reply.headers["WWW-Authenticate"] = "Bearer"
             raise ApiError(
                 401, "A valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
             )
         if response is None:
-            body = await read_body(request, self._fleet.server.max_body << 20)
-            call = Call(request, route, body, parse_object(body, required=bool(route.limit_keys)))
-            response = await self._own_route(call) if not route.uses_slot else None
+            call = await self._read(request, route, record)
+            if route.dialect is OLLAMA:
+                return await self._ollama.answer(call, reply)
+            response = None if route.uses_slot else await self._own.with_key(call)
             if response is None:
+                check_engine_headers(request)
                 return await self.traffic.serve(call, reply)
         response.headers.update(reply.headers)
         return response
 
-    async def _open_route(self, request: web.BaseRequest, has_key: bool) -> web.Response | None:
-        if request.method == "OPTIONS":
-            return web.Response(status=204, headers=preflight_headers(request.headers))
-        if request.path in ("/health", "/v1/health"):
-            if (reason := status.unready_reason(self._fleet)) is None:
-                return json_response({"status": "ok"})
-            error = ApiError(503, reason, type="unavailable_error").document("openai")
-            return json_response({"status": "unavailable", **error}, 503, [("Retry-After", "2")])
-        if request.path == "/" and not (has_key and await self._engine_has_page()):
-            return pages.to_dashboard()
-        return pages.page(request.path)
-
-    async def _engine_has_page(self) -> bool:
-        first, *others = self._fleet.members.values()
-        if others or first.supervisor.state is not State.READY or not (engine := first.supervisor.engine):
-            return False
-        # 415 is how an engine says that it has the page, but only compressed.
-        return (await engine.call("/", timeout=2))[0] in (200, 415)
-
-    async def _own_route(self, call: Call) -> web.Response | None:
-        request, fleet = call.request, self._fleet
-        path = request.path
-        if request.method == "POST":
-            return json_response(await self._control(call)) if path.startswith("/onebit/") else None
-        if path in ("/v1/models", "/models"):
-            return json_response(status.model_list(fleet))
-        if path.startswith("/v1/models/"):
-            name = path.removeprefix("/v1/models/")
-            return json_response(status.model_card(self.traffic.find(name), name))
-        if path == "/metrics":
-            models = [status.model_status(member, self.traffic) for member in fleet.members.values()]
-            body = await self.traffic.metrics.render(fleet, models)
-            return web.Response(
-                body=body,
-                headers={"Content-Type": CONTENT_TYPE, "Process-Start-Time-Unix": str(int(status.STARTED))},
-            )
-        if path == "/onebit/status":
-            return json_response(status.instance_status(fleet, self.traffic, self._address))
-        if path == "/onebit/log":
-            asked = request.query.get("lines", "200")
-            count = int(asked) if asked.isascii() and asked.isdigit() and len(asked) < 9 else 200
-            return json_response({"lines": list(self._log.recent)[-count:] if count else []})
-        if path.startswith("/onebit/") or path == "/favicon.ico":
-            raise ApiError(404, "onebit has no such route.")
-        return None
-
-    async def _control(self, call: Call) -> dict[str, Any]:
-        action, fleet = call.request.path.removeprefix("/onebit/"), self._fleet
-        if action == "reload":
-            return await self._controls.reload()
-        if action == "pause" and isinstance(pid := call.document.get("pid"), int):
-            await self._controls.pause(pid)
-        elif action == "resume":
-            await self._controls.resume()
-        elif action in ("load", "unload", "restart"):
-            member = self.traffic.find(call.model, fall_back=False)
-            await {"load": fleet.load, "unload": fleet.unload, "restart": fleet.restart}[action](member)
-        else:
-            raise ApiError(
-                404, "onebit has no such control. They are load, unload, restart, reload, pause and resume."
-            )
-        return {"ok": True}
+    async def _read(self, request: web.BaseRequest, route: Route, record: Record) -> Call:
+        body = await self._bodies.read(request, self._fleet.server.max_body << 20)
+        call = Call(request, route, body, parse_object(body, required=bool(route.limit_keys)), record)
+        record.streams = call.streams
+        if isinstance(asked := call.document.get("model"), str):
+            record.asked_model = clipped(asked)
+        check_size(call)
+        return call

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from onebit.config.schema import Settings
 from onebit.config.values import is_loopback
-from onebit.gateway.apis import ApiError
+from onebit.gateway.errors import ApiError
 
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:/@\s]+))(?::\d+)?")
 # A browser cannot set headers on a WebSocket, so OpenAI's clients pass the key as a subprotocol.
@@ -27,6 +27,7 @@ def _digest(key: str) -> bytes:
 
 class Guard:
     def __init__(self, server: Settings, keys: Sequence[str]) -> None:
+        self.keys = keys
         self._digests = [_digest(key) for key in keys]
         own = socket.gethostname().lower()
         names = ("localhost", own, f"{own}.local", server.host, *server.allow_host)
@@ -54,16 +55,22 @@ class Guard:
         if not (local or origin.lower() in self._origins or "*" in self._origins):
             raise ApiError(403, f"The origin {origin[:200]!r} is not allowed. Add it with --allow-origin.")
 
-    def has_key(self, headers: Mapping[str, str]) -> bool:
+    @property
+    def needs_key(self) -> bool:
+        return bool(self._digests)
+
+    def key_number(self, headers: Mapping[str, str]) -> int | None:
+        """The place, from 1, of the request's key among the server's. None when it has none of them."""
         if not self._digests:
-            return True
+            return None
         scheme, _, bearer = headers.get("Authorization", "").partition(" ")
         protocol = headers.get("Sec-WebSocket-Protocol", "").partition(KEY_PROTOCOL)[2].partition(",")[0]
         offered = (bearer if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", ""), protocol)
-        return (
-            sum(hmac.compare_digest(_digest(key.strip()), ours) for key in offered for ours in self._digests)
-            > 0
-        )
+        for digest in [_digest(key.strip()) for key in offered if key]:
+            for number, ours in enumerate(self._digests, 1):
+                if hmac.compare_digest(digest, ours):
+                    return number
+        return None
 
 
 def cors_headers(origin: str) -> dict[str, str]:

@@ -5,7 +5,7 @@ from collections import deque
 from typing import Any
 
 from onebit.gateway.usage import Usage
-from onebit.planning.facts import Notice
+from onebit.plan.values import Notice
 
 DEPTHS = {"0-1k": 1024, "1k-4k": 4096, "4k-16k": 16384, "16k+": float("inf")}
 _ENOUGH_DRAFTED = 128
@@ -25,14 +25,14 @@ class History:
         self._drafts: dict[str, deque[tuple[int, int]]] = {depth: deque(maxlen=50) for depth in DEPTHS}
         self._uncached_turns = 0
 
-    def add(self, usage: Usage) -> tuple[dict[str, Any], list[Notice]]:
+    def add(self, usage: Usage, ended_at: float) -> tuple[dict[str, Any], list[Notice]]:
         """Gives the request's figures, and the warnings that are new."""
         known, prompt, cached = set(self.warnings), usage.prompt_tokens, usage.cached_tokens
         self.recent.append(
             {
-                "time": time.time(),
+                "time": time.time() - (time.monotonic() - ended_at),
                 "ttft_seconds": usage.ttft_seconds,
-                "tokens_per_second": usage.tokens_per_second(time.monotonic()),
+                "tokens_per_second": usage.tokens_per_second(ended_at),
                 "prompt_tokens": prompt,
                 "cached_tokens": cached,
                 "completion_tokens": usage.completion_tokens,
@@ -41,7 +41,7 @@ class History:
         if drafted := int(usage.figure(b"draft_n")):
             self._drafts[depth_of(prompt)].append((drafted, int(usage.figure(b"draft_n_accepted"))))
             self._set("acceptance-collapse", self._collapse())
-        if prompt >= _LONG_TURN:
+        if prompt >= _LONG_TURN and usage.tells_of_cache:
             self._uncached_turns = self._uncached_turns + 1 if cached < prompt // 20 else 0
             self._set("no-cache-reuse", self._no_reuse())
         return self.recent[-1], [notice for name, notice in self.warnings.items() if name not in known]

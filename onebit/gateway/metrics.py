@@ -12,11 +12,22 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from onebit.gateway.history import depth_of
 from onebit.gateway.usage import Usage
 from onebit.runtime.fleet import Fleet
-from onebit.runtime.supervisor import State
+from onebit.runtime.supervisor import ModelState
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_HELD = {
+    "resident_bytes": "RAM that the engine holds.",
+    "gpu_bytes": "GPU memory that the engine holds, where the kernel says.",
+    "planned_host_bytes": "RAM in the engine's plan.",
+    "planned_gpu_bytes": "GPU memory in the engine's plan.",
+}
 _SPEEDS = (1, 2.5, 5, 10, 15, 20, 30, 50, 75, 100, 150, 250, 500)
+
+
+def _label(name: str) -> str:
+    """A model that is named after its file may hold bytes that are not UTF-8."""
+    return name.encode(errors="backslashreplace").decode()
 
 
 @dataclass(frozen=True)
@@ -34,15 +45,22 @@ class _Snapshot:
             family = GaugeMetricFamily(name, text, labels=["model"])
             for model in self.models:
                 family.add_metric(
-                    [model["name"]], model["state"] == State.READY if key == "ready" else model[key]
+                    [_label(model["name"])],
+                    model["state"] == ModelState.READY if key == "ready" else model[key],
                 )
+            yield family
+        for key, text in _HELD.items():
+            family = GaugeMetricFamily(f"onebit_engine_{key}", text, labels=["model"])
+            for model in self.models:
+                if model["held"][key] is not None:
+                    family.add_metric([_label(model["name"])], model["held"][key])
             yield family
         restarts = CounterMetricFamily(
             "onebit_restarts", "Restarts after a failure.", labels=["model", "cause"]
         )
         for model in self.models:
             for cause, count in model["restarts"].items():
-                restarts.add_metric([model["name"], cause], count)
+                restarts.add_metric([_label(model["name"]), cause], count)
         yield restarts
 
 
@@ -56,7 +74,7 @@ class Metrics:
         def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
             return Histogram(f"onebit_{name}", text, ["model"], buckets=buckets, registry=registry)
 
-        self.requests = counter(
+        self._requests = counter(
             "requests", "Requests for a slot: ok, failed, abandoned or rejected.", "outcome"
         )
         self._tokens = {
@@ -73,7 +91,11 @@ class Metrics:
         self._drafted = counter("draft_tokens", "Drafted tokens, by prompt depth.", "depth")
         self._accepted = counter("draft_accepted_tokens", "Accepted draft tokens, by prompt depth.", "depth")
 
+    def count(self, model: str, outcome: str) -> None:
+        self._requests.labels(_label(model), outcome).inc()
+
     def observe(self, model: str, figures: Mapping[str, Any], usage: Usage) -> None:
+        model = _label(model)
         for key, counter in self._tokens.items():
             counter.labels(model).inc(figures[key])
         for key, histogram in self._spreads.items():
@@ -86,16 +108,11 @@ class Metrics:
 
     async def render(self, fleet: Fleet, models: Sequence[Mapping[str, Any]]) -> bytes:
         """Asks only engines that are ready, and takes no lease: a poll neither wakes a model nor holds it."""
-        engines = [
-            e
-            for m in fleet.members.values()
-            if m.supervisor.state is State.READY and (e := m.supervisor.engine)
-        ]
-        answers = await asyncio.gather(*(engine.call("/metrics", timeout=2) for engine in engines))
+        engines = [engine for member in fleet.members.values() if (engine := member.supervisor.serving)]
+        answers = await asyncio.gather(*(engine.kind.metrics(engine) for engine in engines))
         families: dict[str, dict[str, None]] = {}
-        for engine, (status, text) in zip(engines, answers, strict=True):
-            if status == 200 and isinstance(text, str):
-                _add_engine_lines(families, engine.plan.name, text)
+        for engine, text in zip(engines, answers, strict=True):
+            _add_engine_lines(families, _label(engine.plan.name), text)
         theirs = "".join(f"{line}\n" for lines in families.values() for line in lines)
         return (
             generate_latest(self._registry)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from onebit.gateway.apis import ApiError
+from onebit.gateway.errors import ApiError
 
 _FOLDER = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}

@@ -1,15 +1,19 @@
 """The client's side of an exchange: an answer or an error in the right shape, and signs of life meanwhile."""
 
+import asyncio
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 
 from aiohttp import web
 
-from onebit.gateway.apis import ApiError, Dialect, dumps
+from onebit.gateway.dialects.base import Dialect
+from onebit.gateway.errors import ApiError, dumps
 
 KEEP_ALIVE_SECONDS = 10
 STUCK_READER_SECONDS = 120
-_KEEP_ALIVE = b": keep-alive\n\n"
+_SMALL_ANSWER_BYTES = 32 << 10
+"""Half of what a connection buffers before a write has to wait."""
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 Headers = Iterable[tuple[str, str]]
 
@@ -32,12 +36,19 @@ class Reply:
         self.sent_at = time.monotonic()
         self.writing = False
 
-    def whole(self, status: int, headers: Headers, body: bytes) -> web.Response:
-        return web.Response(body=body, status=status, headers=[*headers, *self.headers.items()])
+    async def whole(self, status: int, headers: Headers, body: bytes) -> web.Response:
+        """Sends a small answer at once, so that its client does not wait for the request to be wound up.
 
-    async def begin(
-        self, status: int = 200, headers: Headers = (("Content-Type", "text/event-stream"),)
-    ) -> None:
+        A large one goes out after the handler has ended, so that a slow reader holds no slot.
+        """
+        response = web.Response(body=body, status=status, headers=[*headers, *self.headers.items()])
+        transport = self.request.transport
+        if len(body) <= _SMALL_ANSWER_BYTES and transport and not transport.get_write_buffer_size():
+            await response.prepare(self.request)
+            await response.write_eof()
+        return response
+
+    async def begin(self, status: int, headers: Headers) -> None:
         if self.stream is None:
             self.stream = web.StreamResponse(status=status, headers=list(headers))
             self.stream.headers.update(self.headers | _STREAM_HEADERS if self.is_events else self.headers)
@@ -49,6 +60,12 @@ class Reply:
         self.sent_at, self.writing = time.monotonic(), True
         await self.stream.write(data)
         self.writing = False
+
+    async def annotate(self, header: str, text: str) -> None:
+        """Adds a header of onebit's own. A stream that keep-alives have already begun gets it as a comment."""
+        self.headers[header] = text
+        if self.stream is not None and (comment := self.dialect.comment(f"{header}: {text}")):
+            await self.send(comment)
 
     def send_now(self, data: bytes) -> bool:
         """Send a chunk of a stream that has begun, if that needs no waiting."""
@@ -78,17 +95,21 @@ class Reply:
             and now - self.sent_at >= KEEP_ALIVE_SECONDS
             and not transport.get_write_buffer_size()
         ):
-            await self.begin()
-            await self.send(_KEEP_ALIVE)
+            await self.begin(200, [("Content-Type", self.dialect.stream_type)])
+            await self.send(self.dialect.keep_alive())
 
     async def fail(self, error: ApiError) -> web.StreamResponse:
         """With its real status while that is possible, and else in the stream."""
         if self.stream is None:
             if error.retry_after:
                 self.headers["Retry-After"] = str(error.retry_after)
-            return json_response(error.document(self.dialect), error.status, self.headers.items())
+            status = self.dialect.error_status(error)
+            return json_response(self.dialect.error_document(error), status, self.headers.items())
         if self.is_events:
-            await self.send(error.event(self.dialect))
-        elif transport := self.request.transport:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(STUCK_READER_SECONDS):  # Nothing tends a reply that has failed.
+                    await self.send(self.dialect.error_event(error))
+                return self.stream
+        if transport := self.request.transport:
             transport.abort()  # A body that just stopped must not look whole.
         return self.stream

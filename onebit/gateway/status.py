@@ -1,4 +1,4 @@
-"""What the instance says about itself: its health, its status and its list of models."""
+"""What the instance says about itself: its health and its status."""
 
 import os
 import time
@@ -6,11 +6,13 @@ from dataclasses import asdict
 from typing import Any
 
 from onebit import __version__
+from onebit.gateway.accounts import Accounts
 from onebit.gateway.traffic import Traffic
 from onebit.host.machine import read_machine
-from onebit.planning.pools import HOST, fill_pools
-from onebit.runtime.fleet import Fleet, Member
-from onebit.runtime.supervisor import State
+from onebit.plan.pools import HOST, fill_pools
+from onebit.runtime.fleet import Fleet
+from onebit.runtime.member import Member
+from onebit.runtime.supervisor import ModelState
 
 STARTED = time.time()
 
@@ -19,8 +21,10 @@ def unready_reason(fleet: Fleet) -> str | None:
     """None when requests can be served. One of several models being down does not make the rest unhealthy."""
     if fleet.refusal:
         return fleet.refusal.message
-    down = [m for m in fleet.members.values() if m.supervisor.state not in (State.READY, State.UNLOADED)]
-    swapping = len(fleet.members) > 1 and not all(m.supervisor.state is State.FAILED for m in down)
+    down = [
+        m for m in fleet.members.values() if m.supervisor.state not in (ModelState.READY, ModelState.UNLOADED)
+    ]
+    swapping = len(fleet.members) > 1 and not all(m.supervisor.state is ModelState.FAILED for m in down)
     if fleet.started and (len(down) < len(fleet.members) or swapping):
         return None
     states = (
@@ -29,30 +33,35 @@ def unready_reason(fleet: Fleet) -> str | None:
     return "; ".join(states) or "starting"
 
 
-def model_status(member: Member, traffic: Traffic) -> dict[str, Any]:
-    supervisor, plan, lane = member.supervisor, member.plan, traffic.lane(member)
+def model_status(member: Member, traffic: Traffic, accounts: Accounts) -> dict[str, Any]:
+    supervisor, plan, history = member.supervisor, member.plan, accounts.history(member)
     failure = supervisor.last_failure
+    from_engine = supervisor.engine.warnings if supervisor.engine else ()
+    notices = (*history.warnings.values(), *plan.warnings, *from_engine, member.leaks.warning)
     return {
         "name": member.name,
         "aliases": plan.aliases,
-        "profile": plan.facts.stack.profile,
+        "presets": list(plan.settings.presets or ()),
+        "profile": plan.profile,
         "state": supervisor.state.value,
         "detail": supervisor.detail,
         "load_progress": supervisor.load_progress,
         "device": plan.device,
         "engine_pid": supervisor.engine.child.pid if supervisor.engine else None,
-        "engine_socket": str(supervisor.socket),
-        "slots": plan.slots,
-        "busy": min(lane.admission.busy, plan.slots) if supervisor.engine else 0,
-        "queued": lane.accepted - lane.running,
-        "ctx_per_slot": plan.ctx_per_slot,
-        "requests": lane.history.requests,
+        "engine_socket": str(supervisor.engine.address if supervisor.engine else supervisor.socket),
+        "slots": plan.limits.slots,
+        **traffic.describe(member),
+        "ctx_per_slot": plan.limits.ctx_per_slot,
+        "longest_context": plan.limits.longest_context,
+        "requests": history.requests,
         "restarts": dict(supervisor.restarts),
         "last_failure": failure
-        and {key: getattr(failure, key) for key in ("cause", "message", "line", "hint")},
-        "warnings": [asdict(notice) for notice in (*lane.history.warnings.values(), *plan.warnings)],
-        "recent": list(lane.history.recent),
-        "acceptance": lane.history.acceptance(),
+        and {key: getattr(failure, key) for key in ("cause", "message", "line", "hint")}
+        | {"time": supervisor.failed_at},
+        "warnings": [asdict(notice) for notice in notices if notice],
+        "held": member.leaks.to_json(plan),
+        "recent": list(history.recent),
+        "acceptance": history.acceptance(),
         "plan": plan.to_json(),
     }
 
@@ -62,9 +71,11 @@ def _memory(fleet: Fleet) -> dict[str, Any]:
     demands = [member.plan.memory.demand for member in fleet.members.values() if member.resident]
     cards = {device.gpu.card for demand in demands for device, _ in demand.devices if device.gpu}
     used: dict[str, int | None] = {}
+    total = {HOST: machine.ram_total}
     for gpu in machine.gpus:
-        for name, size in (("VRAM", gpu.vram_used), ("GTT", gpu.gtt_used)):
-            used[name if cards == {gpu.card} else f"{name} {gpu.card}"] = size
+        suffix = "" if cards == {gpu.card} else f" {gpu.card}"
+        used |= {f"VRAM{suffix}": gpu.vram_used, f"GTT{suffix}": gpu.gtt_used}
+        total |= {f"VRAM{suffix}": gpu.vram_total, f"GTT{suffix}": gpu.gtt_total}
     if machine.ram_total and machine.ram_available is not None:
         used[HOST] = machine.ram_total - machine.ram_available
     pools = [
@@ -73,15 +84,18 @@ def _memory(fleet: Fleet) -> dict[str, Any]:
             "capacity_bytes": p.capacity_bytes,
             "planned_bytes": p.needed_bytes,
             "used_bytes": used.get(p.name),
+            "total_bytes": total.get(p.name),
         }
         for p in fill_pools(demands, machine.ram_total)
     ]
     return {"available_bytes": machine.ram_available, "pools": pools}
 
 
-def instance_status(fleet: Fleet, traffic: Traffic, address: dict[str, Any]) -> dict[str, Any]:
+def instance_status(
+    fleet: Fleet, traffic: Traffic, accounts: Accounts, address: dict[str, Any]
+) -> dict[str, Any]:
     reason = unready_reason(fleet)
-    models = [model_status(member, traffic) for member in fleet.members.values()]
+    models = [model_status(member, traffic, accounts) for member in fleet.members.values()]
     return {
         "version": __version__,
         "pid": os.getpid(),
@@ -92,35 +106,4 @@ def instance_status(fleet: Fleet, traffic: Traffic, address: dict[str, Any]) -> 
         "profiles": [model["profile"] for model in models if model["profile"]],
         "memory": _memory(fleet),
         "models": models,
-    }
-
-
-def model_card(member: Member, name: str) -> dict[str, Any]:
-    """In the shapes of both OpenAI and Anthropic. The context is what a request can really count on."""
-    plan = member.plan
-    return {
-        "id": name,
-        "object": "model",
-        "type": "model",
-        "display_name": name,
-        "created": int(STARTED),
-        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(STARTED)),
-        "owned_by": "onebit",
-        "aliases": plan.aliases,
-        "mode": plan.mode,
-        "state": member.supervisor.state.value,
-        "context_length": plan.ctx_per_slot,
-        "max_model_len": plan.ctx_per_slot,
-        "meta": {"n_ctx": plan.ctx_per_slot, "n_ctx_train": plan.facts.model.training_context},
-    }
-
-
-def model_list(fleet: Fleet) -> dict[str, Any]:
-    cards = [model_card(member, name) for member in fleet.members.values() for name in member.plan.aliases]
-    return {
-        "object": "list",
-        "data": cards,
-        "has_more": False,
-        "first_id": cards[0]["id"],
-        "last_id": cards[-1]["id"],
     }

@@ -7,10 +7,13 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from onebit.gateway.apis import ApiError
+from onebit.gateway.errors import ApiError
 from onebit.gateway.guard import KEY_PROTOCOL
 from onebit.gateway.relay import broken
-from onebit.runtime.engine import LINK_ERRORS, ORIGIN, Engine
+from onebit.runtime.engine import LINK_ERRORS, Engine
+
+_PATIENCE_SECONDS = 60
+"""For the engine's handshake, and between pings to the client, who has half as long to answer one."""
 
 
 async def relay_websocket(
@@ -19,15 +22,20 @@ async def relay_websocket(
     offered = (each.strip() for each in request.headers.get("Sec-WebSocket-Protocol", "").split(","))
     protocols = [each for each in offered if each and not each.startswith(KEY_PROTOCOL)]
     try:
-        upstream = await engine.session.ws_connect(
-            URL(ORIGIN + request.rel_url.raw_path_qs, encoded=True), protocols=protocols, max_msg_size=limit
-        )
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            upstream = await engine.session.ws_connect(
+                URL(engine.origin + request.rel_url.raw_path_qs, encoded=True),
+                protocols=protocols,
+                max_msg_size=limit,
+            )
     except aiohttp.WSServerHandshakeError as error:
         raise ApiError(max(error.status, 400), "The engine refused the WebSocket.") from None
     except LINK_ERRORS:
         raise await broken(engine, log_path) from None
     client = web.WebSocketResponse(
-        protocols=[upstream.protocol] if upstream.protocol else (), max_msg_size=limit
+        protocols=[upstream.protocol] if upstream.protocol else (),
+        max_msg_size=limit,
+        heartbeat=_PATIENCE_SECONDS,
     )
 
     Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from onebit.config.listings import listing
 from onebit.config.values import GIB
 from onebit.errors import UsageError
 
@@ -19,6 +20,9 @@ _CHIPS = {
     0x7550: ("gfx1201", "Radeon RX 9070"),
     0x7551: ("gfx1201", "Radeon AI PRO R9700"),
     0x7590: ("gfx1200", "Radeon RX 9060"),
+    0x164E: ("gfx1036", "Raphael"),
+    0x13C0: ("gfx1036", "Granite Ridge"),
+    0x15BF: ("gfx1103", "Phoenix"),
     0x744C: ("gfx1100", "Radeon RX 7900"),
 }
 _INTEGRATED = re.compile(r"gfx(902|909|90c|103[3567]|1103|115.)")
@@ -100,6 +104,19 @@ def memory() -> tuple[int | None, int | None]:
     return total, available
 
 
+def advised_gtt(ram_total: int) -> int:
+    """What an integrated GPU may be given of RAM. The kernel's default is about half."""
+    return ram_total - min(8 * GIB, ram_total // 4)
+
+
+def how_to_raise_gtt(ram_total: int) -> str:
+    return f"add ttm.pages_limit={advised_gtt(ram_total) // _PAGE} to the kernel's command line and reboot"
+
+
+def is_integrated(gfx: str) -> bool:
+    return bool(_INTEGRATED.fullmatch(gfx))
+
+
 def gfx_name(version: int) -> str:
     return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
 
@@ -145,7 +162,7 @@ def _gpu(root: Path, card: Path, nodes: dict[str, dict[str, int]]) -> Gpu | None
         vendor=vendor,
         name=f"{_VENDORS[vendor]} {name or _text(device / 'product_name') or f'GPU {model:04x}'}",
         gfx=gfx,
-        unified=bool(_INTEGRATED.fullmatch(gfx)) if gfx else small_carve_out,
+        unified=is_integrated(gfx) if gfx else small_carve_out,
         vram_total=vram,
         vram_used=_number(device / "mem_info_vram_used"),
         gtt_reported=gtt,
@@ -158,6 +175,7 @@ def _gpu(root: Path, card: Path, nodes: dict[str, dict[str, int]]) -> Gpu | None
     )
 
 
+@listing
 def read_machine() -> Machine:
     """GPUs come best first: discrete before integrated, then by memory."""
     root = sysroot()

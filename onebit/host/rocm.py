@@ -1,7 +1,10 @@
-"""Finding TheRock, AMD's ROCm distribution, whose compiler and HSA runtime HRX needs."""
+"""Where ROCm lies on this machine, and TheRock, AMD's build of it, whose compiler and runtime HRX needs."""
 
 import os
+import re
+import shutil
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from onebit.host.machine import sysroot
@@ -12,11 +15,49 @@ USUAL_FOLDER = "/opt/rocm-therock"
 _DEEPEST = 6
 
 
+def _newest_first(folders: Iterable[Path]) -> list[Path]:
+    return sorted(folders, key=lambda each: [int(n) for n in re.findall(r"\d+", each.name)], reverse=True)
+
+
+def amd_releases(top: Path) -> list[Path]:
+    """The releases that AMD's amdrocm packages put side by side in a folder."""
+    return _newest_first(top.glob("core-*"))
+
+
+def usual_folders() -> list[Path]:
+    """Where Arch's packages and AMD's older ones put ROCm."""
+    return [sysroot() / "opt/rocm", *_newest_first(sysroot().glob("opt/rocm-[0-9]*"))]
+
+
+def wheels_under(environment: Path) -> list[Path]:
+    """The folders of TheRock's wheels in a Python environment, or in a site-packages folder."""
+    return sorted(
+        [*environment.glob("_rocm_sdk_*"), *environment.glob("lib/python3*/site-packages/_rocm_sdk_*")]
+    )
+
+
 def therock_folders(first: str | None = None) -> list[Path]:
     """Where TheRock is, likeliest first. Never the distribution's ROCm: HRX finds no GPU with it."""
-    wheels = [found for folder in sys.path if folder for found in sorted(Path(folder).glob("_rocm_sdk_*"))]
-    usual = sorted(sysroot().glob(USUAL_FOLDER.lstrip("/") + "*"))
-    return [folder for folder in [*([Path(first)] if first else []), *usual, *wheels] if folder.is_dir()]
+    named = [Path(first)] if first else []
+    named += sorted(sysroot().glob(USUAL_FOLDER.lstrip("/") + "*"))
+    environments = [*named, *(Path(folder) for folder in sys.path if folder)]
+    if tool := shutil.which("rocm-sdk"):
+        environments.append(Path(tool).resolve().parent.parent)
+    wheels = [wheel for each in environments for wheel in wheels_under(each)]
+    found = dict.fromkeys([*named, *wheels, *amd_releases(sysroot() / "opt/rocm")])
+    return [folder for folder in found if folder.is_dir()]
+
+
+def core_wheel(therock: Path) -> Path | None:
+    """The folder of the `rocm-sdk-core` wheel that belongs to this TheRock, if it came as wheels."""
+    wheels = wheels_under(therock.parent if therock.name.startswith("_rocm_sdk_") else therock)
+    return next((wheel for wheel in wheels if wheel.name == "_rocm_sdk_core"), None)
+
+
+def device_libraries(therock: Path) -> Path | None:
+    """Where TheRock keeps the bitcode that GPU kernels are linked with."""
+    folder = therock / "lib/llvm/amdgcn/bitcode"
+    return folder if folder.is_dir() else None
 
 
 def find_libhsa(first: str | None = None) -> Path | None:

@@ -13,15 +13,17 @@ from typing import Protocol
 import httpx
 
 from onebit.config.files import locked
-from onebit.config.values import MIB, show_bytes
+from onebit.config.values import GIB, MIB, show_bytes
 from onebit.errors import NotNowError, OnebitError, UsageError
 
 _PAUSES = (0.5, 1, 2, 4)
 """Seconds to wait after each attempt in a row that brought nothing new."""
 _SHORTEST_PATIENCE = 60
+LARGEST_RANGE = 8 * GIB
+"""The hub's storage answers 400 to a request for more than 50 GB, and to one without a range for such a file."""
 
 
-class Watcher(Protocol):
+class DownloadWatcher(Protocol):
     def step(self, text: str) -> None: ...
     def progress(self, done: int, total: int) -> None: ...
 
@@ -75,8 +77,9 @@ class _Partial:
         self._hash.update(chunk)
         self.size += len(chunk)
 
-    def extend(self, client: httpx.Client, watcher: Watcher) -> None:
-        rest = {"Range": f"bytes={self.size}-"} if self.size else {}
+    def extend(self, client: httpx.Client, watcher: DownloadWatcher) -> None:
+        end = min(self.size + LARGEST_RANGE, self._blob.size)
+        rest = {"Range": f"bytes={self.size}-{end - 1}"}
         with client.stream("GET", self._blob.url, headers=rest) as response:
             response.raise_for_status()
             if response.status_code != httpx.codes.PARTIAL_CONTENT:
@@ -96,7 +99,7 @@ class _Partial:
         return self._hash.hexdigest() == self._blob.path.name
 
 
-def _client(headers: Mapping[str, str]) -> httpx.Client:
+def http_client(headers: Mapping[str, str]) -> httpx.Client:
     """It takes proxies from the environment, and drops the token when redirected to another host."""
     patience = _SHORTEST_PATIENCE
     with suppress(ValueError):
@@ -105,7 +108,7 @@ def _client(headers: Mapping[str, str]) -> httpx.Client:
     return httpx.Client(headers=plain, follow_redirects=True, timeout=httpx.Timeout(patience, connect=30))
 
 
-def _complete(partial: _Partial, blob: Blob, client: httpx.Client, watcher: Watcher) -> None:
+def _complete(partial: _Partial, blob: Blob, client: httpx.Client, watcher: DownloadWatcher) -> None:
     failures, furthest = 0, partial.size
     while partial.size < blob.size:
         cause = "the connection closed early"
@@ -132,7 +135,7 @@ def _complete(partial: _Partial, blob: Blob, client: httpx.Client, watcher: Watc
             )
 
 
-def _download(blob: Blob, client: httpx.Client, watcher: Watcher) -> int:
+def _download(blob: Blob, client: httpx.Client, watcher: DownloadWatcher) -> int:
     partial, resumed = _Partial(blob), blob.present()
     if resumed:
         watcher.step(f"Resuming {blob.name} at {show_bytes(resumed)} of {show_bytes(blob.size)}")
@@ -153,14 +156,14 @@ def _download(blob: Blob, client: httpx.Client, watcher: Watcher) -> int:
     return partial.received
 
 
-def fetch(blob: Blob, headers: Mapping[str, str], watcher: Watcher) -> int:
+def fetch(blob: Blob, client: httpx.Client, watcher: DownloadWatcher) -> int:
     """Returns how many bytes came over the network."""
     if blob.whole():
         return 0
     blob.path.parent.mkdir(parents=True, exist_ok=True)
     busy = NotNowError(f"Another program is downloading {blob.name}.", "Run this again when it has finished.")
     try:
-        with locked(blob.lock, busy), _client(headers) as client:
+        with locked(blob.lock, busy):
             return 0 if blob.whole() else _download(blob, client, watcher)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):

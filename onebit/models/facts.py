@@ -2,20 +2,38 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from onebit.errors import UsageError
 from onebit.models import names
-from onebit.models.gguf import ModelFileError, Tensor, read_header
+from onebit.models.gguf import Header, ModelFileError, Tensor, read_header
 
 MAX_LAYERS = 1024
 _DELTA_NET = ("qwen35", "qwen35moe", "qwen3next", "qwen4exp", "kimi-linear")
 _DELTA_NET_TENSOR = re.compile(r"blk\.\d+\.ssm_(beta|alpha|beta_alpha|ba)(\.|$)")
 _LAYER = re.compile(r"blk\.(\d{1,6})\.")
 _RANK_POOLING = 4
+GEMMA4_ASSISTANT = "gemma4-assistant"
+# The pinned engine loads these models' MTP tensors, but has no graph that runs them.
+_MTP_HEAD_NOT_RUN = ("bailingmoe2", "dots3note", "exaone-moe", "exaone4", "glm4", "nemotron_h")
+
+SERVABLE = ("chat", "embedding", "reranking")
+# Each role in words, and what to do with a file of that role.
+_ROLES = {
+    "chat": ("a chat model", ""),
+    "embedding": ("an embedding model", ""),
+    "reranking": ("a reranking model", ""),
+    "projector": ("a projector", "Name the model that it belongs to, and give this file with --mmproj."),
+    "draft": ("a draft", "Name the model that it belongs to, and give this file with --draft."),
+    "adapter": ("a LoRA adapter", "Name the model that it belongs to, and add `-- --lora FILE`."),
+    "control-vector": ("a control vector", "Name its model, and add `-- --control-vector FILE`."),
+    "imatrix": ("an importance matrix", "It is used only to quantize a model. See `onebit models`."),
+    "vocabulary": ("a vocabulary without weights", "See `onebit models`."),
+}
 
 
 def layer_of(tensor: str) -> int | None:
@@ -92,30 +110,56 @@ class ModelFacts:
         return self.has_tensor(f"blk.{self.layers - 1}.nextn.eh_proj.weight")
 
     @property
+    def can_draft_for_itself(self) -> bool:
+        return self.role == "chat" and self.has_mtp_head and self.architecture not in _MTP_HEAD_NOT_RUN
+
+    @property
     def draft_kind(self) -> str:
         """How this file would speculate, if it were given as a draft."""
         if self.architecture == "dflash":
-            selects = self.number("selector_top_k") or any(
-                t.name.startswith("selector_") for t in self.tensors
-            )
-            return "dflash2" if selects else "dflash"
+            if self.has_tensor("markov_w1.weight"):
+                return "dspark"
+            if self.number("selector_top_k") or self.has_tensor("selector_hidden.weight"):
+                return "dflash2"
+            return "lilicorr" if "lilicorr.hidden_size" in self.metadata else "dflash"
         if self.architecture.startswith("eagle"):
             return "eagle"
-        return "mtp" if self.has_mtp_head else "draft"
+        return "mtp" if self.has_mtp_head or self.architecture == GEMMA4_ASSISTANT else "draft"
 
     @property
+    def _is_only_a_draft(self) -> bool:
+        if self.draft_kind != "mtp":
+            return self.draft_kind != "draft"
+        lacks_trunk = self.layers > 1 and not any(layer_of(each.name) == 0 for each in self.tensors)
+        return lacks_trunk or self.architecture == GEMMA4_ASSISTANT
+
+    @cached_property
     def role(self) -> str:
-        """`chat`, `embedding` or `reranking`; or `projector` or `draft`, which cannot be served alone."""
-        if self.architecture == "clip" or self.metadata.get("general.type") == "mmproj":
+        """One of SERVABLE, or what else the file is: a key of _ROLES."""
+        stated = self.metadata.get("general.type")
+        if stated in ("adapter", "imatrix"):
+            return str(stated)
+        if self.architecture == "clip" or stated == "mmproj":
             return "projector"
-        kind = self.draft_kind
-        head_only = kind == "mtp" and self.layers > 1 and not any(layer_of(t.name) == 0 for t in self.tensors)
-        if head_only or kind in ("dflash", "dflash2", "eagle"):
+        if self.architecture == "controlvector":
+            return "control-vector"
+        if not self.tensors and "vocabulary.size" in self.metadata:
+            return "vocabulary"
+        if self._is_only_a_draft:
             return "draft"
         pooling = self.number("pooling_type")
         if pooling == _RANK_POOLING or self.has_tensor("cls.output.weight") or self.has_tensor("cls.weight"):
             return "reranking"
         return "embedding" if pooling or self.get("attention.causal") is False else "chat"
+
+    @property
+    def role_in_words(self) -> str:
+        return _ROLES[self.role][0]
+
+    def check_servable(self) -> None:
+        if self.role not in SERVABLE:
+            what, advice = _ROLES[self.role]
+            raise UsageError(f"{self.path.name} is {what}, which cannot be served alone.", advice)
 
 
 def read_model(path: Path) -> ModelFacts:
@@ -127,14 +171,17 @@ def read_model(path: Path) -> ModelFacts:
             f"shard {', '.join(missing[:4])} is missing",
             "Put every shard in one folder, or pull it again.",
         )
-    headers = [read_header(file) for file in files]
-    metadata = headers[0].metadata
+    return from_headers(files, [read_header(file) for file in files])
+
+
+def from_headers(files: tuple[Path, ...], headers: Sequence[Header]) -> ModelFacts:
+    path, metadata = files[0], headers[0].metadata
     if isinstance(shards := metadata.get("split.count"), int) and shards > len(files):
         raise ModelFileError(
             path,
             f"it is one of {shards} shards, and its name does not lead to the others",
             f"Name the files NAME-00001-of-{shards:05}.gguf and so on.",
         )
-    if "general.architecture" not in metadata:
+    if "general.architecture" not in metadata and metadata.get("general.type") != "imatrix":
         raise ModelFileError(path, "it names no architecture, so it is not a model", "See `onebit models`.")
     return ModelFacts(files, metadata, tuple(tensor for header in headers for tensor in header.tensors))

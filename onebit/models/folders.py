@@ -40,6 +40,18 @@ def model_files(top: Path, suffixes: tuple[str, ...] = (".gguf",)) -> Iterator[P
         seen.add(real)
 
 
+def _name_of(repository: Path) -> str:
+    return repository.name.removeprefix("models--").replace("--", "/")
+
+
+def repository_folder(repo: str) -> Path:
+    """Its folder in the cache. The hub ignores letter case, so one that is there under another case is used."""
+    wanted = f"models--{repo.replace('/', '--')}"
+    alike = [each for each in hub_cache().glob("models--*") if each.name.lower() == wanted.lower()]
+    exact = hub_cache() / wanted
+    return exact if exact in alike else min(alike, default=exact)
+
+
 def hub_files(cache: Path) -> dict[str, dict[str, Path]]:
     """GGUF files by repository and by their name in it. Of several revisions, the main branch's wins."""
     found: dict[str, dict[str, Path]] = {}
@@ -50,8 +62,7 @@ def hub_files(cache: Path) -> dict[str, dict[str, Path]]:
             main = ""
         for snapshot in sorted(repository.glob("snapshots/*"), key=lambda each: each.name == main):
             for path in model_files(snapshot):
-                repo = repository.name.removeprefix("models--").replace("--", "/")
-                found.setdefault(repo, {})[str(path.relative_to(snapshot))] = path
+                found.setdefault(_name_of(repository), {})[str(path.relative_to(snapshot))] = path
     return found
 
 
@@ -61,3 +72,14 @@ def one_per_model(paths: Iterable[Path]) -> list[Path]:
     for path in sorted(paths):
         firsts.setdefault(path.with_name(names.shard_names(path.name)[0]), path)
     return list(firsts.values())
+
+
+def repository_of(path: Path) -> Path | None:
+    """The repository's folder, for a file in a hub cache."""
+    snapshots = (each for each in path.parents if each.name == "snapshots")
+    return next((each.parent for each in snapshots if each.parent.name.startswith("models--")), None)
+
+
+def repository_name(path: Path) -> str | None:
+    """`owner/repo`, for a file in a hub cache."""
+    return _name_of(repository) if (repository := repository_of(path)) else None

@@ -66,11 +66,9 @@ def read_header(path: Path) -> Header:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise ModelFileError(path, "it is not a regular file", "Name a .gguf file.")
         with path.open("rb") as file:
-            _check_start(path, file.read(64))
+            check_start(path, file.read(64))
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).header()
-    except (struct.error, OverflowError):
-        raise ModelFileError(path, "it is truncated inside its header") from None
+                return Parser(path, data, len(data)).header()
     except FileNotFoundError:
         if path.is_symlink():
             raise ModelFileError(path, f"it is a dangling link to {os.readlink(path)}") from None
@@ -81,7 +79,7 @@ def read_header(path: Path) -> Header:
         ) from None
 
 
-def _check_start(path: Path, start: bytes) -> None:
+def check_start(path: Path, start: bytes) -> None:
     if start.startswith(b"GGUF"):
         return
     if not start:
@@ -95,9 +93,11 @@ def _check_start(path: Path, start: bytes) -> None:
     raise ModelFileError(path, "it is a web page" if start.lstrip()[:1] == b"<" else "it is not a GGUF file")
 
 
-class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data, self._at = path, data, 4
+class Parser:
+    """Reads `data`, which holds the start of a file of `size` bytes."""
+
+    def __init__(self, path: Path, data: mmap.mmap, size: int) -> None:
+        self._path, self._data, self._size, self._at = path, data, size, 4
         self._strings = 0
         self._metadata: dict[str, Any] = {}
 
@@ -108,21 +108,28 @@ class _Parser:
             )
         return found
 
+    def _load(self, start: int, end: int) -> None:
+        """Make sure that `data` holds these bytes. A mapped file holds them all."""
+
     def _read(self, layout: str) -> tuple[Any, ...]:
+        end = self._at + struct.calcsize("<" + layout)
+        self._load(self._at, end)
         values = struct.unpack_from("<" + layout, self._data, self._at)
-        self._at += struct.calcsize("<" + layout)
+        self._at = end
         return values
 
     def _skip(self, size: int) -> None:
         self._at = self._limit("bytes of header", self._at + size, MAX_HEADER_BYTES)
-        if self._at > len(self._data):
+        if self._at > self._size:
             raise struct.error
 
     def _text(self, longest: int) -> str:
         length = self._limit("bytes in a string", self._read("Q")[0], longest)
         start = self._at
         self._skip(length)
-        return self._data[start : start + min(length, _KEPT_TEXT)].decode(errors="replace")
+        end = start + min(length, _KEPT_TEXT)
+        self._load(start, end)
+        return self._data[start:end].decode(errors="replace")
 
     def _skip_strings(self, count: int) -> None:
         data, at, length_at = self._data, self._at, _LENGTH.unpack_from
@@ -137,6 +144,7 @@ class _Parser:
         start = self._at
         self._skip_strings(last - first)
         if key == "tokenizer.ggml.tokens":
+            self._load(start, self._at)
             with memoryview(self._data) as view:
                 digest = hashlib.sha256(view[start : self._at]).hexdigest()[:16]
             self._metadata |= {"vocabulary.size": count, "vocabulary.digest": f"{last}:{digest}"}
@@ -162,6 +170,12 @@ class _Parser:
             self._skip(count * struct.calcsize(_SCALARS[item]))
 
     def header(self) -> Header:
+        try:
+            return self._header()
+        except (struct.error, OverflowError):
+            raise ModelFileError(self._path, "it is truncated inside its header") from None
+
+    def _header(self) -> Header:
         version, tensor_count, key_count = self._read("IQQ")
         if version not in (2, 3):
             raise ModelFileError(
@@ -182,7 +196,7 @@ class _Parser:
         if not isinstance(alignment, int) or alignment < 1:
             raise ModelFileError(self._path, "its header is damaged: the alignment is not a positive number")
         start = -(-self._at // alignment) * alignment
-        ends = [each[0] for each in placed[1:]] + [len(self._data) - start]
+        ends = [each[0] for each in placed[1:]] + [self._size - start]
         tensors, needed = [], 0
         for (offset, name, kind, weights), end in zip(placed, ends, strict=False):
             # A fork's own type has the size of the room that it takes.
@@ -190,6 +204,6 @@ class _Parser:
             size = weights // block * block_bytes if block else max(end - offset, 0)
             tensors.append(Tensor(name, label, size))
             needed = max(needed, start + offset + size)
-        if needed > len(self._data):
-            raise ModelFileError(self._path, f"it is truncated, with {len(self._data):,} of {needed:,} bytes")
+        if needed > self._size:
+            raise ModelFileError(self._path, f"it is truncated, with {self._size:,} of {needed:,} bytes")
         return tuple(tensors)

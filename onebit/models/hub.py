@@ -1,143 +1,144 @@
-"""Pulling a model from the Hugging Face hub into its standard cache."""
+"""A repository on the Hugging Face hub: its list of files, and their headers."""
 
 import os
 import re
-import shutil
-from dataclasses import dataclass
+import time
+from functools import partial
 from pathlib import Path, PurePosixPath
 
+import httpx
 from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from onebit.config.files import write_atomic
-from onebit.config.values import MIB, show_bytes
 from onebit.errors import NotNowError, OnebitError, UsageError
-from onebit.models import names
-from onebit.models.download import Blob, Watcher, fetch
-from onebit.models.names import HubReference
+from onebit.models import folders, names
+from onebit.models.download import Blob, http_client
+from onebit.models.facts import ModelFacts, from_headers
+from onebit.models.remote_header import SeenArrays, read_remote_header
 
 _DEADLINE = 30
-_SPARE_BYTES = 256 * MIB
-_PROJECTOR_TYPES = ("F16", "BF16", "F32", "Q8_0")
+_RANGE_DEADLINE = 120
+_CONTENT_RANGE = re.compile(r"bytes (\d{1,18})-\d+/(\d{1,18})")
 
 
 class UnavailableError(UsageError):
     """The hub does not have the repository, or will not hand it over."""
 
 
-@dataclass(frozen=True)
-class Pulled:
-    reference: HubReference
-    revision: str
-    files: tuple[Path, ...]
-    """The model's shards, in order."""
-    projector: Path | None
-    downloaded_bytes: int
+class NoRangesError(UsageError):
+    def __init__(self, repo: str) -> None:
+        super().__init__(
+            f"{constants.ENDPOINT} ignores requests for part of a file, so the headers of {repo} "
+            "cannot be read without downloading it.",
+            f"Check HF_ENDPOINT and proxies. `onebit pull {repo}` still works.",
+        )
 
 
-def _hub_error(reference: HubReference, error: Exception) -> OnebitError:
+def _hub_error(repo: str, error: Exception) -> OnebitError:
     """By status, since the classes that huggingface_hub raises differ between its releases."""
     status = getattr(getattr(error, "response", None), "status_code", None)
     if status in (401, 403, 404):
         return UnavailableError(
-            f"The hub {'does not have' if status == 404 else 'refuses'} {reference.repo} (HTTP {status}).",
+            f"The hub {'does not have' if status == 404 else 'refuses'} {repo} (HTTP {status}).",
             "Check the name. For a private or gated model, accept its terms on the hub and set HF_TOKEN.",
         )
     if isinstance(error, ValueError) and "HFValidation" in type(error).__name__:
-        return UsageError(f"{reference.repo} cannot be the name of a repository.", "Check the name.")
-    if constants.HF_HUB_OFFLINE:
-        return UsageError("HF_HUB_OFFLINE is set, so nothing can be downloaded.", "Unset it.")
+        return UsageError(f"{repo} cannot be the name of a repository.", "Check the name.")
     cause = f"HTTP {status}" if status else str(error).partition("\n")[0] or type(error).__name__
     return NotNowError(
-        f"Cannot get {reference.repo} from {constants.ENDPOINT}: {cause}.",
+        f"Cannot get {repo} from {constants.ENDPOINT}: {cause}.",
         "Check the network and HTTPS_PROXY, and try again.",
     )
 
 
-def projector_for(model: str, files: list[str]) -> str | None:
-    """The repository's projector, at the usual precision. One named after this model comes first."""
-    found = [
-        name for name in files if name.lower().endswith(".gguf") and "mmproj" in names.stem(name).lower()
-    ]
+class HubRepository:
+    """Its main branch, as it was when this was made. Use it in a `with`, which closes its connections."""
 
-    def core(name: str) -> str:
-        text = names.stem(name).upper().replace(names.quant_in(name) or "", "").replace("MMPROJ", "")
-        return re.sub(r"[^A-Z0-9]", "", text)
+    def __init__(self, repo: str) -> None:
+        if os.environ.get("HF_HUB_OFFLINE", "").upper() in constants.ENV_VARS_TRUE_VALUES:
+            raise UsageError(f"HF_HUB_OFFLINE is set, so the hub is not asked for {repo}.", "Unset it.")
+        try:
+            info = HfApi().model_info(repo, timeout=_DEADLINE)
+        except Exception as error:
+            raise _hub_error(repo, error) from None
+        if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):
+            raise OnebitError(f"The hub names no revision of {repo}.", "Check HF_ENDPOINT.")
+        listed = (each.rfilename for each in info.siblings or ())
+        self.name, self.revision = repo, str(info.sha)
+        self.files = [n for n in listed if not n.startswith("/") and ".." not in PurePosixPath(n).parts]
+        self.folder = folders.repository_folder(repo)
+        self.client = http_client(build_hf_headers())
+        self._seen: SeenArrays = {}
 
-    own = [name for name in found if core(name) == core(model)]
-    # One that is named after another model of the repository is not this one's.
-    others = {core(name) for name in names.models_among(files)}
-    found = own or [name for name in found if core(name) not in others]
-    ranks = {quant: rank for rank, quant in enumerate(_PROJECTOR_TYPES)}
-    best = min(
-        found, key=lambda name: (ranks.get(names.quant_in(name) or "", len(ranks)), name), default=None
-    )
-    return None if model in found else best
+    def __enter__(self) -> "HubRepository":
+        return self
 
+    def __exit__(self, *_: object) -> None:
+        self.client.close()
 
-def _wanted(reference: HubReference, files: list[str]) -> tuple[list[str], str | None]:
-    shards = names.shard_names(names.choose(reference, files))
-    if absent := [name for name in shards if name not in files]:
-        raise UsageError(
-            f"{reference.repo} lacks {absent[0]}, so that model is not whole.", "Choose another quant."
+    def path(self, name: str) -> Path:
+        """Where a file lies in the cache, once it is downloaded."""
+        return self.folder / "snapshots" / self.revision / name
+
+    def shards(self, first: str) -> list[str]:
+        shards = names.shard_names(first)
+        if absent := [name for name in shards if name not in self.files]:
+            raise IncompleteError(
+                f"{self.name} lacks {absent[0]}, so that model is not whole.", "Choose another quant."
+            )
+        return shards
+
+    def has_downloaded(self, first: str) -> bool:
+        return all(self.path(name).exists() for name in names.shard_names(first))
+
+    def blob(self, name: str) -> Blob:
+        """Listings may omit sizes and hashes, so each file is asked for its own."""
+        url = hf_hub_url(self.name, name, revision=self.revision)
+        try:
+            facts = get_hf_file_metadata(url, timeout=_DEADLINE)
+        except Exception as error:
+            raise _hub_error(self.name, error) from None
+        if facts.size is None or not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", facts.etag or ""):
+            raise OnebitError(
+                f"The hub gives no size and checksum for {name}.", "Check HF_ENDPOINT and proxies."
+            )
+        lock = self.folder.parent / ".locks" / self.folder.name / f"{facts.etag}.lock"
+        return Blob(name, url, facts.size, self.folder / "blobs" / str(facts.etag), lock)
+
+    def read_model(self, first: str) -> ModelFacts:
+        """From the headers of its shards. Nothing is written, and its files are named as they will be."""
+        shards = self.shards(first)
+        headers = [
+            read_remote_header(Path(self.name, name), partial(self._read_range, name), self._seen)
+            for name in shards
+        ]
+        return from_headers(tuple(map(self.path, shards)), headers)
+
+    def _read_range(self, name: str, start: int, length: int) -> tuple[bytes, int]:
+        url = hf_hub_url(self.name, name, revision=self.revision)
+        wanted, deadline = (
+            {"Range": f"bytes={start}-{start + length - 1}"},
+            time.monotonic() + _RANGE_DEADLINE,
         )
-    return shards, projector_for(shards[0], files)
+        try:
+            with self.client.stream("GET", url, headers=wanted) as response:
+                if response.status_code == httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
+                    return b"", 0
+                response.raise_for_status()
+                given = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+                if not given or int(given[1]) != start:
+                    raise NoRangesError(self.name)
+                data, size = bytearray(), int(given[2])
+                for chunk in response.iter_bytes():
+                    data += chunk
+                    if len(data) > length:
+                        break
+                    if time.monotonic() > deadline:
+                        raise httpx.ReadTimeout("it answers too slowly")
+        except httpx.HTTPError as error:
+            raise _hub_error(self.name, error) from None
+        return bytes(data[: min(length, max(size - start, 0))]), size
 
 
-def _listing(reference: HubReference) -> tuple[str, list[str]]:
-    try:
-        info = HfApi().model_info(reference.repo, timeout=_DEADLINE)
-    except Exception as error:
-        raise _hub_error(reference, error) from None
-    if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):
-        raise OnebitError(f"The hub names no revision of {reference.repo}.", "Check HF_ENDPOINT.")
-    listed = [each.rfilename for each in info.siblings or ()]
-    return str(info.sha), [n for n in listed if not n.startswith("/") and ".." not in PurePosixPath(n).parts]
-
-
-def _blob(reference: HubReference, revision: str, name: str, folder: Path) -> Blob:
-    """Listings may omit sizes and hashes, so each file is asked for its own."""
-    url = hf_hub_url(reference.repo, name, revision=revision)
-    try:
-        facts = get_hf_file_metadata(url, timeout=_DEADLINE)
-    except Exception as error:
-        raise _hub_error(reference, error) from None
-    if facts.size is None or not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", facts.etag or ""):
-        raise OnebitError(f"The hub gives no size and checksum for {name}.", "Check HF_ENDPOINT and proxies.")
-    lock = folder.parent / ".locks" / folder.name / f"{facts.etag}.lock"
-    return Blob(name, url, facts.size, folder / "blobs" / str(facts.etag), lock)
-
-
-def _check_disk(reference: HubReference, blobs: list[Blob], folder: Path) -> None:
-    needed = sum({blob.path: blob.size - blob.present() for blob in blobs}.values())
-    free = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
-    if needed and needed + _SPARE_BYTES > free:
-        raise NotNowError(
-            f"{reference} needs {show_bytes(needed + _SPARE_BYTES)} of disk, and {folder.parent} has "
-            f"{show_bytes(free)} free.",
-            "Free some space, choose a smaller quant, or set HF_HUB_CACHE to a folder on another disk.",
-        )
-
-
-def _link(blob: Blob, snapshot: Path) -> Path:
-    link = snapshot / blob.name
-    link.parent.mkdir(parents=True, exist_ok=True)
-    temporary = link.with_name(f".{os.urandom(6).hex()}.tmp")
-    temporary.symlink_to(os.path.relpath(blob.path, link.parent))
-    temporary.replace(link)
-    return link
-
-
-def pull(reference: HubReference, watcher: Watcher) -> Pulled:
-    """The model shows in the cache only once all its files are whole."""
-    revision, files = _listing(reference)
-    shards, projector = _wanted(reference, files)
-    folder = Path(constants.HF_HUB_CACHE).absolute() / f"models--{reference.repo.replace('/', '--')}"
-    blobs = [_blob(reference, revision, name, folder) for name in (*shards, *filter(None, [projector]))]
-    _check_disk(reference, blobs, folder)
-    downloaded = sum(fetch(blob, build_hf_headers(), watcher) for blob in blobs)
-    links = [_link(blob, folder / "snapshots" / revision) for blob in blobs]
-    write_atomic(folder / "refs" / "main", revision)
-    return Pulled(
-        reference, revision, tuple(links[: len(shards)]), links[-1] if projector else None, downloaded
-    )
+class IncompleteError(UsageError):
+    """The repository lacks one of a model's shards."""

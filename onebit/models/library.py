@@ -3,19 +3,21 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from onebit import __version__
 from onebit.config.files import read_cache, write_cache
 from onebit.config.folders import cache_dir
+from onebit.config.listings import listing
 from onebit.errors import UsageError, did_you_mean
-from onebit.models import folders, names
+from onebit.models import folders, names, ollama
+from onebit.models.facts import SERVABLE as SERVABLE
 from onebit.models.facts import ModelFacts, layer_of, read_model
 from onebit.models.gguf import ModelFileError, Tensor
 
-SERVABLE = ("chat", "embedding", "reranking")
+_OUTLINE_VERSION = 2
 
 
 class NotDownloadedError(UsageError):
@@ -23,17 +25,19 @@ class NotDownloadedError(UsageError):
         super().__init__(
             f"{reference} is not on this machine.", f"Run `onebit pull {reference}`, or add --yes."
         )
-        self.reference = str(reference)
+        self.reference, self.hub_reference = str(reference), reference
 
 
 @dataclass(frozen=True)
-class Entry:
+class LibraryEntry:
     name: str
     path: Path
     role: str | None = None
     outline: ModelFacts | None = None
     """The model's facts with its layers' tensors folded into one: enough to tell its size and fit."""
     problem: str | None = None
+    source: str = "folder"
+    """folder, hub or ollama."""
 
 
 def _outline(path: Path) -> dict[str, Any]:
@@ -54,13 +58,14 @@ def _outline(path: Path) -> dict[str, Any]:
     )
     return {
         "role": model.role,
+        "only_ollama": ollama.why_only_ollama(model) if ollama.with_blob(path) else None,
         "metadata": {key: value for key, value in model.metadata.items() if key.startswith(kept)},
         "tensors": [[name, kind, size] for (name, kind), size in folded.most_common(32)],
     }
 
 
 def _stamp(files: Iterable[Path]) -> list[Any]:
-    stamp: list[Any] = [__version__]
+    stamp: list[Any] = [__version__, _OUTLINE_VERSION]
     for file in files:
         try:
             found = file.stat()
@@ -70,7 +75,7 @@ def _stamp(files: Iterable[Path]) -> list[Any]:
     return stamp
 
 
-def describe(named: Iterable[tuple[str, Path]]) -> list[Entry]:
+def describe(named: Iterable[tuple[str, Path]]) -> list[LibraryEntry]:
     cache_path = cache_dir() / "library.json"
     known = read_cache(cache_path).get("files", {})
     entries, changed = [], False
@@ -82,10 +87,11 @@ def describe(named: Iterable[tuple[str, Path]]) -> list[Entry]:
             changed |= saved != known.get(str(path))
             known[str(path)] = saved
         if "problem" in saved:
-            entries.append(Entry(name, path, problem=saved["problem"]))
+            entries.append(LibraryEntry(name, path, problem=saved["problem"]))
         else:
             outline = ModelFacts(files, saved["metadata"], tuple(Tensor(*each) for each in saved["tensors"]))
-            entries.append(Entry(name, files[0], saved["role"], outline))
+            problem = saved["only_ollama"]
+            entries.append(LibraryEntry(name, files[0], None if problem else saved["role"], outline, problem))
     if changed:
         write_cache(
             cache_path, {"files": {path: each for path, each in known.items() if os.path.lexists(path)}}
@@ -93,6 +99,7 @@ def describe(named: Iterable[tuple[str, Path]]) -> list[Entry]:
     return entries
 
 
+@listing
 def _hub_files(model_dirs: Sequence[str]) -> dict[str, dict[str, Path]]:
     caches = [*folders.plain_folders(model_dirs), folders.hub_cache()]
     return {repo: files for cache in caches for repo, files in folders.hub_files(cache).items()}
@@ -102,9 +109,7 @@ def _candidates(model_dirs: Sequence[str]) -> Iterator[tuple[str, Path]]:
     for repo, files in _hub_files(model_dirs).items():
         inside = {path: name for name, path in files.items()}
         for path in folders.one_per_model(inside):
-            quant, first = names.quant_in(inside[path]), names.shard_names(inside[path])[0]
-            unique = quant and names.matching(names.HubReference(repo, quant), files) == [first]
-            yield f"{repo}:{quant if unique else names.stem(first)}", path
+            yield names.library_name(repo, inside[path], files), path
     for folder in folders.plain_folders(model_dirs):
         # In a folder that the user named, a safetensors file is probably meant as a model, so it is marked.
         suffixes = (".gguf", ".safetensors") if str(folder) in model_dirs else (".gguf",)
@@ -112,6 +117,7 @@ def _candidates(model_dirs: Sequence[str]) -> Iterator[tuple[str, Path]]:
             yield names.stem(path.name), path
 
 
+@listing
 def _named(model_dirs: Sequence[str]) -> list[tuple[str, Path]]:
     """Each file once. Namesakes get as much of their folder's path as tells them apart."""
     by_file: dict[str, tuple[str, Path]] = {}
@@ -133,42 +139,115 @@ def _named(model_dirs: Sequence[str]) -> list[tuple[str, Path]]:
     return sorted(found, key=lambda each: each[0].lower())
 
 
-def scan(model_dirs: Sequence[str]) -> list[Entry]:
-    return describe(_named(model_dirs))
-
-
-def locate(reference: str, model_dirs: Sequence[str]) -> tuple[str, Path]:
-    """The name and file that a path, a library name or `owner/repo[:quant]` stands for."""
-    if os.path.isabs(reference):
-        return names.stem(reference), Path(reference)
-    named = _named(model_dirs)
-    wanted = reference.lower()
-    found = [each for each in named if each[0].lower() == wanted] or [
-        (name, path) for name, path in named if wanted in (path.name.lower(), names.stem(path.name).lower())
+def _ollama_entries(models: Sequence[ollama.OllamaModel]) -> list[LibraryEntry]:
+    described = describe((each.name, each.path) for each in models)
+    return [
+        replace(entry, source="ollama", role=None, problem=model.problem)
+        if model.problem
+        else replace(entry, source="ollama")
+        for model, entry in zip(models, described, strict=True)
     ]
-    if len(found) == 1:
-        return found[0]
-    if found:
+
+
+def scan(model_dirs: Sequence[str]) -> list[LibraryEntry]:
+    own = [
+        replace(entry, source="hub") if folders.repository_of(entry.path) else entry
+        for entry in describe(_named(model_dirs))
+    ]
+    taken = {entry.name.lower() for entry in own}
+    others = _ollama_entries([each for each in ollama.models() if each.name.lower() not in taken])
+    return sorted(own + others, key=lambda entry: entry.name.lower())
+
+
+@listing
+def _by_word(model_dirs: Sequence[str]) -> dict[str, list[tuple[str, Path]]]:
+    """The models that each name may mean. A library name hides the files that happen to be called the same."""
+    by_file: dict[str, list[tuple[str, Path]]] = {}
+    for name, path in _named(model_dirs):
+        for word in {path.name.lower(), names.stem(path.name).lower()}:
+            by_file.setdefault(word, []).append((name, path))
+    return by_file | {name.lower(): [(name, path)] for name, path in _named(model_dirs)}
+
+
+def _by_name(reference: str, model_dirs: Sequence[str]) -> tuple[str, Path] | None:
+    found = _by_word(model_dirs).get(reference.lower(), [])
+    if len(found) > 1:
         raise UsageError(
             f"{reference} could mean several models.", f"Name one of {', '.join(n for n, _ in found)}."
         )
-    if hub := names.hub_reference(reference):
-        files = next(
-            (f for repo, f in _hub_files(model_dirs).items() if repo.lower() == hub.repo.lower()), {}
-        )
-        if not names.matching(hub, files):
-            raise NotDownloadedError(hub)
-        first = names.shard_names(names.choose(hub, files))
-        path = next(files[name] for name in first if name in files)
-        return next((name for name, each in named if each == path), str(hub)), path
-    raise UsageError(
+    return found[0] if found else None
+
+
+def _unknown(reference: str, model_dirs: Sequence[str]) -> UsageError:
+    known = [*(name for name, _ in _named(model_dirs)), *(each.name for each in ollama.models())]
+    return UsageError(
         f"There is no file or model named {reference!r}.",
-        f"{did_you_mean(reference, (name for name, _ in named))}See `onebit models`.",
+        f"{did_you_mean(reference, known)}See `onebit models`.",
     )
 
 
-def only_model(model_dirs: Sequence[str]) -> Entry:
+def _in_hub_cache(hub: names.HubReference, model_dirs: Sequence[str], companion: bool) -> tuple[str, Path]:
+    files = next((f for repo, f in _hub_files(model_dirs).items() if repo.lower() == hub.repo.lower()), {})
+    if not names.matching(hub, files):
+        raise NotDownloadedError(hub)
+    first = names.choose(hub, files)
+    path = next(files[name] for name in names.shard_names(first) if name in files)
+    # The cache may hold a repository's draft or projector, and not yet its model.
+    if not companion and names.is_sidecar(first) and describe([(first, path)])[0].role not in SERVABLE:
+        raise NotDownloadedError(hub)
+    return next((name for name, each in _named(model_dirs) if each == path), str(hub)), path
+
+
+def locate(reference: str, model_dirs: Sequence[str], companion: bool = False) -> tuple[str, Path]:
+    """The name and file that a path, a library name or `owner/repo[:quant]` stands for.
+
+    A companion is a draft or a projector.
+    """
+    if os.path.isabs(reference):
+        return names.stem(reference), Path(reference)
+    if found := _by_name(reference, model_dirs):
+        return found
+    kept, hub = ollama.named(reference), names.hub_reference(reference)
+    if hub:
+        try:
+            return _in_hub_cache(hub, model_dirs, companion)
+        except NotDownloadedError:
+            if not kept:
+                raise
+    if not kept:
+        raise _unknown(reference, model_dirs)
+    if problem := _ollama_entries([kept])[0].problem:
+        raise UsageError(
+            f"{kept.name} cannot be served: {problem}.",
+            "Get the same model from Hugging Face: `onebit pull OWNER/REPO --list` shows what fits.",
+        )
+    return kept.name, kept.path
+
+
+def exactly(reference: str, model_dirs: Sequence[str]) -> tuple[str, Path]:
+    """Like `locate`, but only for what the library lists, and with no guess at a quant."""
+    if os.path.isabs(reference):
+        listed = [*_named(model_dirs), *((each.name, each.path) for each in ollama.models())]
+        folder, first = os.path.realpath(Path(reference).parent), names.shard_names(Path(reference).name)[0]
+        for name, path in listed:
+            if names.shard_names(path.name)[0] == first and os.path.realpath(path.parent) == folder:
+                return name, path
+        if os.path.isfile(reference):
+            raise UsageError(
+                f"{reference} is not in the library, and onebit deletes only what `onebit models` lists.",
+                "Delete it yourself, or add its folder with `onebit config set model_dirs DIR`.",
+            )
+    elif found := _by_name(reference, model_dirs):
+        return found
+    elif kept := ollama.named(reference):
+        return kept.name, kept.path
+    raise _unknown(reference, model_dirs)
+
+
+def only_model(model_dirs: Sequence[str]) -> LibraryEntry:
+    """Ollama's models count only where there is no other."""
     usable = [entry for entry in scan(model_dirs) if entry.role in SERVABLE]
+    usable = [entry for entry in usable if entry.source != "ollama"] or usable
     if len(usable) == 1:
         return usable[0]
     if not usable:

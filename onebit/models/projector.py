@@ -1,11 +1,13 @@
 """Which projector, if any, belongs to a model."""
 
 import re
+from pathlib import Path
 
+from onebit.config.listings import listing
 from onebit.errors import UsageError
 from onebit.models import folders, names
 from onebit.models.facts import ModelFacts
-from onebit.models.library import describe
+from onebit.models.library import LibraryEntry, describe
 
 
 def output_width(projector: ModelFacts) -> int | None:
@@ -20,27 +22,34 @@ def _labels(model: ModelFacts) -> set[str]:
     return {re.sub(r"mmproj|model|gguf|[^a-z0-9]", "", text) for text in texts} - {""}
 
 
+def _same_model(one: ModelFacts, other: ModelFacts) -> bool:
+    """Quants of one model share a name, or have none, as `model-Q8_0.gguf` has none."""
+    return bool(_labels(one) & _labels(other)) or _labels(one) == _labels(other)
+
+
 def _fits(projector: ModelFacts, model: ModelFacts) -> bool:
     return output_width(projector) in (None, model.number("embedding_length"))
 
 
-def find_projector(model: ModelFacts) -> ModelFacts | None:
-    """A projector in the model's folder that has its width and its name, or that can belong to no other."""
-    folder = model.path.parent
+@listing
+def _beside_projectors(folder: Path) -> list[LibraryEntry]:
+    """Every model and projector in a folder; or nothing, when no name there suggests a projector."""
     # A hub repository keeps one projector for all the quants in its subfolders.
     places = [folder, folder.parent] if folder.parent.parent.name == "snapshots" else [folder]
     paths = [path for place in places for path in place.glob("[!.]*.[gG][gG][uU][fF]")]
     if not any("proj" in path.name.lower() for path in paths):
-        return None
-    nearby = describe((path.name, path) for path in folders.one_per_model(paths))
+        return []
+    return describe((path.name, path) for path in folders.one_per_model(paths))
+
+
+def find_projector(model: ModelFacts) -> ModelFacts | None:
+    """A projector in the model's folder that has its width and its name, or that can belong to no other."""
+    nearby = _beside_projectors(model.path.parent)
     projectors = [
         e.outline for e in nearby if e.outline and e.role == "projector" and _fits(e.outline, model)
     ]
-    others = [
-        e.outline
-        for e in nearby
-        if e.outline and e.role == "chat" and not _labels(e.outline) & _labels(model)
-    ]
+    chat_models = [e.outline for e in nearby if e.outline and e.role == "chat"]
+    others = [each for each in chat_models if not _same_model(each, model)]
 
     if named := [each for each in projectors if _labels(each) & _labels(model)]:
         candidates, rivals = named, []

@@ -1,24 +1,15 @@
-"""What each layer of a model keeps for a context, and how large its compute graph's buffers get."""
+"""What each layer of a model keeps for a context: attention's keys and values, and recurrent states."""
 
 from dataclasses import dataclass
 
 from onebit.models.facts import ModelFacts
 from onebit.models.gguf import TYPES
+from onebit.planning import architectures
 
 CONTEXT_STEP = 256
+F32 = 4
 _TYPE_BYTES = {name.lower(): size / block for name, block, size in TYPES.values()}
-_F32 = 4
-
-# Of every so many layers the last attends to everything, and the others to a window.
-_WINDOW_PERIODS = {
-    "gemma2": 2, "gemma3": 6, "gemma3n": 5, "gemma4": 6, "gpt-oss": 2, "cohere2": 4, "exaone4": 4, "olmo2": 4,
-}  # fmt: skip
-KNOWN = frozenset({
-    *_WINDOW_PERIODS, "llama", "mistral3", "qwen2", "qwen2moe", "qwen2vl", "qwen3", "qwen3moe", "qwen3vl",
-    "qwen3vlmoe", "qwen35", "qwen35moe", "qwen3next", "gemma", "phi3", "deepseek2", "glm4", "glm4moe",
-    "granite", "granitemoe", "smollm3", "seed_oss", "minimax-m2", "command-r", "starcoder2", "mamba",
-    "mamba2", "bert", "nomic-bert",
-})  # fmt: skip
+_OVERLAPPING_RATIO = 4
 
 
 def padded(tokens: int) -> int:
@@ -37,6 +28,8 @@ class Context:
     full_window: bool = False
     rollback_steps: int = 0
     """Speculation keeps a copy of the recurrent state for each drafted token."""
+    outputs: int = 1
+    """The most tokens of one micro-batch for which logits are computed."""
 
     @property
     def streams(self) -> int:
@@ -54,90 +47,166 @@ class LayerMemory:
     state: int = 0
     checkpoint: int = 0
     """What one context checkpoint of one slot copies out of this layer."""
+    per_token: float = 0.0
+    """What each further token adds to a saved sequence."""
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """Widths are in numbers for each token."""
+
+    keys: int = 0
+    values: int = 0
+    window: int = 0
+    """0 for a layer that attends to everything."""
+    state_bytes: int = 0
+    pooled_keys: int = 0
+    pooling: int = 1
+    """Beside its window, the layer keeps `pooled_keys` for each run of this many tokens."""
+
+    def memory(self, context: Context) -> LayerMemory:
+        key_bytes, value_bytes = _TYPE_BYTES.get(context.type_k, 2), _TYPE_BYTES.get(context.type_v, 2)
+        token, cells = self.keys * key_bytes + self.values * value_bytes, context.cells
+        state = self.state_bytes * context.slots * (1 + context.rollback_steps)
+        if not self.window or context.full_window:
+            kv, checkpoint, per_token = token * cells * context.streams, 0.0, token
+        else:
+            window_cells = padded(min(cells, self.window * context.slots // context.streams + context.ubatch))
+            kv, checkpoint, per_token = (
+                token * window_cells * context.streams,
+                token * min(self.window, cells),
+                0,
+            )
+        if self.pooled_keys:
+            kv += self.pooled_keys * key_bytes * padded(-(-cells // self.pooling)) * context.slots
+            per_token += self.pooled_keys * key_bytes / self.pooling
+        return LayerMemory(int(kv), state, int(checkpoint) + self.state_bytes, per_token)
+
+
+def trunk_layers(model: ModelFacts) -> int:
+    """The layers before those of an MTP head."""
+    return max(model.layers - model.number("nextn_predict_layers"), 0)
+
+
+def layer_cache(model: ModelFacts, layer: int) -> LayerCache:
+    """For a layer of the trunk, or for an MTP layer, which always attends."""
+    architecture, trunk = model.architecture, trunk_layers(model)
+    if model.get("attention.causal") is False and architecture != "dflash":
+        return LayerCache()
+    if architecture == "gemma4-assistant":
+        return LayerCache()
+    if _reads_another_layers_cache(model, layer):
+        return LayerCache(_indexer_width(model, layer))
+    if architecture in architectures.POOLING:
+        return _pooling_layer(model, layer)
+    one_block = architecture in architectures.ONE_BLOCK_A_LAYER
+    if one_block and layer < trunk and model.number("feed_forward_length", layer):
+        return LayerCache()
+    state = 0
+    if architecture in architectures.ATTENTION_AND_STATE:
+        state = state_bytes(model)
+    elif layer < trunk and _is_recurrent(model, layer):
+        return LayerCache(state_bytes=state_bytes(model) + _lookup_history_bytes(model, layer))
+    window = _window(model, layer)
+    keys, values = _key_and_value_widths(model, layer, bool(window))
+    return LayerCache(keys + (0 if window else _indexer_width(model, layer)), values, window, state)
+
+
+def _reads_another_layers_cache(model: ModelFacts, layer: int) -> bool:
+    if isinstance(model.get("attention.kv_source_map"), list):
+        return model.number("attention.kv_source_map", layer) < layer
+    trunk = trunk_layers(model)
+    return trunk - model.number("attention.shared_kv_layers") <= layer < trunk
 
 
 def _is_recurrent(model: ModelFacts, layer: int) -> bool:
-    if model.get("attention.recurrent_layers") is not None:
+    if model.architecture in architectures.NO_ATTENTION:
+        return True
+    if isinstance(model.get("attention.recurrent_layers"), list):
         return bool(model.number("attention.recurrent_layers", layer))
-    if (
-        not model.number("attention.head_count_kv", layer)
-        and model.get("attention.head_count_kv") is not None
+    kv_heads = model.get("attention.head_count_kv")
+    if model.number("wkv.head_size") or (
+        kv_heads is not None and not model.number("attention.head_count_kv", layer)
     ):
         return True
-    if model.delta_net and not isinstance(model.get("attention.head_count_kv"), list):
+    if model.delta_net and not isinstance(kv_heads, list):
         return (layer + 1) % (model.number("full_attention_interval") or 4) != 0
     return not model.number("attention.head_count")
 
 
-def _state_bytes(model: ModelFacts) -> int:
-    history = max(model.number("ssm.conv_kernel") - 1, 0)
+def state_bytes(model: ModelFacts) -> int:
+    """Of one recurrent layer, for one sequence."""
+    width, history = model.number("embedding_length"), max(model.number("ssm.conv_kernel") - 1, 0)
+    if head := model.number("wkv.head_size"):
+        return width * (head + (model.number("token_shift_count") or 2)) * F32
     if head := model.number("kda.head_dim"):
         inner = head * model.number("attention.head_count")
-        return (3 * (history or 3) * inner + head * inner) * _F32
+        return (3 * (history or 3) * inner + head * inner) * F32
     if cache := model.number("shortconv.l_cache"):
-        return model.number("embedding_length") * (cache - 1) * _F32
+        return width * (cache - 1) * F32
     inner, size = model.number("ssm.inner_size"), model.number("ssm.state_size")
-    return (history * (inner + 2 * model.number("ssm.group_count") * size) + size * inner) * _F32
+    return (history * (inner + 2 * model.number("ssm.group_count") * size) + size * inner) * F32
+
+
+def _lookup_history_bytes(model: ModelFacts, layer: int) -> int:
+    """The layer that reads the n-gram lookup table convolves its results over time."""
+    layers = model.get("ple.layers")
+    if not (isinstance(layers, list) and layer in layers):
+        return 0
+    steps = max(model.number("ple.conv_kernel") - 1, 0) * model.number("ple.ngram_size")
+    return steps * model.number("hyper_connection.count") * model.number("embedding_length") * F32
 
 
 def _window(model: ModelFacts, layer: int) -> int:
     """0 for a layer that attends to everything. An unknown pattern counts as that, which is the larger."""
-    window, pattern = model.number("attention.sliding_window"), model.get("attention.sliding_window_pattern")
-    if isinstance(pattern, list):
+    known = architectures.WINDOWS.get(model.architecture)
+    window = model.number("attention.sliding_window")
+    if known and known.size and model.get("attention.sliding_window") != 0:
+        window = known.size
+    if isinstance(model.get("attention.sliding_window_pattern"), list):
         return window if model.number("attention.sliding_window_pattern", layer) else 0
-    if model.architecture not in _WINDOW_PERIODS:
+    if not known or layer >= trunk_layers(model) or known.only_with_layers not in (0, trunk_layers(model)):
         return 0
-    period = model.number("attention.sliding_window_pattern") or _WINDOW_PERIODS[model.architecture]
-    return window if (layer + 1) % period else 0
+    period = model.number("attention.sliding_window_pattern") or known.period
+    is_full = layer % period == (0 if known.full_first else period - 1)
+    return 0 if is_full else window
 
 
-def _token_bytes(model: ModelFacts, layer: int, context: Context, windowed: bool) -> float:
+def _key_and_value_widths(model: ModelFacts, layer: int, windowed: bool) -> tuple[int, int]:
     heads = model.number("attention.head_count", layer)
     kv_heads = model.number("attention.head_count_kv", layer) or heads
-    key, value = (
-        (windowed and model.number(f"attention.{half}_length_swa"))
-        or model.number(f"attention.{half}_length")
-        or model.number("embedding_length") // max(heads, 1)
-        for half in ("key", "value")
+
+    def width(half: str) -> int:
+        own = model.number(f"attention.{half}_length_swa") if windowed else 0
+        usual = model.number(f"attention.{half}_length") or model.number("embedding_length") // max(heads, 1)
+        return kv_heads * (own or usual)
+
+    # With latent attention, the values are a view of the keys.
+    return width("key"), 0 if model.number("attention.key_length_mla") else width("value")
+
+
+def _indexer_width(model: ModelFacts, layer: int) -> int:
+    types = "attention.indexer.types"
+    if isinstance(model.get(types), list) and not model.number(types, layer):
+        return 0
+    return model.number("attention.indexer.key_length") * architectures.INDEXER_ROWS.get(
+        model.architecture, 0
     )
-    if model.number("attention.key_length_mla"):
-        value = 0  # Values are a view of the latent key.
-    key_bytes, value_bytes = _TYPE_BYTES.get(context.type_k, 2), _TYPE_BYTES.get(context.type_v, 2)
-    return (
-        kv_heads * (key * key_bytes + value * value_bytes)
-        + model.number("attention.indexer.key_length") * key_bytes
+
+
+def _pooling_layer(model: ModelFacts, layer: int) -> LayerCache:
+    """DeepSeek-V4 keeps a short window, and pools everything older. Its values are a view of its keys."""
+    keys, window = model.number("attention.key_length"), model.number("attention.sliding_window")
+    ratio = model.number("attention.compress_ratios", layer)
+    indexed, sources = (
+        keys + model.number("attention.indexer.key_length"),
+        model.get("attention.kv_source_layers"),
     )
-
-
-def layer_memory(model: ModelFacts, layer: int, context: Context) -> LayerMemory:
-    """For a layer of the trunk, or for an MTP layer, which always attends."""
-    trunk = model.layers - model.number("nextn_predict_layers")
-    if model.get("attention.causal") is False and model.architecture != "dflash":
-        return LayerMemory()
-    if layer < trunk and _is_recurrent(model, layer):
-        state = _state_bytes(model)
-        return LayerMemory(state=state * context.slots * (1 + context.rollback_steps), checkpoint=state)
-    if trunk - model.number("attention.shared_kv_layers") <= layer < trunk:
-        return LayerMemory()
-    window = _window(model, layer)
-    token, cells = _token_bytes(model, layer, context, bool(window)), context.cells
-    if not window or context.full_window:
-        return LayerMemory(kv=int(token * cells) * context.streams)
-    cells = padded(min(cells, window * (context.slots if context.unified else 1) + context.ubatch))
-    return LayerMemory(kv=int(token * cells) * context.streams, checkpoint=int(token * window))
-
-
-def compute_bytes(model: ModelFacts, context: Context) -> int:
-    """An upper bound. Buffers are reused along the graph, so the widest step counts, and not their sum."""
-    tokens = min(context.ubatch, context.cells * context.streams)
-    width, heads = model.number("embedding_length"), model.number("attention.head_count")
-    experts = model.number("expert_used_count")
-    expert_width = model.number("expert_feed_forward_length") or model.number("feed_forward_length")
-    feed_forward = max(3 * model.number("feed_forward_length"), experts * (3 * expert_width + 2 * width))
-    attention = 4 * heads * model.number("attention.key_length") + 12 * model.number("ssm.inner_size")
-    if not context.flash_attention:
-        attention += (heads + 1) * context.cells
-    masks = context.cells * (2 if model.number("attention.sliding_window") else 1)
-    per_token = max(model.vocabulary_size, masks + max(feed_forward, attention)) + 8 * width
-    spare_states = 4 * _state_bytes(model) * context.slots
-    return tokens * per_token * _F32 + spare_states + (16 << 20)
+    if not ratio or (isinstance(sources, list) and layer not in sources):
+        return LayerCache(keys, window=window)
+    if ratio == _OVERLAPPING_RATIO:
+        pooled, not_yet_pooled = indexed, 4 * ratio * indexed
+    else:
+        pooled, not_yet_pooled = indexed if sources else keys, ratio * keys
+    state = 2 * not_yet_pooled * F32
+    return LayerCache(keys, window=window, state_bytes=state, pooled_keys=pooled, pooling=ratio)

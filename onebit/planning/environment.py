@@ -6,7 +6,8 @@ from pathlib import Path
 from onebit.config import keys
 from onebit.config.layers import Stack
 from onebit.host.rocm import LIBHSA_VARIABLE, USUAL_FOLDER
-from onebit.planning.facts import Notice, Reason
+from onebit.plan.values import Notice, Reason
+from onebit.planning.facts import Facts
 from onebit.planning.request import variable_as_words
 from onebit.planning.vocabulary import Vocabulary
 
@@ -75,5 +76,8 @@ class Environment:
         return {name: entry.value for name, entry in self.entries.items()}
 
 
-def applied(changes: Mapping[str, str | None], inherited: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in {**inherited, **changes}.items() if value is not None}
+def environment_for(facts: Facts) -> Environment:
+    env = Environment(facts.stack, facts.inherited, facts.engine.vocabulary)
+    if facts.device.name == "hrx":
+        env.point_to_libhsa(facts.libhsa)
+    return env

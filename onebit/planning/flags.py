@@ -1,5 +1,6 @@
 """llama-server flags as values: read from arguments, and merged so that each appears once."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,18 +9,33 @@ from onebit.config import values as typed
 from onebit.errors import UsageError
 from onebit.planning.vocabulary import BUILT_IN, FlagSpec, Vocabulary, normal_name
 
+# The engine adds these up when they are repeated, and reads each as a list with commas.
 _JOINED = (
     "--override-kv",
     "-ot",
+    "--spec-draft-override-tensor",
     "--lora",
     "--lora-scaled",
     "--control-vector",
     "--control-vector-scaled",
     "--shard",
+    "--spec-type",
+    "--tags",
+    "--alias",
+    "--rpc",
 )
 _REPEATED = ("-l", "-r", "--dry-sequence-breaker")
-_COUNTS = {"-np": 1, "-c": 0, "-b": 1, "-ub": 1, "--kv-unified-per-slot": 1, "--spec-draft-n-max": 0}
-_LOOKS_LIKE_FLAG = re.compile(r"--?[A-Za-z]")
+# The least value of each flag that takes a count.
+_COUNTS = {
+    "-np": 1,
+    "-c": 0,
+    "-fitc": 0,
+    "-b": 1,
+    "-ub": 1,
+    "--kv-unified-per-slot": 1,
+    "--spec-draft-n-max": 0,
+}
+LOOKS_LIKE_FLAG = re.compile(r"--?[A-Za-z]")
 
 
 @dataclass(frozen=True)
@@ -69,6 +85,8 @@ class Flags:
         old = self.get(new.key)
         if old and new.key in _JOINED:
             new = replace(new, values=(_joined(new.key, old, new),))
+        elif old and new.key == "--chat-template-kwargs":
+            new = replace(new, values=(_merged_objects(old.value, new.value),))
         self._flags[(new.key, *new.values) if new.key in _REPEATED else (new.key,)] = new
 
     def default(self, new: Flag) -> None:
@@ -103,9 +121,21 @@ def _joined(key: str, old: Flag, new: Flag) -> str:
     if key == "--override-kv":
         names = {entry.partition("=")[0] for entry in after}
         before = [entry for entry in before if "=" not in entry or entry.partition("=")[0] not in names]
-    elif key == "-ot" and old.source != new.source:
+    elif key in ("-ot", "--spec-draft-override-tensor") and old.source != new.source:
         before, after = after, before
+    elif key == "--spec-type":
+        # There is one draft model, so a stronger layer's draft type replaces a weaker one's.
+        replaced = old.source != new.source and "draft-" in new.value
+        before = [each for each in before if each != "none" and not (replaced and each.startswith("draft-"))]
     return ",".join(dict.fromkeys(before + after))
+
+
+def _merged_objects(old: str, new: str) -> str:
+    """The engine merges repeated JSON objects key by key. Other text is left for the engine to refuse."""
+    try:
+        return json.dumps({**json.loads(old), **json.loads(new)}, ensure_ascii=False)
+    except (ValueError, TypeError, RecursionError):
+        return new
 
 
 def lookup(name: str, engine: Vocabulary | None) -> tuple[str, FlagSpec | None]:
@@ -123,7 +153,7 @@ def parse(words: Sequence[str], source: str, engine: Vocabulary | None) -> list[
     rest = list(reversed(words))
     while rest:
         typed_name, equals, inline = rest.pop().partition("=")
-        if not _LOOKS_LIKE_FLAG.match(typed_name):
+        if not LOOKS_LIKE_FLAG.match(typed_name):
             after = f" after {flags[-1].spelling}" if flags else ""
             raise UsageError(
                 f"The llama-server arguments of {source} have a value{after} that belongs to no flag.",
@@ -133,9 +163,9 @@ def parse(words: Sequence[str], source: str, engine: Vocabulary | None) -> list[
         key, spec = lookup(name, engine)
         on = not (spec and name in spec.negatives)
         values = [inline] if equals else []
-        flag_follows = not rest or bool(_LOOKS_LIKE_FLAG.match(rest[-1]))
+        flag_follows = not rest or bool(LOOKS_LIKE_FLAG.match(rest[-1]))
         if spec is None:
-            while rest and not _LOOKS_LIKE_FLAG.match(rest[-1]):
+            while rest and not LOOKS_LIKE_FLAG.match(rest[-1]):
                 values.append(rest.pop())
         elif key == "-fa" and not values and flag_follows:
             values = ["on"]
@@ -158,10 +188,10 @@ def _normal(found: Flag) -> Flag:
         if found.key in _COUNTS:
             most = 256 if found.key == "-np" else 2**31 - 1
             return replace(found, values=(str(typed.count(text, _COUNTS[found.key], most)),))
-        if found.key == "-fa":
-            return replace(
-                found, values=("auto" if text in ("auto", "-1") else "on" if typed.truth(text) else "off",)
-            )
+        if found.key == "-fa" and text in ("auto", "-1"):
+            return replace(found, values=("auto",))
+        if found.key in ("-fa", "-fit"):
+            return replace(found, values=("on" if typed.truth(text) else "off",))
     except ValueError as error:
         raise UsageError(
             f"{found.spelling} in {found.source} cannot be {found.value!r}.", f"Give {error}."

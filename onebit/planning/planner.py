@@ -2,107 +2,130 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
-from onebit.config.values import MIB
-from onebit.errors import RefusedError, UsageError
+from onebit.errors import UsageError
+from onebit.models.facts import ModelFacts
 from onebit.models.projector import output_width
-from onebit.planning import anatomy
-from onebit.planning.environment import Environment
-from onebit.planning.facts import Facts, Notice, Plan, Reason, hide_secret
-from onebit.planning.flags import Flags, flag, parse
-from onebit.planning.memory import context_of
+from onebit.plan.command import hide_secret
+from onebit.plan.naming import public_names
+from onebit.plan.placement import Placement
+from onebit.plan.values import Limits, Notice, Plan, Reason
+from onebit.planning import anatomy, architectures, vision
+from onebit.planning.checkpoints import limit_checkpoints, widen_checkpoints
+from onebit.planning.device_flags import add_device_defaults, add_layout
+from onebit.planning.environment import environment_for
+from onebit.planning.facts import Facts
+from onebit.planning.flags import Flags, flag
+from onebit.planning.layout import given_shares
+from onebit.planning.memory import Estimator, context_of
+from onebit.planning.placing import engine_fits, shares_out_devices
+from onebit.planning.prompt_cache import add_prompt_cache
 from onebit.planning.request import requested_flags
 from onebit.planning.rules import apply_rules, check_ignored, standing_rules
 from onebit.planning.sizing import Sizer
-from onebit.planning.speculation import add_speculation
+from onebit.planning.speculation import add_speculation, speculation_notices
 from onebit.planning.spelling import spell
+from onebit.planning.ways_out import WaysOut
 
 # --rpc must come before any flag that names a device.
 _FIRST = ("-m", "--alias", "--rpc", "--device", "-ngl", "-np", "-c", "-kvu")
-_IMAGE_TOKENS = 2048
-
-
-def environment_for(facts: Facts) -> Environment:
-    env = Environment(facts.stack, facts.inherited, facts.engine.vocabulary)
-    if facts.device.name == "hrx":
-        env.point_to_libhsa(facts.libhsa)
-    return env
+_ENGINE_BATCH, _ENGINE_UBATCH = 2048, 512
 
 
 def plan(facts: Facts) -> Plan:
     settings = facts.stack.settings
     check_ignored(settings.ignore_rule)
     mode = _mode(facts)
-    aliases = tuple(dict.fromkeys(settings.alias or (facts.name.replace(",", "_"),)))
+    aliases = tuple(dict.fromkeys(settings.alias or public_names(facts.name)))
     flags = requested_flags(facts.stack, facts.engine.vocabulary)
     _add_model(facts, flags, mode, aliases)
-    _add_device(facts, flags)
     if mode == "chat":
         add_speculation(facts, flags)
+    add_device_defaults(facts, flags)
+    estimator = Estimator(facts, flags)
+    if mode == "chat":
+        limit_checkpoints(estimator, flags)
+    unplanned_devices = _unplanned_devices(facts, flags)
+    sizing = Sizer(estimator, flags, mode).choose()
+    ways_out = WaysOut(estimator, flags, mode, sizing)
+    flags, estimator = sizing.flags.copy(), estimator.with_layout(sizing.layout)
+    placement = _placement(estimator, flags)
+    add_layout(estimator, flags)
+    widen_checkpoints(estimator, flags)
+    facts = replace(facts, accelerators=sizing.layout.devices)
 
-    def lay_out(sized: Flags) -> None:
-        with suppress(RefusedError):
-            apply_rules(facts, sized, environment_for(facts))
-
-    sizer = Sizer(facts, flags, mode, lay_out)
-    flags, env = sizer.choose(), environment_for(facts)
-    notices = [*facts.notices, *env.notices, *apply_rules(facts, flags, env)]
+    env = environment_for(facts)
+    notices = [*facts.notices, *unplanned_devices, *env.notices, *apply_rules(facts, flags, env)]
     why = "Each slot owns its share of the context. Stated, since a variable or config.ini could change it."
     flags.default(flag("--no-kv-unified", None, "onebit", why, optional=True))
-    sizer.add_prompt_cache(flags)
+    prompt_cache = add_prompt_cache(facts, flags, estimator, mode)
     ordered = sorted(flags, key=lambda each: _FIRST.index(each.key) if each.key in _FIRST else len(_FIRST))
     spelled = list(spell(ordered, facts.engine.vocabulary))
 
     context = context_of(flags)
     _check_context(context)
-    memory = sizer.estimator.estimate(flags)
+    memory = prompt_cache.counted_in(estimator.estimate(flags), facts.machine.ram_total)
     if not memory.fits:
-        misfit = sizer.misfit(flags, memory)
+        misfit = ways_out.refusal(memory)
         if settings.memory_check:
             raise misfit
         notices.append(Notice("memory", misfit.message, "It is started anyway, as asked."))
+    elif shortfall := ways_out.small_context() or ways_out.experts_held_back_by_gtt():
+        notices.append(shortfall)
     total = context.cells * context.streams
     share = min(total // context.slots, flags.number("--kv-unified-per-slot", total))
-    longest = _longest_context(facts, flags) or share
+    training = _longest_context(facts, flags)
+    longest = training or share
+    notices += speculation_notices(facts, flags)
     notices += _cautions(facts, flags, longest if share > anatomy.padded(longest) else None)
 
+    limits = Limits(
+        slots=context.slots,
+        ctx_size=total,
+        ctx_per_slot=min(share, longest),
+        longest_context=min(context.cells, flags.number("--kv-unified-per-slot", total), training or total),
+        kv_unified=context.unified,
+        batch_size=flags.number("-b", _ENGINE_BATCH),
+        ubatch_size=context.ubatch,
+        default_output=max(flags.number("-n", 0), 0) or None,
+    )
     return Plan(
+        kind="llama",
         name=aliases[0],
         aliases=aliases,
         argv=(str(facts.engine.path), *(word for each in spelled for word in each.words)),
         env=env.changes,
         device=facts.device.name,
         mode=mode,
-        slots=context.slots,
-        ctx_size=total,
-        ctx_per_slot=min(share, longest),
-        kv_unified=context.unified,
-        batch_size=flags.number("-b", 2048),
-        ubatch_size=context.ubatch,
+        limits=limits,
+        memory=memory,
+        engine=facts.engine,
+        model=facts.model,
+        stack=facts.stack,
+        draft=facts.draft if any(each.key == "--spec-type" for each in spelled) else None,
+        projector=facts.projector,
+        accelerators=facts.accelerators,
+        placement=placement,
+        ram_total=facts.machine.ram_total,
         kv_types=(context.type_k, context.type_v),
         speculation=flags.text("--spec-type") or None,
         repeatable=all(rule.repeatable for rule in standing_rules(facts)),
-        default_output=max(flags.number("-n", 0), 0) or None,
-        memory=memory,
+        parking=prompt_cache.parking,
+        kept_cache_dir=facts.kept_cache_dir,
         reasons=(
             *(Reason(each.spelling, each.value, each.source, each.why) for each in spelled),
+            *prompt_cache.reasons,
             *(replace(each, value=hide_secret(name, each.value)) for name, each in env.entries.items()),
         ),
         warnings=tuple(notices),
-        facts=facts,
+        gathered_at=facts.gathered_at,
     )
 
 
 def _mode(facts: Facts) -> str:
     settings, role = facts.stack.settings, facts.model.role
-    if role in ("projector", "draft"):
-        option = "--mmproj" if role == "projector" else "--draft"
-        raise UsageError(
-            f"{facts.model.path.name} is a {role}, which cannot be served alone.",
-            f"Name the model that it belongs to, and give this file with {option}.",
-        )
+    facts.model.check_servable()
     if settings.reranking or (role == "reranking" and settings.reranking is None and not settings.embedding):
         return "reranking"
     return (
@@ -135,38 +158,36 @@ def _add_model(facts: Facts, flags: Flags, mode: str, aliases: tuple[str, ...]) 
             raise UsageError(f"{projector.path.name} is not a projector.", "Name the model's mmproj file.")
         flags.set(flag("--mmproj", projector.path, source("mmproj", "library"), "This model's projector."))
         if not flags.get("-b") and facts.engine.family != "hrx" and facts.device.name != "hrx":
-            flags.default(flag("-ub", _IMAGE_TOKENS, "onebit", "An image must fit one micro-batch."))
-    if flags.number("-ub", 0) > 2048:
+            _fit_an_image(projector, flags)
+    if flags.number("-ub", 0) > _ENGINE_BATCH:
         flags.default(
             flag("-b", flags.text("-ub"), "onebit", "The engine would cut -ub down to its default -b.")
         )
-    if facts.kept_cache_dir:
-        why = "Where slots are saved over a stop."
-        flags.set(flag("--slot-save-path", facts.kept_cache_dir, stack.source("keep_cache"), why))
 
 
-def _add_device(facts: Facts, flags: Flags) -> None:
-    devices, stack = facts.accelerators, facts.stack
-    source = "auto" if stack.settings.device == "auto" else stack.source("device")
-    why = facts.device_why + (
-        " Named, so that a missing GPU is an error and not a slow run." if devices else ""
-    )
-    flags.default(flag("--device", ",".join(each.id for each in devices) or "none", source, why))
-    if stack.settings.rpc:
-        flags.set(flag("--rpc", ",".join(stack.settings.rpc), stack.source("rpc"), "The workers."))
-        if len(devices) > 1 and all(each.capacity for each in devices):
-            shares = ",".join(str((each.capacity or 0) // MIB) for each in devices)
-            flags.default(
-                flag("-ts", shares, "onebit", "Layers are shared out by each device's memory, in MiB.")
-            )
-    if devices and (stack.settings.rpc or facts.model.layers >= 99):
-        flags.default(
-            flag("-ngl", max(99, facts.model.layers + 1), "onebit", "Puts every layer on the devices.")
-        )
-    for each in parse(facts.device.args, "device profile", None):
-        flags.default(replace(each, why=facts.device.why[each.key], optional=not each.values))
-    flags.default(
-        flag("-fit", "off", "onebit", "The sizes are planned, so the engine must not change them.", True)
+def _fit_an_image(projector: ModelFacts, flags: Flags) -> None:
+    tokens = min(anatomy.padded(vision.tokens_in_one_ubatch(projector, flags)), _ENGINE_BATCH)
+    if tokens > _ENGINE_UBATCH:
+        flags.default(flag("-ub", tokens, "onebit", "This model needs a whole image in one micro-batch."))
+
+
+def _unplanned_devices(facts: Facts, flags: Flags) -> list[Notice]:
+    """A --device that is passed through stays as it is, even where it names what the plan cannot count on."""
+    known = {"", "none", *(each.id.lower() for each in facts.accelerators)}
+    unknown = [name for name in flags.text("--device").split(",") if name.lower() not in known]
+    if not unknown:
+        return []
+    message = f"--device names {', '.join(unknown)}, which is no {facts.device.name} GPU here, and is not in the sums."
+    return [Notice("unknown-device", message, "Leave out that flag, and choose GPUs with --gpu.")]
+
+
+def _placement(estimator: Estimator, flags: Flags) -> Placement:
+    facts = estimator.facts
+    is_free = facts.may_choose_gpus and not facts.stack.settings.rpc and not shares_out_devices(flags)
+    return replace(
+        estimator.placement,
+        by_engine=engine_fits(flags) and bool(facts.accelerators),
+        gpu_choices=tuple(each.address for each in facts.accelerators if is_free and not each.integrated),
     )
 
 
@@ -195,7 +216,7 @@ def _check_context(context: anatomy.Context) -> None:
 
 def _cautions(facts: Facts, flags: Flags, capped_at: int | None) -> Iterator[Notice]:
     model = facts.model
-    if model.architecture not in anatomy.KNOWN:
+    if model.architecture not in architectures.KNOWN:
         message = (
             f"The memory estimate does not know the architecture {model.architecture}, so it may be off."
         )
@@ -207,6 +228,15 @@ def _cautions(facts: Facts, flags: Flags, capped_at: int | None) -> Iterator[Not
     if width and width != model.number("embedding_length"):
         message = f"The projector's width is {width} and the model's {model.number('embedding_length')}."
         yield Notice("projector-width", message, "Check that the two belong together.")
+    image = vision.tokens_in_one_ubatch(facts.projector, flags) if facts.projector else 0
+    if min(image, _ENGINE_BATCH) > (ubatch := context_of(flags).ubatch):
+        message = f"An image of {image} tokens must fit one micro-batch of {ubatch}: the engine shrinks it, or aborts."
+        yield Notice(
+            "image-over-ubatch", message, f"Use --ubatch-size {anatomy.padded(image)}, or --mmproj none."
+        )
+    if len(given_shares(flags)) > len(facts.accelerators) > 0:
+        message = f"-ts has more shares than the {len(facts.accelerators)} device(s) in use, and the rest are ignored."
+        yield Notice("unused-shares", message, "See the GPUs with `onebit doctor`.")
     if facts.accelerators and flags.text("-ngl") == "0":
         yield Notice(
             "no-gpu-layers", "With 0 GPU layers, the model runs on the CPU.", "Leave out --gpu-layers."

@@ -11,25 +11,9 @@ from onebit.config.layers import Layer, Stack, read_value
 from onebit.config.schema import DEVICES, OPTIONS
 from onebit.errors import UsageError
 from onebit.planning.flags import Flag, Flags, flag, parse
+from onebit.planning.settings_table import LIFTED_FLAGS, PLAIN_FLAGS, flags_decided_by
 from onebit.planning.spelling import as_load_mode
 from onebit.planning.vocabulary import BUILT_IN, Vocabulary
-
-_FLAGS_OF_SETTING = {
-    "parallel": ("-np",),
-    "ctx_size": ("-c",),
-    "draft_max": ("--spec-draft-n-max",),
-    "flash_attn": ("-fa",),
-    "gpu_layers": ("-ngl",),
-    "batch_size": ("-b",),
-    "ubatch_size": ("-ub",),
-    "threads": ("-t",),
-    "cache_ram": ("--cache-ram",),
-    "cache_type": ("-ctk", "-ctv"),
-}
-# A setting that onebit turns into flags itself removes what weaker layers passed through for it.
-_REPLACED_BY_SETTING = {"ctx_per_slot": "-c", "spec": "--spec-type", "device": "--device", "gpu": "--device"}
-_LIFTED = {"-m": "model", "-md": "draft", "--mmproj": "mmproj", "--rpc": "rpc", "--alias": "alias"}
-_LIFTED_SWITCHES = {"--embedding": "embedding", "--reranking": "reranking"}
 
 _PULL = "Fetch models with `onebit pull`, and give them as MODEL or --draft."
 _KEYS = "Use onebit's --api-key-file or ONEBIT_API_KEY."
@@ -82,14 +66,14 @@ def _device_of(ids: str) -> str | None:
 
 
 def lift(stack: Stack) -> Stack:
-    """Make settings of the passed-through flags that decide which facts must be gathered."""
+    """Make settings of the passed-through flags that onebit itself acts on."""
 
     def lifted(layer: Layer) -> Iterator[tuple[str, Any]]:
-        for each in _passed(layer, None):
-            if key := _LIFTED.get(each.key):
-                yield key, read_value(key, each.value, each.spelling, os.curdir)
-            elif key := _LIFTED_SWITCHES.get(each.key):
-                yield key, True
+        for each in Flags(_passed(layer, None)):
+            if (each.key, each.value) == ("--sleep-idle-seconds", "-1"):
+                yield "idle_unload", 0.0
+            elif key := LIFTED_FLAGS.get(each.key):
+                yield key, read_value(key, each.value, each.spelling, os.curdir) if each.values else True
             elif (each.key, each.on) == ("--mmproj-auto", False):
                 yield "mmproj", "none"
             elif each.key == "--device" and (device := _device_of(each.value)):
@@ -105,15 +89,14 @@ def requested_flags(stack: Stack, engine: Vocabulary | None) -> Flags:
     flags = Flags()
     for layer in stack.layers:
         for key, value in layer.values.items():
-            if value is not None and key in _REPLACED_BY_SETTING:
-                flags.remove(_REPLACED_BY_SETTING[key])
-            for name in _FLAGS_OF_SETTING.get(key, ()):
-                if value is None:
-                    flags.remove(name)
-                else:
+            for name in flags_decided_by(key):
+                is_plain = PLAIN_FLAGS.get(name) == key
+                if is_plain and value is not None:
                     flags.set(flag(name, value, layer.source, OPTIONS[key].help))
+                elif is_plain or value is not None:
+                    flags.remove(name)
         for each in _passed(layer, engine):
             flags.set(each)
-    for key in (*_LIFTED, *_LIFTED_SWITCHES):
+    for key in LIFTED_FLAGS:
         flags.remove(key)
     return flags

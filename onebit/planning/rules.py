@@ -2,17 +2,36 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import inf
+from typing import Literal
 
 from onebit.config.devices import Rule, When, device_profile
 from onebit.config.schema import DEVICES
 from onebit.errors import RefusedError, UsageError, did_you_mean
+from onebit.plan.values import Notice
 from onebit.planning.environment import Environment
-from onebit.planning.facts import Facts, Notice
+from onebit.planning.facts import Facts
 from onebit.planning.flags import Flags, parse
 
 
 class RuleRefusalError(RefusedError):
     """Another device may have no such rule."""
+
+
+def _reach(rule: Rule, facts: Facts) -> Literal["yes", "perhaps", "no"]:
+    """Whether a rule concerns this engine. It is "perhaps" when only the unknown family could tell."""
+    engine = facts.engine
+    has_hrx = facts.device.name == "hrx" or engine.family == "hrx" or "hrx" in engine.backends
+    pin = engine.pin or (device_profile("hrx").build.pin if has_hrx else None)
+    if rule.pins and pin not in rule.pins:
+        return "no"
+    if rule.family in (None, engine.family):
+        return "yes"
+    return "perhaps" if engine.family is None else "no"
+
+
+def _mode(flags: Flags) -> str:
+    return next((mode for mode in ("reranking", "embedding") if flags.is_on(f"--{mode}")), "chat")
 
 
 def _conditions(when: When, facts: Facts, flags: Flags, env: Environment) -> Iterator[bool]:
@@ -25,6 +44,7 @@ def _conditions(when: When, facts: Facts, flags: Flags, env: Environment) -> Ite
     )
     yield from (wanted == found for wanted, found in truths if wanted is not None)
     among = (
+        (when.mode, [_mode(flags)]),
         (when.flash_attn, [flags.text("-fa", "auto")]),
         (when.architecture, [model.architecture]),
         (when.weight_types, list(model.weight_types)),
@@ -38,6 +58,7 @@ def _conditions(when: When, facts: Facts, flags: Flags, env: Environment) -> Ite
     )
     yield from (any(each not in barred for each in found) for barred, found in outside if barred is not None)
     over = (
+        (when.slots_over, flags.number("-np", 1)),
         (when.context_over, flags.number("-c", 0)),
         (when.ubatch_over, flags.number("-ub", 512)),
         (when.draft_max_over, flags.number("--spec-draft-n-max", 0)),
@@ -60,36 +81,51 @@ def check_ignored(ignored: tuple[str, ...]) -> None:
             )
 
 
-def standing_rules(facts: Facts) -> list[Rule]:
-    """The rules about an engine family as such. An unknown engine with an HRX device is taken to be that fork."""
-    family = facts.engine.family or facts.device.name
+def standing_rules(facts: Facts, mode: str = "chat") -> list[Rule]:
+    """The rules that hold whatever the sizes are, the one with the lowest context limit first."""
     ignored = facts.stack.settings.ignore_rule
-    return [r for r in facts.device.rules if r.family == family and r.when == When() and r.id not in ignored]
+    standing = [
+        rule
+        for rule in facts.device.rules
+        if rule.when == When(mode=rule.when.mode)
+        and mode in (rule.when.mode or (mode,))
+        and _reach(rule, facts) != "no"
+        and rule.id not in ignored
+    ]
+    return sorted(standing, key=lambda rule: rule.max_auto_context or inf)
 
 
 def apply_rules(facts: Facts, flags: Flags, env: Environment) -> list[Notice]:
     """Changes flags and env, and raises the first refusal."""
     notices = []
-    family = facts.engine.family
     for rule in facts.device.rules:
-        if (rule.family and family not in (rule.family, None)) or not all(
-            _conditions(rule.when, facts, flags, env)
-        ):
+        reach = _reach(rule, facts)
+        if reach == "no" or not all(_conditions(rule.when, facts, flags, env)):
             continue
         if rule.id in facts.stack.settings.ignore_rule:
             notices.append(
                 Notice(rule.id, f"Rule {rule.id} is ignored, as asked. {rule.why}", "Run `onebit verify`.")
             )
-        elif rule.family and family is None:
+        elif reach == "perhaps":
             if rule.verdict:
                 notices.append(
                     Notice(rule.id, f"If this engine is of the {rule.family} family: {rule.why}", rule.hint)
                 )
         elif rule.verdict == "refuse":
-            raise RuleRefusalError(f"Refused by rule {rule.id}. {rule.why}", rule.hint)
+            raise _refusal(rule, facts)
         else:
             notices += _act(rule, flags, env)
     return notices
+
+
+def _refusal(rule: Rule, facts: Facts) -> RuleRefusalError:
+    hint = rule.hint
+    if rule.pins and not facts.engine.pin and facts.engine.vocabulary:
+        hint += (
+            " This engine was not built from a pin, so it gets the strictest rules."
+            f" If it has the fix, add --ignore-rule {rule.id} and run `onebit verify`."
+        )
+    return RuleRefusalError(f"Refused by rule {rule.id}. {rule.why}", hint)
 
 
 def _act(rule: Rule, flags: Flags, env: Environment) -> Iterator[Notice]:

@@ -1,38 +1,46 @@
-"""Choosing the sizes that nobody set, so that the launch fits. Context comes before slots."""
+"""Choosing the sizes that nobody set, and a layout for them. Context comes before speed, and speed before slots."""
 
 from bisect import bisect_left
 from collections.abc import Callable
-from functools import cached_property
-from math import inf
+from contextlib import suppress
+from dataclasses import dataclass
 
-from onebit.config.values import GIB, MIB
 from onebit.errors import RefusedError
 from onebit.planning.anatomy import CONTEXT_STEP, padded
-from onebit.planning.facts import Facts
+from onebit.planning.environment import environment_for
 from onebit.planning.flags import Flags, flag
-from onebit.planning.memory import Estimator
-from onebit.planning.pools import HOST, Memory, Pool
-from onebit.planning.rules import standing_rules
+from onebit.planning.layout import Layout
+from onebit.planning.memory import Estimator, Needs
+from onebit.planning.placing import Placer, Spare, engine_fits
+from onebit.planning.rules import apply_rules, standing_rules
 
-_WANTED_CONTEXT = 65536
-_WANTED_FOR_EMBEDDINGS = 8192
+AGENT_CONTEXT = 32768
+"""With less, a coding agent's own instructions and tools leave it little room to work in."""
+_USUAL_CONTEXT = 65536
+_USUAL_FOR_EMBEDDINGS = 8192
 _LEAST_CONTEXT = 2048
 _UNKNOWN_CONTEXT = 4096
-_SPARE_ON_GPU = GIB
-_MOST_SPARE_RAM = 12 * GIB
-_CACHE_RAM_MIB = range(512, 8193)
 
 
-def _largest(candidates: range, fits: Callable[[int], bool]) -> int | None:
+def largest(candidates: range, fits: Callable[[int], object]) -> int | None:
     at = bisect_left(candidates, True, key=lambda each: not fits(each))
     return candidates[at - 1] if at else None
 
 
+@dataclass(frozen=True)
+class Sizing:
+    flags: Flags
+    """Those given, with the slots and the context."""
+    layout: Layout
+    short_of: int | None = None
+    """The context of a slot that onebit wanted, where memory allowed only less."""
+
+
 class Sizer:
-    def __init__(self, facts: Facts, flags: Flags, mode: str, layout: Callable[[Flags], None]) -> None:
-        """`layout` adds what rules will demand for a slot count, since the KV layout changes the sums."""
-        self._facts, self._flags, self._mode, self._layout = facts, flags, mode, layout
-        self.estimator = Estimator(facts, flags)
+    def __init__(self, estimator: Estimator, flags: Flags, mode: str) -> None:
+        self._estimator, self._facts, self._flags, self._mode = estimator, estimator.facts, flags, mode
+        self.placer = Placer(self._facts, flags, estimator.weights)
+        self._by_engine = engine_fits(flags) and bool(self._facts.accelerators)
 
     def _sized(self, slots: int, total: int, why_slots: str = "", why_context: str = "") -> Flags:
         flags = self._flags.copy()
@@ -41,116 +49,95 @@ class Sizer:
             source = self._facts.stack.source("ctx_per_slot").replace("default", "onebit")
             flags.set(flag("-c", total, given.source if (given := flags.get("-c")) else source, why_context))
         if self._mode != "chat":
-            longest = min(total // slots, _WANTED_FOR_EMBEDDINGS * 4)
+            longest = min(total // slots, _USUAL_FOR_EMBEDDINGS * 4)
             why = "An input to embed or rank must fit one batch."
             flags.default(flag("-ub", min(longest, flags.number("-b", longest)), "onebit", why))
             flags.default(flag("-b", flags.text("-ub"), "onebit", why))
         return flags
 
-    def _pools(self, slots: int, total: int) -> tuple[Pool, ...]:
+    def needs(self, slots: int, total: int) -> Needs:
+        """With what the rules will add for that many slots, since the KV layout changes the sums."""
         flags = self._sized(slots, total)
-        self._layout(flags)
-        return self.estimator.estimate(flags).pools
+        with suppress(RefusedError):
+            apply_rules(self._facts, flags, environment_for(self._facts))
+        return Needs(self._estimator, flags)
 
-    @cached_property
-    def _allowances(self) -> list[float]:
-        """What automatic sizes may fill of each pool. Some is left for a desktop, but at most half of the room."""
-        least = self._pools(1, CONTEXT_STEP)
-        integrated = any(pool.name.startswith("GTT") for pool in least)
-        allowances = []
-        for pool in least:
-            capacity = inf if pool.capacity_bytes is None else pool.capacity_bytes
-            # A full carve-out only spills into GTT.
-            on_gpu = 0 if integrated and pool.name.startswith("VRAM") else _SPARE_ON_GPU
-            spare = min(capacity / 4, _MOST_SPARE_RAM) if pool.name == HOST else on_gpu
-            allowances.append(capacity - min(spare, max(capacity - pool.needed_bytes, 0) / 2))
-        return allowances
+    def layout_for(self, slots: int, total: int) -> Layout | None:
+        """For sizes that must be had. A model that can stay whole does, with or without memory to spare."""
+        placer, needs = self.placer, self.needs(slots, total)
+        return (
+            placer.whole(needs, Spare.NONE)
+            or placer.with_experts_in_ram(needs, Spare.NONE)
+            or (placer.with_layers_on_cpu(needs, Spare.USUAL) if self._by_engine else None)
+        )
 
-    def _fits(self, slots: int, total: int) -> bool:
-        pools = self._pools(slots, total)
-        return all(pool.needed_bytes <= most for pool, most in zip(pools, self._allowances, strict=True))
+    def _required(self, slots: int, total: int) -> Layout:
+        return self.layout_for(slots, total) or self.placer.nearest(self.needs(slots, total))
 
-    def choose(self) -> Flags:
+    def choose(self) -> Sizing:
         facts, flags = self._facts, self._flags
-        training = facts.model.training_context or _UNKNOWN_CONTEXT
-        slots = flags.number("-np", 0)
+        asked_slots = flags.number("-np", 0)
+        slots = asked_slots or 1
         if flags.get("-c"):
+            total = flags.number("-c", 0) or facts.model.training_context or _UNKNOWN_CONTEXT
             why = "One slot gets all of the context that was asked for."
-            return self._sized(
-                slots or 1, flags.number("-c", 0) or training, why, "The model's training context."
-            )
+            sized = self._sized(slots, total, why, "The model's training context.")
+            return Sizing(sized, self._required(slots, total))
 
-        limits = [rule for rule in standing_rules(facts) if rule.max_auto_context]
-        most = min((rule.max_auto_context or 0 for rule in limits), default=2**31 - CONTEXT_STEP)
-        wanted = min(training, _WANTED_CONTEXT if self._mode == "chat" else _WANTED_FOR_EMBEDDINGS)
+        short_of = None
         if given := facts.stack.settings.ctx_per_slot or flags.number("--kv-unified-per-slot", 0):
-            wanted = each = padded(given)
-            why = f"{each} tokens for each slot, as asked."
+            each = padded(given)
+            layout, why = self._required(slots, slots * each), f"{each} tokens for each slot, as asked."
         else:
-            wanted = padded(wanted)
-            ceiling = max(min(wanted, most // (slots or 1)), CONTEXT_STEP)
-            steps = range(CONTEXT_STEP, ceiling + 1, CONTEXT_STEP)
-            fitting = _largest(steps, lambda tokens: self._fits(slots or 1, tokens * (slots or 1))) or 0
-            each = max(fitting, min(_LEAST_CONTEXT, steps[-1]))
-            why = f"{each} tokens a slot: " + (
-                "the most that fits with some memory to spare."
-                if each < steps[-1]
-                else limits[0].why
-                if each < wanted
-                else "the model's training context."
-                if each >= training
-                else "enough for an agent, leaving memory for slots."
-            )
-        if not slots:
-            counts = range(1, facts.device.auto_slots + 1 if each == wanted else 2)
-            slots = (
-                _largest(counts, lambda count: count * each <= most and self._fits(count, count * each)) or 1
-            )
+            wanted, why = self._wanted(slots)
+            each, layout = self._most_context(slots, wanted)
+            if each < wanted:
+                short_of, why = wanted, "the most that fits with some memory to spare."
+            why = f"{each} tokens a slot: {why}"
+        if not asked_slots and not short_of:
+            slots, layout = self._most_slots(each, layout)
         why_slots = (
             f"As many slots as fit with their whole context, up to {facts.device.auto_slots} on this device."
         )
-        return self._sized(slots, slots * each, why_slots, why)
+        return Sizing(self._sized(slots, slots * each, why_slots, why), layout, short_of)
 
-    def add_prompt_cache(self, flags: Flags) -> None:
-        """Room for two whole contexts, within the engine's own default of 8 GiB and what is left."""
-        memory = self.estimator.estimate(flags)
-        host = memory.pools[-1]
-        wanted = 2 * (memory.parts["kv"] + memory.parts["state"] + memory.checkpoints) // MIB
-        size = min(max(wanted, _CACHE_RAM_MIB[0]), _CACHE_RAM_MIB[-1]) if self._mode == "chat" else 0
-        if host.capacity_bytes is not None:
-            size = max(min(size, (host.capacity_bytes - host.needed_bytes) // 2 // MIB), 0)
-        why = "MiB of host memory for prompts that leave their slot: two whole contexts, if there is room."
-        flags.default(flag("--cache-ram", size, "onebit", why, optional=True))
+    def _limit_by_rules(self) -> tuple[int, str]:
+        rules = standing_rules(self._facts, self._mode)
+        limits = [(rule.max_auto_context, rule.why) for rule in rules if rule.max_auto_context]
+        return min(limits, default=(2**31 - CONTEXT_STEP, ""))
 
-    def misfit(self, flags: Flags, memory: Memory) -> RefusedError:
-        short = "; ".join(str(pool) for pool in memory.pools if not pool.fits)
-        return RefusedError(
-            f"{self._facts.name} does not fit in memory: it needs {short}. The sums: {memory.sums}.",
-            f"{self._what_fits(flags)} --no-memory-check starts it anyway.",
-        )
+    def _wanted(self, slots: int) -> tuple[int, str]:
+        """The context of a slot, memory aside, and the reason for it."""
+        training = padded(self._facts.model.training_context or _UNKNOWN_CONTEXT)
+        usual = _USUAL_CONTEXT if self._mode == "chat" else _USUAL_FOR_EMBEDDINGS
+        least = padded(self._flags.number("-fitc", 0))
+        most, why_most = self._limit_by_rules()
+        if most // slots < min(training, max(usual, least)):
+            return max(most // slots // CONTEXT_STEP, 1) * CONTEXT_STEP, why_most
+        if training <= max(usual, least):
+            return training, "the model's training context."
+        if least > usual:
+            return least, "the least that --fit-ctx allows."
+        return usual, "enough for an agent, leaving memory for slots."
 
-    def _what_fits(self, flags: Flags) -> str:
-        def fits(**changes: int) -> bool:
-            changed = flags.copy()
-            for name, value in changes.items():
-                changed.set(flag(name, value, "", ""))
-            estimator = Estimator(self._facts, changed) if "-ngl" in changes else self.estimator
-            return estimator.estimate(changed).fits
+    def _most_context(self, slots: int, wanted: int) -> tuple[int, Layout]:
+        def roomy(tokens: int) -> Layout | None:
+            return self.placer.best(self.needs(slots, slots * tokens), Spare.USUAL)
 
-        slots, total = flags.number("-np", 1), flags.number("-c", 0)
-        step = CONTEXT_STEP * slots
-        if largest := _largest(range(step, total + 1, step), lambda tokens: fits(**{"-c": tokens})):
-            return f"The largest context that fits is -c {largest} with --parallel {slots}."
-        modest = {"-np": 1, "-c": min(total, _UNKNOWN_CONTEXT), "--cache-ram": 0}
-        options = f"--parallel 1 -c {modest['-c']} --cache-ram 0"
-        if fits(**modest):
-            return f"It fits with {options}."
-        if self._facts.accelerators:
-            for layers in range(self._facts.model.layers, -1, -1 - self._facts.model.layers // 32):
-                if fits(**modest, **{"-ngl": layers}):
-                    return f"With part of it on the CPU, and so slower, it fits with --gpu-layers {layers} {options}."
-        memory = self.estimator.estimate(flags)
-        pools = memory.pools[:-1] or memory.pools
-        room = sum(pool.capacity_bytes or 0 for pool in pools) - memory.total_bytes + memory.parts["weights"]
-        smaller = f"Weights of up to {room / GIB:.1f} GiB would: take" if room > 0 else "Take"
-        return f"No context fits. {smaller} a smaller quant, or add machines with --rpc."
+        if layout := roomy(wanted):
+            return wanted, layout
+        # Whoever lets the engine move layers to the CPU has chosen context over speed.
+        least = self._flags.number("-fitc", AGENT_CONTEXT if self._by_engine else _LEAST_CONTEXT)
+        least = min(padded(max(least, 1)), wanted)
+        tokens = largest(range(least, wanted, CONTEXT_STEP), roomy)
+        if tokens and (layout := roomy(tokens)):
+            return tokens, layout
+        return least, self._required(slots, slots * least)
+
+    def _most_slots(self, each: int, layout: Layout) -> tuple[int, Layout]:
+        """A further slot is never worth another GPU, or more experts in RAM."""
+        most, _ = self._limit_by_rules()
+        for slots in range(min(self._facts.device.auto_slots, most // each), 1, -1):
+            if wider := self.placer.again(self.needs(slots, slots * each), layout):
+                return slots, wider
+        return 1, layout

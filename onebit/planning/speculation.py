@@ -1,98 +1,108 @@
-"""The flags for speculative decoding, worked out from the draft file."""
+"""The flags for speculative decoding: a draft model or a model's own head, an n-gram lookup, or both."""
 
-from onebit.errors import RefusedError, UsageError
+from collections.abc import Iterator
+
+from onebit.config.speculation import NGRAM_KINDS
+from onebit.errors import UsageError
 from onebit.models.facts import ModelFacts
+from onebit.plan.values import Notice
+from onebit.planning.draft_pairs import ENGINE_TYPES, check_pair
 from onebit.planning.facts import Facts
-from onebit.planning.flags import Flags, flag
+from onebit.planning.flags import Flag, Flags, flag
 
-# draft-dflash runs both generations: the engine tells them apart by the draft's head.
-_TYPES = {
-    "draft": "draft-simple",
-    "mtp": "draft-mtp",
-    "dflash": "draft-dflash",
-    "dflash2": "draft-dflash",
-    "eagle": "draft-eagle3",
-    "ngram": "ngram-simple",
-}
 _WIDTHS = {"draft": 8, "mtp": 2, "eagle": 3}
 _DEFAULT_BLOCK = 16
 _NGRAM_LOOKUP = 12
-_VOCABULARY_SLACK = 128
-_OTHER_DRAFT = "Use a draft that was made for this model, or --spec ngram, which needs none."
+_NGRAM_WIDTH_FLAGS = {"ngram-simple": "--spec-ngram-simple-size-m", "ngram-mod": "--spec-ngram-mod-n-max"}
 
 
 def add_speculation(facts: Facts, flags: Flags) -> None:
-    settings, source = facts.stack.settings, facts.stack.source("spec")
-    draft, passed = facts.draft, flags.get("--spec-type")
-    if (passed.value if passed else settings.spec) == "none" or not (
-        draft or passed or settings.spec != "auto"
-    ):
-        _drop_draft_flags(flags)
-        flags.remove("--spec-type")
+    chosen = _chosen_types(facts, flags)
+    flags.remove("--spec-type")
+    flags.remove("--spec-default")
+    if chosen:
+        flags.set(chosen)
+    types = chosen.value.split(",") if chosen else []
+    if chosen and (drafting := [each for each in types if each.startswith("draft-")]):
+        _add_draft(facts, flags, drafting[-1], chosen.source)
         return
-    kind = settings.spec if settings.spec != "auto" else draft.draft_kind if draft else "ngram"
-    if not passed:
-        told = settings.spec == "auto"
-        why = f"The draft file is of the kind {kind}." if told else f"Speculation of the kind {kind}."
-        flags.set(flag("--spec-type", _TYPES[kind], "draft file" if told else source, why))
-    types = flags.text("--spec-type")
-    if "draft-" not in types:
-        if types == _TYPES["ngram"]:
-            _size_ngrams(flags)
-        _drop_draft_flags(flags)
-        return
-    if passed:
-        kind = draft.draft_kind if draft else "mtp"
+    _size_ngrams(flags, types)
+    for key in [each.key for each in flags if each.key.startswith("--spec-draft-")]:
+        flags.remove(key)
 
+
+def speculation_notices(facts: Facts, flags: Flags) -> Iterator[Notice]:
+    chosen = "spec" in facts.stack.given or "draft-" in flags.text("--spec-type")
+    if facts.model.can_draft_for_itself and not chosen and facts.engine.accepts("--spec-type", "draft-mtp"):
+        yield Notice(
+            "unused-mtp-head",
+            "This model has an MTP head, which can speed up its answers, and the head is not used.",
+            "Add --spec mtp, or let `onebit tune` measure it. --spec none silences this.",
+        )
+
+
+def _chosen_types(facts: Facts, flags: Flags) -> Flag | None:
+    """Passed-through types add to the setting's, as the engine adds them up. A passed draft type replaces its."""
+    stack, passed = facts.stack, flags.get("--spec-type")
+    types = passed.value.split(",") if passed else []
+    if "none" in types or (not passed and stack.settings.spec == "none"):
+        return None
+    if flags.get("--spec-default"):
+        types.append("ngram-mod")
+
+    asked = [word for word in stack.settings.spec.split(",") if word not in ("auto", "none")]
+    kinds = list(asked)
+    if facts.draft and all(kind in NGRAM_KINDS for kind in asked):
+        kinds.insert(0, facts.draft.draft_kind)
+    if any(each.startswith("draft-") for each in types):
+        kinds = [kind for kind in kinds if kind in NGRAM_KINDS]
+    joined = ",".join(dict.fromkeys([*(ENGINE_TYPES[kind] for kind in kinds), *types]))
+    if not joined:
+        return None
+    if passed:
+        return flag("--spec-type", joined, passed.source, passed.why)
+    if kinds and not asked:
+        return flag("--spec-type", joined, "draft file", f"The draft file is of the kind {kinds[0]}.")
+    named = " and ".join(kinds or types)
+    return flag("--spec-type", joined, stack.source("spec"), f"Speculation of the kind {named}.")
+
+
+def _add_draft(facts: Facts, flags: Flags, engine_type: str, source: str) -> None:
+    draft = facts.draft
     if draft:
-        _check_pair(facts.model, draft, kind)
+        kind = check_pair(facts.model, draft, engine_type)
         flags.set(flag("-md", draft.path, facts.stack.source("draft"), "The draft model."))
-        local = [each.id for each in facts.accelerators if not each.worker] or [
-            e.id for e in facts.accelerators
-        ]
+        local = [each for each in facts.accelerators if not each.worker] or facts.accelerators
+        why = "The draft runs with its target."
         flags.default(
-            flag(
-                "--spec-draft-device", ",".join(local) or "none", "onebit", "The draft runs with its target."
-            )
+            flag("--spec-draft-device", ",".join(each.id for each in local) or "none", "onebit", why)
         )
-        flags.default(
-            flag("--spec-draft-ngl", 99 if local else 0, "onebit", "The draft runs with its target.")
-        )
-    elif not (kind == "mtp" and "draft-mtp" in types and facts.model.has_mtp_head):
+        flags.default(flag("--spec-draft-ngl", 99 if local else 0, "onebit", why))
+    elif engine_type == ENGINE_TYPES["mtp"] and facts.model.has_mtp_head:
+        kind = "mtp"
+    else:
         raise UsageError(
-            f"Speculation of the kind {types} (from {passed.source if passed else source}) needs a draft model.",
-            "Give --draft FILE, or --spec none.",
+            f"Speculation of the kind {engine_type} (from {source}) needs a draft model.",
+            "Give --draft FILE, or --spec none. `onebit pull REPO --draft` fetches a repository's draft.",
         )
-    _set_width(flags, draft, kind)
+    if kind in _WIDTHS:
+        why = f"A safe width for the kind {kind}."
+        flags.default(flag("--spec-draft-n-max", _WIDTHS[kind], "onebit", why))
+    elif draft:
+        _size_block(flags, draft)
     if facts.engine.accepts("--spec-draft-sampling") and not flags.real("--spec-draft-p-min"):
         why = "Lets sampled requests speculate too, with the distribution of their output unchanged."
         flags.default(flag("--spec-draft-sampling", "probabilistic", "onebit", why))
 
 
-def _size_ngrams(flags: Flags) -> None:
-    if asked := flags.get("--spec-draft-n-max"):
-        flags.default(flag("--spec-ngram-simple-size-m", asked.value, asked.source, asked.why))
-    width = flags.text("--spec-ngram-simple-size-m")
-    if width.isdecimal() and 0 < int(width) < _NGRAM_LOOKUP:
-        why = (
-            f"The engine drops any draft shorter than its lookup, which is {_NGRAM_LOOKUP} tokens by default."
-        )
-        flags.default(flag("--spec-ngram-simple-size-n", width, "onebit", why))
-
-
-def _drop_draft_flags(flags: Flags) -> None:
-    for key in [each.key for each in flags if each.key.startswith("--spec-draft-")]:
-        flags.remove(key)
-
-
-def _set_width(flags: Flags, draft: ModelFacts | None, kind: str) -> None:
-    if not (draft and kind.startswith("dflash")):
-        flags.default(
-            flag("--spec-draft-n-max", _WIDTHS[kind], "onebit", f"A safe width for the kind {kind}.")
-        )
-        return
-    widest = (draft.number("block_size") or _DEFAULT_BLOCK) - 1
-    flags.default(flag("--spec-draft-n-max", widest, "draft file", "One less than the draft's block size."))
+def _size_block(flags: Flags, draft: ModelFacts) -> None:
+    """A DFlash draft fills a block at each step. The block's first place is a guess only in DSpark."""
+    block = draft.number("block_size") or _DEFAULT_BLOCK
+    if draft.draft_kind == "dspark" and draft.get("sample_from_anchor") is not False:
+        widest, why = block, "The draft's block size."
+    else:
+        widest, why = block - 1, "One less than the draft's block size."
+    flags.default(flag("--spec-draft-n-max", widest, "draft file", why))
     if flags.number("--spec-draft-n-max", 0) > widest:
         raise UsageError(
             f"This draft yields at most {widest} tokens at a step, not {flags.text('--spec-draft-n-max')}.",
@@ -100,43 +110,15 @@ def _set_width(flags: Flags, draft: ModelFacts | None, kind: str) -> None:
         )
 
 
-def _check_pair(model: ModelFacts, draft: ModelFacts, kind: str) -> None:
-    found = draft.draft_kind
-    # A whole model with an MTP head can also draft in the plain way.
-    if draft.role == "projector" or (
-        _TYPES[kind] != _TYPES[found] and (kind, draft.role) != ("draft", "chat")
-    ):
-        actual = "a projector" if draft.role == "projector" else f"of the kind {found}"
-        raise UsageError(
-            f"{draft.path.name} is {actual}, not {kind}.", "Leave out --spec, or name another draft."
+def _size_ngrams(flags: Flags, types: list[str]) -> None:
+    """With no draft model, --draft-max is the width of the n-gram drafts, which have flags of their own."""
+    asked = flags.get("--spec-draft-n-max")
+    for engine_type, width_flag in _NGRAM_WIDTH_FLAGS.items():
+        if asked and engine_type in types:
+            flags.default(flag(width_flag, asked.value, asked.source, asked.why))
+    width = flags.number("--spec-ngram-simple-size-m", 0)
+    if "ngram-simple" in types and 0 < width < _NGRAM_LOOKUP:
+        why = (
+            f"The engine drops any draft shorter than its lookup, which is {_NGRAM_LOOKUP} tokens by default."
         )
-    if (
-        problem := _vocabulary_mismatch(model, draft)
-        if kind == "draft"
-        else _shape_mismatch(model, draft, kind)
-    ):
-        raise RefusedError(
-            f"{draft.path.name} is not a draft for {model.path.name}: {problem}.", _OTHER_DRAFT
-        )
-
-
-def _vocabulary_mismatch(model: ModelFacts, draft: ModelFacts) -> str | None:
-    ours, theirs = model.vocabulary_size, draft.vocabulary_size
-    if not (ours and theirs):
-        return None
-    if abs(ours - theirs) > _VOCABULARY_SLACK:
-        return f"its vocabulary has {theirs} tokens and the model's {ours}"
-    (span, digest), (draft_span, draft_digest) = (
-        str(each.metadata.get("vocabulary.digest", ":")).split(":", 1) for each in (model, draft)
-    )
-    return "their vocabularies differ" if span == draft_span and digest != draft_digest else None
-
-
-def _shape_mismatch(model: ModelFacts, draft: ModelFacts, kind: str) -> str | None:
-    """These drafts read the target's hidden states, so they must have been trained on its shape."""
-    width = draft.number("target_hidden_size") or (0 if kind == "eagle" else draft.number("embedding_length"))
-    if width and model.number("embedding_length") not in (0, width):
-        return f"it expects a hidden size of {width}, and the model's is {model.number('embedding_length')}"
-    if 0 < model.layers < draft.number("target_layers"):
-        return f"it reads layer {draft.number('target_layers')}, and the model has {model.layers}"
-    return None if kind == "eagle" else _vocabulary_mismatch(model, draft)
+        flags.default(flag("--spec-ngram-simple-size-n", width, "onebit", why))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 # The first name is the key by which onebit knows a flag. Names after `/` turn it off; `=` marks a value;
 # `$` gives the variable after LLAMA_ARG_. Names that engines have dropped stay, so that they get respelled.
@@ -18,7 +19,10 @@ _KNOWN = """
 --load-mode -lm = $LOAD_MODE | --lazy-mode -lzm = $LAZY_MODE | --mmap / --no-mmap $MMAP | --mlock $MLOCK
 --direct-io -dio / --no-direct-io -ndio $DIO | -fit --fit = $FIT | --rpc = $RPC
 -ot --override-tensor = $OVERRIDE_TENSOR | -cmoe --cpu-moe $CPU_MOE | -ncmoe --n-cpu-moe = $N_CPU_MOE
--ncffn --n-cpu-ffn = | -ts --tensor-split = $TENSOR_SPLIT | -sm --split-mode = | -mg --main-gpu =
+-ncffn --n-cpu-ffn = | -ts --tensor-split = $TENSOR_SPLIT | -sm --split-mode = $SPLIT_MODE
+-mg --main-gpu = $MAIN_GPU | -fitc --fit-ctx = $FIT_CTX | -fitt --fit-target = $FIT_TARGET
+--moe-cache-mib = $MOE_CACHE_MIB | --mmproj-device -mmdev = | --sleep-idle-seconds =
+--image-max-tokens = $IMAGE_MAX_TOKENS | --op-offload / --no-op-offload | --no-host $NO_HOST
 --override-kv = | --lora = | --lora-scaled = | --control-vector = | --control-vector-scaled = | --shard --ple =
 --mmproj -mm = $MMPROJ | --mmproj-auto / --no-mmproj --no-mmproj-auto | --mmproj-offload / --no-mmproj-offload
 --embedding --embeddings $EMBEDDINGS | --reranking --rerank $RERANKING | --pooling = $POOLING
@@ -32,7 +36,8 @@ _KNOWN = """
 -n --predict --n-predict = $N_PREDICT | -s --seed = | --temp --temperature = | --top-k = | --top-p = | --min-p =
 -l --logit-bias = | -r --reverse-prompt = | --dry-sequence-breaker = | -lv --verbosity --log-verbosity =
 --chat-template = | --chat-template-file = | --chat-template-kwargs = | --warmup / --no-warmup
---spec-ngram-simple-size-m = | --spec-ngram-simple-size-n =
+--spec-ngram-simple-size-m = | --spec-ngram-simple-size-n = | --spec-ngram-mod-n-max = | --spec-default
+--spec-draft-override-tensor -otd --override-tensor-draft = | --tags =
 --repack / --no-repack -nr $REPACK | --rope-freq-scale = | --yarn-orig-ctx =
 --ui --webui / --no-ui --no-webui | -v --verbose --log-verbose | --rope-scaling = | --rope-scale =
 --host = $HOST | --port = $PORT | --api-key = | --api-key-file = $API_KEY_FILE | --api-prefix = $API_PREFIX
@@ -131,6 +136,7 @@ def _from_entry(head: str, lines: list[str]) -> FlagSpec | None:
     )
 
 
+@lru_cache(maxsize=8)
 def parse_help(text: str) -> Vocabulary | None:
     """None when the text is not llama-server's help, so that nothing is known about the flags."""
     entries: list[tuple[str, list[str]]] = []

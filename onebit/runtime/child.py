@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import errno
 import fcntl
 import os
 import signal
@@ -14,8 +15,8 @@ from typing import Any
 
 import psutil
 
-from onebit.errors import EngineError
-from onebit.runtime.quotes import QuoteFilter
+from onebit.errors import EngineError, NotNowError, is_own_shortage
+from onebit.host.process_memory import family_of
 
 _PR_SET_PDEATHSIG = 1
 _LONGEST_LINE = 2000
@@ -36,14 +37,31 @@ def die_with_parent() -> Callable[[], None]:
     return arrange
 
 
+def _bytes_taken_in(pid: int) -> int:
+    taken = 0
+    with suppress(psutil.Error, OSError, ValueError, AttributeError):
+        process = psutil.Process(pid)
+        taken = process.memory_info().rss
+        counters = process.io_counters()
+        taken = max(taken, counters.read_bytes, counters.read_chars)
+    return taken
+
+
 class Child:
-    def __init__(self, argv: Sequence[str], env: Mapping[str, str], on_line: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        on_line: Callable[[str], None],
+        log_filter: Callable[[str], str | None],
+    ) -> None:
         self._loop = asyncio.get_running_loop()
         self._on_line = on_line
         self._partial = b""
-        self._without_quotes = QuoteFilter()
+        self._log_filter = log_filter
         self.tail: deque[str] = deque(maxlen=200)
-        self.line_count = 0
+        self.bytes_printed = 0
+        """Not lines: a progress bar, as of a download, ends none."""
         self.exited: asyncio.Future[int] = self._loop.create_future()
         """The exit status, negative for a signal. By then all its output has been read."""
         try:
@@ -58,15 +76,25 @@ class Child:
                 preexec_fn=die_with_parent(),
             )
         except OSError as error:
-            raise EngineError(f"Cannot run {argv[0]}: {error.strerror}.", "Run `onebit doctor`.") from None
+            message = f"Cannot run {argv[0]}: {error.strerror}."
+            if is_own_shortage(error) or error.errno == errno.ETXTBSY:
+                raise NotNowError(message, "See `ulimit -a`, and the machine's free memory.") from None
+            raise EngineError(message, "Run `onebit doctor`.") from None
         self.pid = self._process.pid
         assert self._process.stdout
         self._pipe = self._process.stdout
         os.set_blocking(self._pipe.fileno(), False)
         with suppress(OSError):
             fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        try:
+            threading.Thread(target=self._await_exit, daemon=True).start()
+        except RuntimeError:
+            self.send(signal.SIGKILL)
+            self._pipe.close()
+            raise NotNowError(
+                f"Cannot watch {argv[0]}: no thread can be started.", "See `ulimit -a`."
+            ) from None
         self._timer = self._loop.call_later(_READ_SECONDS, self._poll)
-        threading.Thread(target=self._await_exit, daemon=True).start()
 
     def _poll(self) -> None:
         """The engine prints ten lines a request. Waking for each would show in every request's latency."""
@@ -78,11 +106,11 @@ class Child:
             data = b"" if self._pipe.closed else os.read(self._pipe.fileno(), _PIPE_BYTES)
         except BlockingIOError:
             return False
+        self.bytes_printed += len(data)
         *lines, partial = (self._partial + (data or b"\n")).split(b"\n")
         self._partial = partial[:_LONGEST_LINE]
         for line in filter(None, lines):
-            self.line_count += 1
-            if text := self._without_quotes(line[:_LONGEST_LINE].decode(errors="replace")):
+            if text := self._log_filter(line[:_LONGEST_LINE].decode(errors="replace")):
                 self.tail.append(text)
                 self._on_line(text)
         return bool(data)
@@ -119,21 +147,23 @@ class Child:
         await asyncio.wait([self.exited], timeout=_KILL_SECONDS)
         return self.exited.done()
 
-    def is_stopped(self) -> bool:
+    def _family(self) -> list[int]:
         try:
-            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
-        except psutil.Error:
-            return False
+            return family_of(self.pid)
+        except OSError:
+            return [self.pid]
+
+    def is_stopped(self) -> bool:
+        """Whether it, or a process that it started, has been stopped by a signal."""
+        for pid in self._family():
+            with suppress(psutil.Error, OSError):
+                if psutil.Process(pid).status() == psutil.STATUS_STOPPED:
+                    return True
+        return False
 
     def bytes_taken_in(self) -> int:
-        """What it has read or mapped so far: the only sign of progress during a silent load."""
-        taken = 0
-        with suppress(psutil.Error, ValueError, AttributeError):
-            process = psutil.Process(self.pid)
-            taken = process.memory_info().rss
-            counters = process.io_counters()
-            taken = max(taken, counters.read_bytes, counters.read_chars)
-        return taken
+        """What it and its descendants have read or mapped: the only sign of progress during a silent load."""
+        return sum(map(_bytes_taken_in, self._family()))
 
     def _connections(self) -> list[Any]:
         try:

@@ -3,96 +3,208 @@
 import asyncio
 import time
 from collections import deque
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import aiohttp
 import orjson
 
-from onebit.planning.facts import Plan
+from onebit.errors import NotNowError, from_os_error, is_own_shortage
+from onebit.kinds.address import Address, Port
+from onebit.kinds.base import NO_ANSWER, NOT_ASKED, EngineRequest, Kind, UnservableError
+from onebit.kinds.faults import Failure
+from onebit.kinds.registry import kind_of
+from onebit.plan.values import Notice, Plan
 from onebit.runtime.child import Child
-from onebit.runtime.failures import Failure
-from onebit.runtime.links import Links
+from onebit.runtime.links import Link, LinkBrokenError, Links
+from onebit.runtime.translated_link import TranslatedLink
+from onebit.runtime.work import Work
+from onebit.runtime.worker_links import Peer
 
-ORIGIN = "http://localhost"
 LINK_ERRORS = (aiohttp.ClientError, TimeoutError, OSError)
+_CANCEL_SECONDS = 0.2
+_FOLLOW_UP_SECONDS = 24 * 3600
+"""The watchdog ends an engine that stays silent long before this."""
 
 
-@dataclass(eq=False, slots=True)
-class Work:
-    """A request that occupies a slot."""
+def _session(address: Address) -> aiohttp.ClientSession:
+    connector = (
+        aiohttp.TCPConnector(limit=0, force_close=True)
+        if isinstance(address, Port)
+        else aiohttp.UnixConnector(str(address), limit=0, force_close=True)
+    )
+    return aiohttp.ClientSession(
+        connector=connector,
+        timeout=aiohttp.ClientTimeout(),
+        auto_decompress=False,
+        skip_auto_headers=("Accept-Encoding",),
+    )
 
-    unread_tokens: int
-    """An upper bound on the prompt; 0 once the answer has begun."""
-    slots: int = 1
-    waits_on_client: bool = False
+
+def _json_or_text(body: bytes) -> Any:
+    with suppress(orjson.JSONDecodeError):
+        return orjson.loads(body)
+    return body.decode(errors="replace")
 
 
 class Engine:
-    def __init__(self, plan: Plan, child: Child, socket: Path) -> None:
-        self.plan, self.child, self.socket = plan, child, socket
-        self.links = Links(socket)
-        self.session = aiohttp.ClientSession(
-            connector=aiohttp.UnixConnector(str(socket), limit=0, force_close=True),
-            timeout=aiohttp.ClientTimeout(),
-            auto_decompress=False,
-            skip_auto_headers=("Accept-Encoding",),
-        )
+    def __init__(self, plan: Plan, child: Child, address: Address) -> None:
+        self.plan, self.child = plan, child
+        self.links = Links(address)
+        self.session = _session(address)
         """For onebit's own requests, and for WebSockets."""
+        self._earlier_sessions: list[aiohttp.ClientSession] = []
+        self._translated: WeakSet[TranslatedLink] = WeakSet()
+        self.not_asked_at = 0.0
+        """When onebit last lacked the means to reach the engine."""
         self._answers: set[aiohttp.StreamReader] = set()
         """Bodies that `call` is reading. Closing the session would leave it waiting for its whole timeout."""
-        self.work: set[Work] = set()
+        self.requests: set[Work] = set()
+        """Those that it is working on."""
         self.abandoned: set[Work] = set()
         """Work whose client has left, while the engine may still be at it."""
         self.counting = asyncio.Semaphore(2)
         """Counting tokens takes the engine's HTTP threads, which /health needs too."""
-        self.open_requests = 0
+        self.warnings: list[Notice] = []
+        """What its start showed that it does otherwise than planned."""
+        self.workers: dict[str, Peer] = {}
+        """The RPC workers that hold a part of its model."""
         self.answered = 0
         self.progressed_at = time.monotonic()
         self.prefill_speeds: deque[float] = deque(maxlen=64)
+        self.token_gaps: deque[float] = deque(maxlen=512)
+        """Seconds between the latest tokens of a stream. Kept only for an engine that is judged by its streams."""
+        self.unanswered_seconds = 0.0
+        """How long such an engine has had work, in all, since its last output."""
         self.template_tokens: int | None = None
         self.suspect = asyncio.Event()
         """Set when a request met a server error, so that the watchdog tries one of its own."""
         self.ended: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
 
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.plan)
+
+    @property
+    def address(self) -> Address:
+        return self.links.address
+
+    @property
+    def socket(self) -> Path | None:
+        return None if isinstance(self.address, Port) else self.address
+
+    @property
+    def origin(self) -> str:
+        """The start of every URL that `session` is given."""
+        return f"http://{self.address}" if isinstance(self.address, Port) else "http://localhost"
+
+    @property
+    def silent_tokens(self) -> int:
+        """The most tokens that it may write for its open requests before it sends anything."""
+        return max((link.translator.silent_tokens for link in self._translated if not link.closed), default=0)
+
+    def relocate(self, socket: Path) -> None:
+        """Makes new connections use another path to the same socket. Open ones go on."""
+        if socket != self.address:
+            self._earlier_sessions.append(self.session)
+            self.links.address, self.session = socket, _session(socket)
+
+    def note_shortage(self, error: OSError) -> NotNowError:
+        """Keeps the watchdog from blaming the engine, and gives what to tell the client."""
+        self.not_asked_at = time.monotonic()
+        cause = from_os_error(error)
+        return NotNowError(f"onebit could not reach its engine: {cause.message}", cause.hint)
+
+    async def connect(self, request: EngineRequest, work: Work) -> Link:
+        """Raises OSError if the engine takes no connection, and NotNowError if onebit cannot make one."""
+
+        def on_progress(gap: float) -> None:
+            if gap:
+                self.token_gaps.append(gap)
+            self.progressed_at, work.unread_tokens = time.monotonic(), 0
+
+        try:
+            if not request.translator:
+                return await self.links.take()
+            link = TranslatedLink(self.links, await self.links.connect(), request.translator, on_progress)
+            self._translated.add(link)
+            return link
+        except OSError as error:
+            if is_own_shortage(error):
+                raise self.note_shortage(error) from None
+            raise
+
     async def call(self, path: str, body: Any = None, *, timeout: float) -> tuple[int, Any]:
-        """onebit's own request: the status, and the JSON or text. Status 0 means that no answer came."""
+        """Sends onebit's own request. Gives the status, and the JSON or text. See also NO_ANSWER and NOT_ASKED."""
         if self.ended.done():
-            return 0, None
+            return NO_ANSWER, None
         data = body if body is None or isinstance(body, bytes) else orjson.dumps(body)
         method, headers = ("GET", {}) if data is None else ("POST", {"Content-Type": "application/json"})
+        url = self.origin + path
         try:
             async with (
                 asyncio.timeout(timeout),
-                self.session.request(method, ORIGIN + path, data=data, headers=headers) as response,
+                self.session.request(
+                    method, url, data=data, headers=headers, allow_redirects=False
+                ) as response,
             ):
                 self._answers.add(response.content)
                 try:
-                    answer = await response.read()
+                    return response.status, _json_or_text(await response.read())
                 finally:
                     self._answers.discard(response.content)
-        except LINK_ERRORS:
-            return 0, None
-        with suppress(orjson.JSONDecodeError):
-            return response.status, orjson.loads(answer)
-        return response.status, answer.decode(errors="replace")
+        except LINK_ERRORS as error:
+            if isinstance(error, OSError) and is_own_shortage(error):
+                return NOT_ASKED, self.note_shortage(error).message
+            return NO_ANSWER, None
 
-    async def busy_slots(self, timeout: float) -> list[dict[str, Any]] | None:
-        status, slots = await self.call("/slots", timeout=timeout)
-        if status != 200 or not isinstance(slots, list):
-            return None
-        return [slot for slot in slots if isinstance(slot, dict) and slot.get("is_processing")]
+    async def ask(self, path: str, document: dict[str, Any], *, timeout: float) -> tuple[int, Any]:
+        """Like `call`, but fitted to the kind and translated, as a client's request would be."""
+        request = EngineRequest(path, document, None)
+        try:
+            self.kind.fit_request(self.plan, request)
+            if not request.translator:
+                return await self.call(request.path, request.body, timeout=timeout)
+            async with asyncio.timeout(timeout):
+                with closing(await self.connect(request, Work(slots=1))) as link:
+                    return await _post(link, request)
+        except UnservableError as error:
+            return error.status, {"error": {"message": error.message}}
+        except NotNowError as error:
+            return NOT_ASKED, error.message
+        except (*LINK_ERRORS, LinkBrokenError):
+            return NO_ANSWER, None
 
-    async def try_request(self, timeout: float) -> tuple[int, Any]:
-        """The smallest request that makes the model compute."""
-        if self.plan.mode == "embedding":
-            return await self.call("/embeddings", {"input": "Hello"}, timeout=timeout)
-        if self.plan.mode == "reranking":
-            return await self.call("/v1/rerank", {"query": "Hello", "documents": ["Hello"]}, timeout=timeout)
-        body = {"prompt": "One, two, three,", "n_predict": 2, "temperature": 0, "cache_prompt": False}
-        return await self.call("/completion", body, timeout=timeout)
+    async def await_cancellation(self, work: Work) -> None:
+        """Waits until the engine has dropped a request whose client has left."""
+        self.abandoned.add(work)
+        try:
+            await (self._await_idle_slot() if self.kind.reports_progress else self._follow_up())
+        finally:
+            self.abandoned.discard(work)
+
+    async def _await_idle_slot(self) -> None:
+        """Requests cannot be matched with slots, so it waits until open requests explain every busy slot."""
+        confirmed = 0
+        while confirmed < 2 and not self.ended.done():
+            await asyncio.sleep(0.1)
+            before = set(self.requests)
+            busy = await self.kind.progress(self, timeout=5)
+            explained = sum(each.slots for each in before & self.requests)
+            confirmed = confirmed + 1 if busy is not None and len(busy) <= explained else 0
+
+    async def _follow_up(self) -> None:
+        """Gives the engine a moment to notice the closed connection, and a request if it has long been silent.
+
+        Clients may give up sooner than the watchdog would. A hung engine would then never be found out.
+        """
+        await asyncio.sleep(_CANCEL_SECONDS)
+        if self.unanswered_seconds > self.plan.settings.stall_timeout:
+            status, _ = await self.kind.try_request(self, _FOLLOW_UP_SECONDS)
+            if status not in (NO_ANSWER, NOT_ASKED):
+                self.progressed_at = time.monotonic()
 
     def saw_prefill(self, tokens: float, seconds: float) -> None:
         if tokens >= 4 and seconds > 0:
@@ -112,7 +224,18 @@ class Engine:
             if not answer.is_eof():
                 answer.set_exception(aiohttp.ServerDisconnectedError())
         self.links.close()
-        await self.session.close()
+        for session in (*self._earlier_sessions, self.session):
+            await session.close()
+
+
+async def _post(link: Link, request: EngineRequest) -> tuple[int, Any]:
+    head = f"POST {request.path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    link.send(f"{head}Content-Length: {len(request.body)}\r\n\r\n".encode(), request.body)
+    await link.head()
+    pieces = []
+    while piece := await link.read():
+        pieces.append(piece)
+    return link.status, _json_or_text(b"".join(pieces))
 
 
 def error_text(answer: Any) -> str:

@@ -1,80 +1,36 @@
-"""The models behind one port: loaded on demand, swapped by bytes, unloaded when idle, changed by a reload.
+"""The models behind one port: loaded on demand, unloaded when idle, and replaced when they leak.
 
-A request holds a lease on its model from its arrival to its end. A model that must leave takes no new
-leases and goes once the last has ended. Changes of residency take turns in order of arrival, so nobody starves.
+A request holds a lease on its model from its arrival to its end. A model that must leave takes no new leases
+and goes once the last has ended. A model that is *held* keeps taking leases, but hands out no engine, so that
+its engine can be changed under requests that have not reached it.
 """
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from onebit.config.schema import Settings
-from onebit.errors import NotNowError, OnebitError, RefusedError, error_for_exit
-from onebit.planning.facts import Plan
-from onebit.runtime import residency
+from onebit.errors import OnebitError
+from onebit.plan.values import Plan
 from onebit.runtime.log import Log
-from onebit.runtime.supervisor import State, Supervisor
+from onebit.runtime.member import Member as Member
+from onebit.runtime.room import Room
+from onebit.runtime.supervisor import ModelState, Supervisor
+from onebit.runtime.tasks import Tasks, as_onebit_error
+from onebit.runtime.work import Work
 
 T = TypeVar("T")
+_FINISH_SECONDS = 600
+"""How long answers may go on before an engine that leaks is replaced."""
 
 
-@dataclass(eq=False)
-class Member:
-    supervisor: Supervisor
-    open: bool = False
-    """Whether it takes leases: it is resident or loading, and not about to leave."""
-    leases: int = 0
-    last_used: float = 0.0
-    arrival: "asyncio.Task[None] | None" = None
-    waiting: int = 0
-    slotless: int = 0
-    """Leases of requests that are at the engine without a slot, such as WebSockets. They may last for ever."""
-
-    @property
-    def plan(self) -> Plan:
-        return self.supervisor.plan
-
-    @property
-    def name(self) -> str:
-        return self.plan.name
-
-    @property
-    def settings(self) -> Settings:
-        return self.plan.facts.stack.settings
-
-    @property
-    def resident(self) -> bool:
-        return self.supervisor.state not in (State.UNLOADED, State.FAILED)
-
-    @property
-    def in_use(self) -> bool:
-        """Those who waited for an arrival count from the moment that it opens, before they have woken."""
-        return bool(self.leases or (self.waiting and self.arrival is None))
-
-    def answers_to(self, name: str) -> bool:
-        return name.lower() in map(
-            str.lower, (*self.plan.aliases, self.plan.facts.stack.profile or self.name)
-        )
-
-    def release(self) -> None:
-        self.leases -= 1
-        self.last_used = time.monotonic()
-
-
-def needs_restart(old: Plan, new: Plan) -> bool:
-    def launch(plan: Plan) -> tuple[Any, ...]:
-        return (
-            plan.argv,
-            plan.env,
-            plan.facts.engine.identity,
-            plan.facts.model.tensors,
-            plan.facts.model.metadata,
-        )
-
-    return launch(old) != launch(new)
+async def _let_answers_finish(member: Member, why: str) -> None:
+    deadline = time.monotonic() + _FINISH_SECONDS
+    while time.monotonic() < deadline and any(work.slots and work.at_engine for work in member.leases):
+        member.supervisor.show_draining(f"Finishing its answers, then unloading {why}.")
+        await asyncio.sleep(0.02)
 
 
 class Fleet:
@@ -87,197 +43,162 @@ class Fleet:
         log: Log,
     ) -> None:
         self.server, self._supervise, self._log = server, supervise, log
-        self._has_room_now = has_room_now
-        self.members = {plan.name: Member(supervise(plan)) for plan in plans}
+        self.members = {plan.name: self.new_member(plan) for plan in plans}
+        self.has_served_several = len(plans) > 1
         self.refusal: OnebitError | None = None
         """Set while paused or stopping: what requests are told."""
         self.started = False
         """Set once what must be loaded at the start has been."""
-        self._turn = asyncio.Lock()
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._changing = asyncio.Lock()
+        self._tasks = Tasks(log.error)
+        self.room = Room(server, has_room_now, self._tasks, log)
 
-    def _spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-        """A change of residency runs to its end even if whoever asked for it hangs up."""
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return task
+    def new_member(self, plan: Plan) -> Member:
+        return Member(self._supervise(plan), keep_loaded=plan.settings.keep_loaded)
 
-    async def _in_turn(self, change: Callable[[], Awaitable[T]]) -> T:
-        async def work() -> T:
-            async with self._turn:
+    @property
+    def takes_any_name(self) -> bool:
+        """True for a lone model. One that a reload has left alone must not answer for those it removed."""
+        return len(self.members) == 1 and not self.has_served_several
+
+    @property
+    def is_changing(self) -> bool:
+        return self._changing.locked()
+
+    async def lease(self, member: Member, work: Work) -> None:
+        """Pair with `member.release`."""
+        if self.refusal:
+            raise self.refusal
+        if member.open:
+            member.leases.add(work)
+            return
+        answer = member.waiting[work] = asyncio.get_running_loop().create_future()
+        self._send_for(member)
+        try:
+            refusal = await answer
+        except asyncio.CancelledError:
+            member.waiting.pop(work, None)
+            member.leases.discard(work)
+            raise
+        if refusal:
+            raise refusal
+
+    def _send_for(self, member: Member) -> None:
+        if not member.arrival or member.arrival.done():
+            member.supervisor.error = None
+            member.arrival = self._tasks.spawn(self._arrive(member))
+
+    async def _arrive(self, member: Member) -> None:
+        if member.departure:
+            await asyncio.wait([member.departure])
+        try:
+            if member.wanted and not member.resident:
+                await self.room.admit(member)
+        except Exception as error:
+            self._log.error(f"[{member.name}] {(refusal := as_onebit_error(error)).message}")
+            member.supervisor.refuse(refusal)
+            member.end_waiting(refusal)
+        else:
+            member.last_used = time.monotonic()
+            member.end_waiting()
+
+    def turn_away(self, member: Member, refusal: OnebitError | None) -> None:
+        """Ends the model's wait for room. Its waiting requests get the refusal, or without one their leases."""
+        if member.arrival:
+            member.arrival.cancel()
+        member.arrival = None
+        member.end_waiting(refusal)
+
+    async def load(self, member: Member) -> None:
+        await self.lease(member, work := Work(slots=0))
+        try:
+            await member.supervisor.ready()
+        finally:
+            member.release(work)
+
+    async def unload(self, member: Member) -> None:
+        while member.supervisor.held and not self.refusal:
+            await asyncio.sleep(0.02)
+        if self.refusal:
+            raise self.refusal
+        if member.resident:
+            await asyncio.wait([self.room.retire(member, "on request")])
+
+    def unload_idle(self) -> None:
+        for member in self.room.residents:
+            deadline, supervisor = member.idle_deadline, member.supervisor
+            unused = supervisor.state is ModelState.READY and not (member.leases or supervisor.held)
+            if unused and deadline is not None and time.monotonic() >= deadline and not self.refusal:
+                self.room.retire(member, "since it is idle")
+
+    async def change(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Runs one change of engines at a time, and to its end even if whoever asked for it hangs up."""
+
+        async def in_turn() -> T:
+            async with self._changing:
                 if self.refusal:
                     raise self.refusal
-                return await change()
+                return await work()
 
-        await asyncio.wait([task := self._spawn(work())])
+        await asyncio.wait([task := self._tasks.spawn(in_turn())])
         if task.cancelled() and self.refusal:
             raise self.refusal
         return task.result()
 
-    async def lease(self, member: Member) -> None:
-        """Pair with `member.release()`."""
-        if self.refusal:
-            raise self.refusal
-        if not (member.open and member.resident):
-            member.arrival = member.arrival or self._spawn(self._arrive(member))
-            member.waiting += 1
-            try:
-                arrival = member.arrival
-                await asyncio.wait([arrival])
-            finally:
-                member.waiting -= 1
-            if self.refusal:
-                raise self.refusal
-            arrival.result()
-        member.leases += 1
-
-    async def load(self, member: Member) -> None:
-        await self.lease(member)
+    @contextmanager
+    def holding(self, members: Iterable[Member]) -> Iterator[None]:
+        """For use inside `change`. Afterwards, a model that has requests and no engine is loaded."""
+        members = list(members)
+        for member in members:
+            member.supervisor.hold(True)
+            self.turn_away(member, None)
         try:
-            await member.supervisor.ready()
+            yield
         finally:
-            member.release()
+            for member in members:
+                member.supervisor.hold(False)
+                if member.wanted and not (member.staying or self.refusal) and member in self.members.values():
+                    self._send_for(member)
 
-    async def _arrive(self, member: Member) -> None:
-        try:
-            async with self._turn:
-                if self.refusal or self.members.get(member.name) is not member:
-                    raise self.refusal or NotNowError(f"{member.name} is no longer served.")
-                if member.waiting:
-                    await self._make_room(member)
-                    member.supervisor.start()
-                    member.open, member.last_used = True, time.monotonic()
-        finally:
-            member.arrival = None
+    async def restart(self, member: Member, why: str = "to restart it", let_finish: bool = False) -> None:
+        """Running requests get the drain timeout, or with `let_finish` the time that they need."""
 
-    async def _make_room(self, member: Member) -> None:
-        residents = [
-            residency.Resident(name, m.plan.memory.demand, m.last_used, m.in_use, m.settings.keep_loaded)
-            for name, m in self.members.items()
-            if m.resident and m is not member
-        ]
-        budget = None if self.server.memory_budget is None else self.server.memory_budget << 20
-        names = residency.victims(
-            residents, member.plan.memory.demand, member.plan.facts.machine.ram_total, budget
-        )
-        if names is None:
-            raise RefusedError(
-                f"{member.name} does not fit beside the models that are kept loaded.",
-                "Remove keep_loaded from one, or raise --memory-budget.",
-            )
-        for name in names:
-            self._log.info(f"[{name}] Unloading to make room for {member.name}.")
-            self.members[name].open = False
-        for name in names:
-            await self._retire(self.members[name])
-        # The sums are of total memory, and other programs may hold some of it.
-        for other in sorted(residents, key=lambda each: (each.busy, each.last_used)):
-            if not (other.pinned or other.name in names or self._has_room_now(member.plan)):
-                self._log.info(f"[{other.name}] Unloading, since free memory is short for {member.name}.")
-                await self._retire(self.members[other.name])
-
-    async def _retire(self, member: Member) -> None:
-        """The watchdog bounds this wait: every request for a slot ends in an answer or a failure."""
-        member.open = False
-        while member.in_use and not 0 < member.leases == member.slotless:
-            await asyncio.sleep(0.02)
-        await member.supervisor.stop(self.server.drain_timeout or 1)
-
-    async def unload(self, member: Member, if_idle: bool = False) -> None:
         async def work() -> None:
-            if member.resident and (not if_idle or self._is_idle(member)):
-                await self._retire(member)
+            if not member.staying:
+                return
+            with self.holding([member]):
+                if let_finish:
+                    await _let_answers_finish(member, why)
+                await asyncio.wait([self.room.retire(member, why)])
+                member.supervisor.resume_at_next_start()
 
-        await self._in_turn(work)
-
-    def _is_idle(self, member: Member) -> bool:
-        limit = 0 if member.settings.keep_loaded else member.settings.idle_unload
-        unused = member.supervisor.state is State.READY and not member.in_use
-        return bool(limit and unused and time.monotonic() - member.last_used >= limit)
-
-    def unload_idle(self) -> None:
-        for member in self.members.values():
-            if self._is_idle(member) and not self._turn.locked():
-                self._spawn(self.unload(member, if_idle=True))
-
-    async def restart(self, member: Member) -> None:
-        async def work() -> None:
-            if member.resident:
-                await self._swap(member, member.plan)
-
-        await self._in_turn(work)
-        await self.load(member)
-
-    async def _swap(self, member: Member, plan: Plan) -> None:
-        """Requests that have not reached the engine are held, and go to whichever plan ends up running."""
-        supervisor, old = member.supervisor, member.plan
-        await supervisor.stop(self.server.drain_timeout)
-        try:
-            supervisor.plan = plan
-            await self._make_room(member)
-            await supervisor.start_on_trial()
-        except OnebitError as error:
-            self._log.error(
-                f"[{old.name}] The new plan did not start, so the old one returns. {error.message}"
-            )
-            supervisor.plan = old
-            supervisor.start()
-            with suppress(OnebitError):
-                await supervisor.ready()
-            message = f"{error.message} onebit went back to the previous plan."
-            raise error_for_exit(error.exit_code)(message, error.hint) from None
-
-    async def apply(self, plans: Sequence[Plan], server: Settings) -> dict[str, list[str]]:
-        """Restart only what changed. Gives the names that were restarted, added and removed."""
-
-        async def work() -> dict[str, list[str]]:
-            self.server = server
-            new = {plan.name: plan for plan in plans}
-            # A lone model is the same model under another name, so that requests for it are held too.
-            pairs = dict(zip(self.members, new, strict=True)) if len(new) == len(self.members) == 1 else {}
-            pairs = pairs or {name: name for name in self.members if name in new}
-            changes = {
-                "restarted": [],
-                "added": [name for name in new if name not in pairs.values()],
-                "removed": [name for name in self.members if name not in pairs],
-            }
-            for name in changes["removed"]:
-                await self._retire(self.members[name])
-                del self.members[name]
-            for old_name, name in pairs.items():
-                member = self.members[old_name]
-                if member.resident and needs_restart(member.plan, new[name]):
-                    await self._swap(member, new[name])
-                    changes["restarted"].append(name)
-                else:
-                    member.supervisor.adopt(new[name])
-                self.members[name] = self.members.pop(old_name)
-            self.members = {
-                name: self.members.get(name) or Member(self._supervise(new[name])) for name in new
-            }
-            return changes
-
-        return await self._in_turn(work)
+        await self.change(work)
+        if member in self.members.values():
+            await self.load(member)
 
     async def pause(self, refusal: OnebitError) -> list[Member]:
         """Unload everything and refuse requests. Gives what was resident."""
-        self.refusal = refusal
-        async with self._turn:
-            resident = [member for member in self.members.values() if member.resident]
-            await self._stop_all(self.server.drain_timeout)
-        return resident
 
-    async def close(self, drain: float, refusal: OnebitError) -> None:
-        self.refusal = refusal
-        for task in self._tasks:
-            task.cancel()
-        await self._stop_all(drain)
+        async def work() -> list[Member]:
+            resident = [member for member in self.members.values() if member.staying]
+            await self._stop_all(self.server.drain_timeout, refusal)
+            return resident
 
-    async def _stop_all(self, drain: float) -> None:
-        for member in self.members.values():
-            member.open = False
-        await asyncio.gather(
-            *(member.supervisor.stop(drain, self.refusal) for member in self.members.values())
-        )
+        return await self.change(work)
+
+    def resume(self) -> None:
+        self.refusal = None
+
+    async def close(self, drain: float, refusal: OnebitError, saves: bool = True) -> None:
+        self._tasks.cancel()
+        await self._stop_all(drain, refusal, saves)
+
+    async def _stop_all(self, drain: float, refusal: OnebitError, saves: bool = True) -> None:
+        self.refusal = refusal
+        everyone = {*self.members.values(), *self.room.residents}
+        for member in everyone:
+            self.turn_away(member, refusal)
+            if member.departure:
+                member.departure.cancel()
+                member.departure = None
+        await asyncio.gather(*(member.supervisor.stop(drain, refusal, saves) for member in everyone))

@@ -1,20 +1,28 @@
-"""Connections to an engine's socket, for relayed requests.
+"""Connections to an engine, for relayed requests.
 
 A general HTTP client costs as much for each request as the rest of the gateway, and wakes a task for each
-token. This one speaks only what llama-server does, and can hand a token on from the socket's own callback.
+token. This one speaks only what engines do, and can hand a token on from the socket's own callback.
 """
 
 import asyncio
+import socket
+import struct
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import suppress
 from typing import cast
 
 import httptools
 
+from onebit.kinds.address import LOOPBACK, Address, Port
+
 # The engine closes an idle connection after 5 s. A request on one that it is closing could not be retried safely.
 _KEEP_ALIVE_SECONDS = 2
+_CONNECT_SECONDS = 10
 _MOST_UNREAD = 256 * 1024
+_LONGEST_HEAD = 256 * 1024
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _NO_PARSER = httptools.HttpResponseParser(None)
 _FRAMING = ("content-length", "transfer-encoding")
 
@@ -23,21 +31,42 @@ class LinkBrokenError(Exception):
     """The connection ended before the answer did."""
 
 
-class Link(asyncio.Protocol):
+class Link(ABC):
     """One request at a time: `send`, `head`, then `read` until it gives nothing."""
 
-    def __init__(self, links: set["Link"]) -> None:
-        self._links = links
-        self._parser = httptools.HttpResponseParser(self)
-        self._waiter: asyncio.Future[None] | None = None
-        self._unread: list[bytes] = []
-        self._unread_bytes = 0
-        self.closed = self.complete = self.reusable = False
+    def __init__(self) -> None:
+        self.closed = self.reusable = False
         self.idle_since = 0.0
         self.status = 0
         self.headers: list[tuple[str, str]] = []
         self.shortcut: Callable[[bytes], bool] | None = None
-        """Offered each piece of the body that a waiting `read` would get. True means that it took it."""
+        """May be offered a piece of the body that a waiting `read` would get. True means that it took it."""
+
+    @abstractmethod
+    def send(self, head: bytes, body: bytes) -> None: ...
+
+    @abstractmethod
+    async def head(self) -> None:
+        """Waits for `status` and `headers`."""
+
+    @abstractmethod
+    async def read(self) -> bytes: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Connection(Link, asyncio.Protocol):
+    """A link that gives the answer as the engine sends it."""
+
+    def __init__(self, links: set[Link]) -> None:
+        super().__init__()
+        self._links = links
+        self._parser = httptools.HttpResponseParser(self)
+        self._waiter: asyncio.Future[None] | None = None
+        self._unread: list[bytes] = []
+        self._unread_bytes = self._head_bytes = 0
+        self._ends_at_close = self.complete = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -51,7 +80,7 @@ class Link(asyncio.Protocol):
 
     def eof_received(self) -> None:
         """An answer that states neither a length nor chunks ends with its connection."""
-        if self.status and not any(name.lower() in _FRAMING for name, _ in self.headers):
+        if self._ends_at_close:
             self.complete = True
 
     def data_received(self, data: bytes) -> None:
@@ -59,14 +88,20 @@ class Link(asyncio.Protocol):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.close()
+        if not self.status:
+            self._head_bytes += len(data)
+            if self._head_bytes > _LONGEST_HEAD:
+                self.close()
         if self._unread_bytes > _MOST_UNREAD and not self.closed:
             self._transport.pause_reading()
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers.append((name.decode("latin-1"), value.decode(errors="replace")))
+        if not self.status:  # Later ones are trailers.
+            self.headers.append((name.decode("latin-1"), value.decode(errors="replace")))
 
     def on_headers_complete(self) -> None:
-        self.status = self._parser.get_status_code()
+        self.status, self._head_bytes = self._parser.get_status_code(), 0
+        self._ends_at_close = not any(name.lower() in _FRAMING for name, _ in self.headers)
         self._wake()
 
     def on_body(self, body: bytes) -> None:
@@ -92,6 +127,7 @@ class Link(asyncio.Protocol):
 
     def send(self, head: bytes, body: bytes) -> None:
         self.status, self.headers, self.complete, self.reusable, self.shortcut = 0, [], False, False, None
+        self._ends_at_close = False
         if not self._transport.is_closing():
             self._transport.writelines((head, body) if body else (head,))
 
@@ -108,14 +144,20 @@ class Link(asyncio.Protocol):
         self._unread, self._unread_bytes = [], 0
         return data
 
+    def reset_on_close(self) -> None:
+        """Some servers take an orderly close for a client that has finished sending, and go on with its request."""
+        if not self.closed and (connection := self._transport.get_extra_info("socket")):
+            with suppress(OSError):
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+
     def close(self) -> None:
         self._transport.abort()
         self.connection_lost(None)
 
 
 class Links:
-    def __init__(self, socket: Path) -> None:
-        self._socket = str(socket)
+    def __init__(self, address: Address) -> None:
+        self.address = address
         self._open: set[Link] = set()
         self._idle: list[Link] = []
         self._closed = False
@@ -127,9 +169,17 @@ class Links:
             if not link.closed and time.monotonic() - link.idle_since < _KEEP_ALIVE_SECONDS:
                 return link
             link.close()
+        return await self.connect()
+
+    async def connect(self) -> Connection:
+        link = Connection(self._open)
         if not self._closed:
             loop = asyncio.get_running_loop()
-            _, link = await loop.create_unix_connection(lambda: Link(self._open), self._socket)
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                if isinstance(self.address, Port):
+                    await loop.create_connection(lambda: link, LOOPBACK, self.address.number)
+                else:
+                    await loop.create_unix_connection(lambda: link, str(self.address))
             if not self._closed:
                 return link
             link.close()

@@ -12,11 +12,13 @@ from logging import makeLogRecord
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
+from onebit.host import journal
+from onebit.host.journal import Priority
+
 MAX_BYTES = 8 << 20
 BACKUPS = 3
 _BACKLOG = 10000
 _CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")
-_INFO, _WARNING, _ERROR = 6, 4, 3
 
 
 class _Sink:
@@ -54,50 +56,70 @@ class _Sink:
 
 
 class _PrivateFile(RotatingFileHandler):
+    """Opens its file again after any trouble, so that the log goes on once a full disk has room."""
+
+    def __init__(self, path: Path, on_trouble: Callable[[str], None]) -> None:
+        self._on_trouble, self._has_failed = on_trouble, False
+        super().__init__(path, maxBytes=MAX_BYTES, backupCount=BACKUPS, delay=True)
+
     def _open(self):  # type: ignore[no-untyped-def]
+        os.makedirs(os.path.dirname(self.baseFilename), exist_ok=True)
         return open(
             self.baseFilename, "a", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, 0o600)
         )
 
+    def append(self, text: str) -> None:
+        if self.stream and not os.path.exists(self.baseFilename):
+            self._drop_stream()
+        try:
+            self.emit(makeLogRecord({"msg": text}))
+            self._has_failed = False
+        except OSError as error:
+            self._drop_stream()
+            if not self._has_failed:
+                self._on_trouble(f"The log loses lines. {self.baseFilename}: {error.strerror}.")
+            self._has_failed = True
+
+    def _drop_stream(self) -> None:
+        stream, self.stream = self.stream, None
+        if stream:
+            with suppress(OSError):
+                stream.close()
+
     def handleError(self, record: object) -> None:
-        """A full disk must not stop the server, or fill stderr with tracebacks."""
-
-
-def _stderr_is_journal() -> bool:
-    try:
-        found = os.fstat(2)
-    except OSError:
-        return False
-    return os.environ.get("JOURNAL_STREAM") == f"{found.st_dev}:{found.st_ino}"
+        raise  # logging calls this from its own `except`.
 
 
 class Log:
     def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
         self.path = path
         self.recent: deque[str] = deque(maxlen=1000)
-        file = _PrivateFile(path, maxBytes=MAX_BYTES, backupCount=BACKUPS)
-        self._file = _Sink(lambda line: file.emit(makeLogRecord({"msg": line})))
+        self._journal = journal.reads_stderr()
         self._stderr = _Sink(lambda line: os.write(2, f"{line}\n".encode()))
         self._stdout = _Sink(lambda line: os.write(1, f"{line}\n".encode()))
-        self._journal = _stderr_is_journal()
+        self._file = _Sink(_PrivateFile(path, self._warn_on_stderr).append)
 
-    def _write(self, text: str, priority: int | None) -> None:
+    def _to_stderr(self, text: str, priority: Priority) -> None:
+        self._stderr.put(f"<{priority:d}>{text}" if self._journal else f"{time.strftime('%H:%M:%S')} {text}")
+
+    def _warn_on_stderr(self, text: str) -> None:
+        self._to_stderr(f"warning: {_CONTROL.sub(' ', text)}", Priority.WARNING)
+
+    def _write(self, text: str, priority: Priority | None) -> None:
         text = _CONTROL.sub(" ", text).rstrip()
-        now = time.strftime("%Y-%m-%d %H:%M:%S")
-        self.recent.append(f"{now} {text}")
+        self.recent.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}")
         self._file.put(self.recent[-1])
         if priority:
-            self._stderr.put(f"<{priority}>{text}" if self._journal else f"{now[11:]} {text}")
+            self._to_stderr(text, priority)
 
     def info(self, text: str) -> None:
-        self._write(text, _INFO)
+        self._write(text, Priority.INFO)
 
     def warning(self, text: str) -> None:
-        self._write(f"warning: {text}", _WARNING)
+        self._write(f"warning: {text}", Priority.WARNING)
 
     def error(self, text: str) -> None:
-        self._write(f"failure: {text}", _ERROR)
+        self._write(f"failure: {text}", Priority.ERROR)
 
     def detail(self, text: str) -> None:
         """For the file alone: the engine's own lines, and commands."""

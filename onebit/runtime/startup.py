@@ -3,50 +3,100 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
+import psutil
+
+from onebit.config.values import is_loopback
+from onebit.errors import NotNowError
+from onebit.kinds.address import Port
+from onebit.kinds.base import NO_ANSWER, NOT_ASKED
+from onebit.kinds.faults import EngineFaultError, Failure
+from onebit.plan.values import Notice
 from onebit.runtime.engine import Engine, error_text
-from onebit.runtime.failures import EngineFaultError, Failure, recognise
+from onebit.runtime.tasks import first_of
+from onebit.runtime.watchdog import Watch, excusing_shortage, watch_for_freeze
+from onebit.runtime.worker_links import find_workers
 
 # Uploads to a GPU and shader compilation show no progress from outside, so a load gets this much more.
 _SILENT_LOAD_FACTOR = 10
+_LEAST_WARM_UP_TOKENS = 8
 _SLOWEST_BYTES_A_SECOND = 100e6
 
 
 def silent_load_seconds(engine: Engine) -> float:
-    stall = engine.plan.facts.stack.settings.stall_timeout
+    stall = engine.plan.settings.stall_timeout
     return _SILENT_LOAD_FACTOR * stall + engine.plan.memory.total_bytes / _SLOWEST_BYTES_A_SECOND
 
 
 async def await_load(engine: Engine, on_progress: Callable[[float], None]) -> None:
-    child, stall = engine.child, engine.plan.facts.stack.settings.stall_timeout
-    size = max(engine.plan.facts.model.size - engine.plan.memory.paged, 1)
-    began = progressed = running = time.monotonic()
+    child, stall = engine.child, engine.plan.settings.stall_timeout
+    size = max(engine.plan.model.size - engine.plan.memory.paged, 1)
+    watch = Watch(engine, longest_round=2)
+    progressed_at = running_at = 0.0
     signs = (0, 0)
-    while (await engine.call("/health", timeout=1))[0] != 200:
-        now, taken = time.monotonic(), child.bytes_taken_in()
-        on_progress(min(taken / size, 0.99))
-        if (child.line_count, taken >> 22) != signs:
-            signs, progressed = (child.line_count, taken >> 22), now
-        if not child.is_stopped():
-            running = now
-        if now - running > stall or now - progressed > silent_load_seconds(engine):
-            message = f"The load made no progress for {now - progressed:.0f} s"
+    while not await engine.kind.is_loaded(engine):
+        now = watch.end_round()
+        with excusing_shortage(engine):
+            taken = child.bytes_taken_in()
+            on_progress(min(taken / size, 0.99))
+            if (child.bytes_printed, taken >> 22) != signs:
+                signs, progressed_at = (child.bytes_printed, taken >> 22), now
+            if not child.is_stopped():
+                running_at = now
+        if now - running_at > stall or now - progressed_at > silent_load_seconds(engine):
+            message = f"The load made no progress for {now - progressed_at:.0f} s"
             raise EngineFaultError(Failure("load-stalled", message, "See `dmesg`, or raise --stall-timeout."))
-        await asyncio.sleep(0.02 if now - began < 2 else 0.2)
+        await asyncio.sleep(0.02 if now < 2 else 0.2)
 
 
-async def warm_up(engine: Engine) -> None:
+async def _first_answer(engine: Engine) -> tuple[int, Any]:
+    """Asks until onebit has had the means to, but for no longer than it would wait for the answer."""
+    seconds = silent_load_seconds(engine)
+    deadline = time.monotonic() + seconds
+    while True:
+        status, answer = await engine.kind.try_request(engine, seconds)
+        if status != NOT_ASKED:
+            return status, answer
+        if time.monotonic() > deadline:
+            raise NotNowError(answer)
+        await asyncio.sleep(0.2)
+
+
+async def _first_answer_unless_frozen(engine: Engine) -> tuple[int, Any]:
+    asking = asyncio.ensure_future(_first_answer(engine))
+    await first_of(watch_for_freeze(engine), asking)
+    return asking.result()
+
+
+def _check_is_private(engine: Engine) -> None:
+    """A server that other machines can reach would let them past onebit's keys."""
+    if not isinstance(port := engine.address, Port) or engine.plan.settings.allow_unauthenticated:
+        return
+    with excusing_shortage(engine), suppress(psutil.Error):
+        for each in psutil.net_connections("tcp"):
+            listens = each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == port.number
+            if listens and each.laddr and not is_loopback(each.laddr.ip.removeprefix("::ffff:")):
+                message = (
+                    f"The engine listens on {each.laddr.ip}, where other machines can use it with no key"
+                )
+                hint = "Pass {host} in its command, or say that you mean it, with --allow-unauthenticated."
+                raise EngineFaultError(Failure("exposed", message, hint, retryable=False))
+
+
+async def warm_up(engine: Engine) -> list[Notice]:
+    """Gives what the engine does otherwise than planned."""
+    _check_is_private(engine)
     on_gpu = engine.plan.device != "cpu"
     engine.child.read()
-    if on_gpu and (absent := recognise(engine.child.tail)) and absent.cause == "no-gpu":
-        local = [each.id for each in engine.plan.facts.accelerators if not each.worker]
-        # A build with several back ends complains about those that it is not using.
-        if "no usable GPU" in str(absent.line) or ("vulkan" in str(absent.line)) == local[0].startswith(
-            "Vulkan"
-        ):
-            raise EngineFaultError(absent)
-    status, answer = await engine.try_request(silent_load_seconds(engine))
-    if status == 0:
+    if absent := engine.kind.missing_gpu(engine.plan, engine.child.tail):
+        raise EngineFaultError(absent)
+    # Before the first request, so that a lost worker either is being watched or fails that request.
+    with excusing_shortage(engine):
+        engine.workers = await find_workers(engine.child, engine.plan.settings.rpc)
+    status, answer = await _first_answer_unless_frozen(engine)
+    if status == NO_ANSWER:
         await asyncio.sleep(0.5)  # If the process has died, its exit tells more.
         raise EngineFaultError(Failure("stalled", "The engine did not answer its warm-up request"))
     if status != 200:
@@ -54,6 +104,23 @@ async def warm_up(engine: Engine) -> None:
         unknown = Failure(
             "warm-up-failed", "The engine failed its warm-up request", "See `onebit plan`.", text, False
         )
-        raise EngineFaultError(recognise([text], on_gpu) or unknown)
-    if isinstance(answer, dict) and isinstance(timings := answer.get("timings"), dict):
-        engine.saw_prefill(timings.get("prompt_n", 0), timings.get("prompt_ms", 0) / 1000)
+        raise EngineFaultError(engine.kind.recognise([text], on_gpu) or unknown)
+    await _measure_speeds(engine, answer)
+    engine.child.read()
+    return engine.kind.load_warnings(engine.plan, engine.child.tail)
+
+
+async def _measure_speeds(engine: Engine, answer: Any) -> None:
+    """Gives the watchdog its first speeds. For those that did not show, a second request's whole time stands in."""
+    timings = answer.get("timings") if isinstance(answer, dict) else None
+    timings = timings if isinstance(timings, dict) else {}
+    tokens, seconds = timings.get("prompt_n", 0), timings.get("prompt_ms", 0) / 1000
+    if not engine.kind.reports_progress and not (seconds and engine.token_gaps):
+        began = time.monotonic()
+        await _first_answer_unless_frozen(engine)
+        took = time.monotonic() - began
+        if not seconds:
+            tokens, seconds = max(tokens, _LEAST_WARM_UP_TOKENS), took
+        if not engine.token_gaps:  # As when the first tokens open the model's thinking, and are not sent.
+            engine.token_gaps.append(took / 2)
+    engine.saw_prefill(tokens, seconds)

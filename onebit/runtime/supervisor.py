@@ -5,27 +5,29 @@ import os
 import signal
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
 
-from onebit.errors import NotNowError, OnebitError
-from onebit.host.machine import read_machine
-from onebit.planning.environment import applied
-from onebit.planning.facts import Plan
-from onebit.runtime import failures, startup
+from onebit.errors import NotNowError, OnebitError, RefusedError
+from onebit.kinds.faults import EngineFaultError, Failure, needs_gpu_to_drain
+from onebit.kinds.registry import kind_of
+from onebit.plan.command import applied
+from onebit.plan.values import Plan
+from onebit.runtime import startup
+from onebit.runtime.cache_hook import CacheHook
 from onebit.runtime.child import Child
 from onebit.runtime.engine import Engine
-from onebit.runtime.failures import EngineFaultError, Failure
-from onebit.runtime.keptcache import KeptCache
+from onebit.runtime.launch import Launch, check_files, launch_of
 from onebit.runtime.log import Log
-from onebit.runtime.watchdog import Watchdog
+from onebit.runtime.restarts import Restarts
+from onebit.runtime.sockets import SocketFile
+from onebit.runtime.tasks import Tasks, as_onebit_error
+from onebit.runtime.watching import gpu_memory_used, watch, watched, while_alive
 
 GATE_SECONDS = 10
-"""How long a first start waits for a GPU, a worker or memory."""
+"""How long a first start waits for a GPU, a worker, a file or memory."""
 _DRAIN_GPU_SECONDS = 120
 _DRAINED_SLACK = 512 << 20
 _STEADY_SECONDS = 300
@@ -33,7 +35,7 @@ _TERM_SECONDS = 5
 _STOPPED = Failure("stopped", "The engine was stopped before this request ended")
 
 
-class State(StrEnum):
+class ModelState(StrEnum):
     UNLOADED = "unloaded"
     WAITING = "waiting"
     LOADING = "loading"
@@ -47,217 +49,293 @@ class State(StrEnum):
 
 @dataclass(frozen=True)
 class Hooks:
-    """What the layers above do at each start. Both may raise OnebitError."""
+    """What the layers above do."""
 
-    clear: Callable[[Plan, bool], Awaitable[Plan]]
+    replan: Callable[[Plan, bool], Awaitable[Plan]]
     """Checks that a start, or a restart, can happen now, and gives its plan: a GPU's number may have changed."""
     self_check: Callable[[Engine], Awaitable[None]]
-
-
-def backoff_seconds(failures_in_a_row: int) -> float:
-    return min(0.25 * 2.0 ** min(failures_in_a_row, 16), 30.0)
+    gave_up: Callable[["Supervisor"], None] = lambda _: None
 
 
 class Supervisor:
     """`start` and `stop` must not overlap; the fleet sees to that. Everything else only observes."""
 
-    def __init__(self, plan: Plan, socket: Path, hooks: Hooks, log: Log) -> None:
-        self.plan, self.socket, self._hooks, self._log = plan, socket, hooks, log
-        self.state, self.detail = State.UNLOADED, ""
+    def __init__(self, plan: Plan, hooks: Hooks, log: Log) -> None:
+        self.plan, self._hooks, self._log = plan, hooks, log
+        self.socket_file = SocketFile()
+        self.state, self.detail = ModelState.UNLOADED, ""
         self.load_progress: float | None = None
         self.engine: Engine | None = None
         """The engine from its start to its end. Requests get it from `ready`."""
+        self.launch: Launch | None = None
+        """What that engine was started from."""
+        self.cache = CacheHook(plan)
         self.error: OnebitError | None = None
+        """What requests are told while there is no engine."""
         self.last_failure: Failure | None = None
+        self.failed_at: float | None = None
+        """When that was, in seconds since the epoch."""
         self.restarts: Counter[str] = Counter()
+        self.held = False
+        """Whether requests must wait, because the engine is being changed under them."""
+        self.has_served = False
+        """Whether an engine has been ready since the model was loaded."""
+        self._is_up = self._is_stopping = False
+        self._proven: Launch | None = None
+        """The last launch that came up."""
+        self._to_resume: Plan | None = None
         self._since = time.monotonic()
         self._changed = asyncio.Event()
+        self._tasks = Tasks(log.error)
         self._owner: asyncio.Task[None] | None = None
-        self._kept: KeptCache | None = None
-        self.has_served = self._on_trial = False
-        self._checked: tuple[Any, ...] | None = None
         self._gpu_used_before = 0
 
-    def _enter(self, state: State, detail: str = "") -> None:
+    @property
+    def socket(self) -> Path:
+        return self.socket_file.path
+
+    @property
+    def active(self) -> bool:
+        """Whether it has an engine, or is getting one."""
+        is_trying = self._owner is not None and not self._owner.done() and self.state is not ModelState.FAILED
+        return self.engine is not None or is_trying
+
+    @property
+    def serving(self) -> Engine | None:
+        """The engine, if a request may be sent to it now."""
+        if self._is_up and not (self._is_stopping or self.held) and self.engine:
+            return None if self.engine.child.exited.done() else self.engine
+        return None
+
+    def _enter(self, state: ModelState, detail: str = "") -> None:
         if (state, detail) == (self.state, self.detail):
             return
         if state is not self.state:
             self._since = time.monotonic()
         self.state, self.detail, self.load_progress = state, detail, None
-        write = (
-            self._log.detail if state in (State.WARMING, State.DRAINING, State.STOPPING) else self._log.info
-        )
-        write(f"[{self.plan.name}] {state}{f': {detail}' if detail else ''}")
+        line = f"[{self.plan.name}] {state}: {detail}" if detail else f"[{self.plan.name}] {state}"
+        if state is ModelState.FAILED:
+            self._log.error(line)
+        elif state in (ModelState.WARMING, ModelState.DRAINING, ModelState.STOPPING):
+            self._log.detail(line)
+        else:
+            self._log.info(line)
+        self._wake()
+
+    def _wake(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
+    def show_draining(self, detail: str) -> None:
+        """Says that the model is leaving. Requests that hold a lease are still served."""
+        if self._is_up:
+            self._enter(ModelState.DRAINING, detail)
+
+    def show_waiting(self, detail: str | None) -> None:
+        """Says for what a model without an engine waits, or with None that it no longer does."""
+        if not self.active and (detail or self.state is ModelState.WAITING):
+            self._enter(ModelState.WAITING if detail else ModelState.UNLOADED, detail or "")
+
+    def hold(self, held: bool) -> None:
+        """While held, `ready` waits, whatever becomes of the engine."""
+        self.held = held
+        self._wake()
+
+    def refuse(self, error: OnebitError) -> None:
+        self.error = error
+        self._wake()
+
+    def forget_failed_start(self) -> None:
+        if not self.active:
+            self.error = None
+            self._enter(ModelState.UNLOADED)
+
     async def ready(self) -> Engine:
         """Waits through a load, a restart or a reload; not for ever for a GPU or worker that stays away."""
-        while True:
-            if self.state is State.READY and self.engine and not self.engine.child.exited.done():
-                return self.engine
-            if self.error and not (self._on_trial and self.state is State.FAILED):
+        while not (engine := self.serving):
+            if self.error and not self.held:
                 raise self.error
-            patience = max(self.plan.facts.stack.settings.stall_timeout, 2 * GATE_SECONDS)
-            if self.state is State.WAITING and time.monotonic() - self._since > patience:
+            patience = max(self.plan.settings.stall_timeout, 2 * GATE_SECONDS)
+            if self.active and self.state is ModelState.WAITING and time.monotonic() - self._since > patience:
                 raise NotNowError(self.detail)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), 1)
+            await self._changed.wait()
+        return engine
+
+    async def started(self) -> None:
+        """Waits for the outcome of `start`, even while held."""
+        while not self._is_up:
+            if self.error:
+                raise self.error
+            await self._changed.wait()
 
     def start(self) -> None:
-        if not self._owner or self._owner.done():
-            self.error, self.has_served = None, False
-            self._enter(State.LOADING)
-            self._owner = asyncio.create_task(self._own())
+        if not self.active:
+            self.has_served, self._to_resume = self._to_resume is self.plan, None
+            self.error, self._is_stopping = None, False
+            self._enter(ModelState.LOADING)
+            self._owner = self._tasks.spawn(self._own())
 
-    async def start_on_trial(self) -> None:
-        """Start and wait. If it fails, only the caller is told: held requests wait on for the next start."""
-        self._on_trial = True
-        try:
-            self.start()
-            while self.state not in (State.READY, State.FAILED):
-                await self._changed.wait()
-        finally:
-            self._on_trial = False
-        if error := self.error:
-            self.error = None
-            raise error
+    def resume_at_next_start(self) -> None:
+        """Makes that start a restart, which waits for what it lacks and is retried, unless the plan changes first."""
+        self._to_resume = self.plan if self.has_served else None
 
     def adopt(self, plan: Plan) -> None:
-        """Take a plan that launches the same engine, and so differs only in onebit's own settings."""
+        """Takes a plan for the next start, or one that differs from the running one only in onebit's settings."""
         self.plan = plan
         if self.engine:
             self.engine.plan = plan
 
-    async def stop(self, drain: float, refusal: OnebitError | None = None) -> None:
-        """Give running requests `drain` seconds. Those that wait get `refusal`, or else go on waiting."""
-        self.error = refusal
+    async def stop(self, drain: float, refusal: OnebitError | None = None, saves: bool = True) -> None:
+        """Gives running requests `drain` seconds. Those that wait get `refusal`, or else go on waiting."""
+        self._is_stopping, self.error = True, refusal
+        if refusal:
+            self.hold(False)
         engine, owner = self.engine, self._owner
-        if engine and self.state is State.READY:
-            self._enter(State.DRAINING)
+        if engine and self._is_up:
+            self._enter(ModelState.DRAINING, "Its running requests may finish.")
             deadline = time.monotonic() + drain
-            while engine.open_requests and not engine.ended.done() and time.monotonic() < deadline:
+            while engine.requests and not engine.ended.done() and time.monotonic() < deadline:
                 await asyncio.sleep(0.02)
-            if self._kept and drain and not engine.ended.done():
-                await self._kept.save(engine)
+            if saves and not engine.ended.done():
+                await self._save_conversations()
         if owner and not owner.done():
-            self._enter(State.STOPPING)
+            self._enter(ModelState.STOPPING)
             owner.cancel()
             await asyncio.wait([owner])
         if self.engine:
             await self._dispose(self.engine, _STOPPED)
         self.error = refusal
-        self._enter(State.UNLOADED)
+        self._enter(ModelState.UNLOADED)
+
+    async def _save_conversations(self) -> None:
+        """A save that fails must not keep the engine from stopping."""
+        try:
+            await self.cache.before_stop(returning=self.held)
+        except Exception as error:
+            self._log.error(f"[{self.plan.name}] Its cache was not kept. {as_onebit_error(error).message}")
 
     def kill(self) -> None:
         if self.engine:
             self.engine.child.send(signal.SIGKILL)
 
+    def keep_reachable(self) -> None:
+        """Call it often: it gives the engine's socket a new file when the old one has been removed."""
+        if self.engine and self.engine.socket and self.socket_file.keep_reachable():
+            self._log.warning(
+                f"[{self.plan.name}] The engine's socket was removed, and is now {self.socket}."
+            )
+            self.engine.relocate(self.socket)
+
     async def _own(self) -> None:
-        in_a_row = 0
+        restarts = Restarts(_STEADY_SECONDS)
         try:
             while True:
-                await self._await_clearance()
-                began = time.monotonic()
-                failure, answered = await self._one_life()
-                if self.state is State.DRAINING:
+                engine = await self._launch_when_possible()
+                has_worked = self.launch == self._proven
+                restarts.started()
+                failure = await self._one_life(engine)
+                if self._is_stopping:
                     return
-                self.last_failure = failure = failure.at_restart() if self.has_served else failure
-                in_a_row = 1 if answered or time.monotonic() - began > _STEADY_SECONDS else in_a_row + 1
-                most = self.plan.facts.stack.settings.max_restarts
-                if not (self.has_served and failure.may_pass and in_a_row <= most):
-                    raise failure.as_error(self._log.path)
+                failure = failure.at_restart() if self.has_served or has_worked else failure
+                self.last_failure, self.failed_at = failure, time.time()
+                most = self.plan.settings.max_restarts
+                if not (self.has_served and restarts.allows(failure, most, did_work=engine.answered > 0)):
+                    error = failure.as_error(self._log.path)
+                    break
                 self._log.error(f"[{self.plan.name}] {failure.text} {failure.hint}")
                 self.restarts[failure.cause] += 1
-                self._enter(State.BACKING_OFF, f"{failure.text} Restart {in_a_row} of at most {most}.")
-                await asyncio.sleep(backoff_seconds(in_a_row))
-                if failures.needs_gpu_to_drain(failure):
+                self._enter(ModelState.BACKING_OFF, restarts.describe(failure, most))
+                await asyncio.sleep(restarts.pause_seconds)
+                if needs_gpu_to_drain(failure):
                     await self._await_gpu_drain()
-        except Exception as error:
-            self.error = error if isinstance(error, OnebitError) else OnebitError(f"Unexpected {error!r}")
-            self._enter(State.FAILED, self.error.message)
+        except Exception as caught:
+            error = as_onebit_error(caught)
+            self.last_failure = Failure("not-started", error.message.removesuffix("."), error.hint)
+            self.failed_at = time.time()
+        self.error = error
+        self._enter(ModelState.FAILED, error.message)
+        self._hooks.gave_up(self)
 
-    async def _await_clearance(self) -> None:
+    async def _launch_when_possible(self) -> Engine:
+        """What stands in the way costs no restart. A model that has served waits for it as long as it takes."""
         deadline = time.monotonic() + GATE_SECONDS
         while True:
             try:
-                self.plan = await self._hooks.clear(self.plan, self.has_served)
-                return
-            except NotNowError as error:
-                if not self.has_served and time.monotonic() > deadline:
+                check_files(planned := self.plan)
+                replanned = await self._hooks.replan(planned, self.has_served)
+                if self.plan is planned:  # Else a reload has brought another meanwhile.
+                    self.plan = replanned
+                    return self._launch()
+            except (OnebitError, OSError) as caught:
+                error = as_onebit_error(caught)
+                may_wait = isinstance(error, NotNowError) and time.monotonic() < deadline
+                if not (may_wait or (self.has_served and not isinstance(error, RefusedError))):
                     raise
-                self._enter(State.WAITING, error.message)
-            await asyncio.sleep(0.5)
-
-    def _gpu_used(self) -> int:
-        cards = {each.gpu.card for each in self.plan.facts.accelerators if each.gpu}
-        return sum(gpu.memory_used for gpu in read_machine().gpus if gpu.card in cards) if cards else 0
+                self._enter(ModelState.WAITING, error.message)
+                self._wake()
+                await asyncio.sleep(0.5)
 
     async def _await_gpu_drain(self) -> None:
         """After a device loss, memory comes back late, and a load before that fails again."""
         deadline = time.monotonic() + _DRAIN_GPU_SECONDS
-        while self._gpu_used() > self._gpu_used_before + _DRAINED_SLACK and time.monotonic() < deadline:
-            self._enter(State.BACKING_OFF, "Waiting for the GPU's memory to drain.")
+        while (
+            gpu_memory_used(self.plan) > self._gpu_used_before + _DRAINED_SLACK
+            and time.monotonic() < deadline
+        ):
+            self._enter(ModelState.BACKING_OFF, "Waiting for the GPU's memory to drain.")
             await asyncio.sleep(0.25)
 
-    async def _one_life(self) -> tuple[Failure, int]:
-        """Ends with the engine gone. Gives the cause, and how many requests it answered."""
-        plan = self.plan
-        folder = plan.facts.kept_cache_dir
-        self._kept = KeptCache(plan, folder, self._log) if folder else None
-        self._gpu_used_before = self._gpu_used()
-        self.socket.unlink(missing_ok=True)
-        self._enter(State.LOADING)
-        self._log.detail(f"[{plan.name}] {plan.command}")
+    def _launch(self) -> Engine:
+        plan, kind = self.plan, kind_of(self.plan)
+        launch, address = launch_of(plan), kind.address(self.socket_file.prepare())
+        self.cache = CacheHook(plan)
+        if plan.kept_cache_dir:
+            plan.kept_cache_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._gpu_used_before = gpu_memory_used(self.plan)
         child = Child(
-            [*plan.argv, "--host", str(self.socket)],
+            kind.command(plan, address),
             applied(plan.env, os.environ),
             lambda line: self._log.detail(f"[{plan.name}] | {line}"),
+            kind.log_filter(),
         )
-        engine = self.engine = Engine(plan, child, self.socket)
-        failure, served = _STOPPED, False
+        self.engine, self.launch = Engine(plan, child, address), launch
+        self._enter(ModelState.LOADING)
+        self._log.detail(f"[{plan.name}] {plan.command}")
+        return self.engine
+
+    async def _one_life(self, engine: Engine) -> Failure:
+        """Ends with the engine gone, and gives the cause."""
+        failure = _STOPPED
         try:
-            await self._while_alive(engine, self._bring_up(engine), served)
-            self.has_served = served = True
-            child.read()
-            child.tail.clear()
-            self._enter(State.READY)
-            await self._while_alive(engine, Watchdog(engine).watch(), served)
+            await while_alive(engine, self._bring_up(engine), served=False)
+            self.has_served = self._is_up = True
+            engine.child.read()
+            engine.child.tail.clear()
+            self._enter(ModelState.READY)
+            await while_alive(engine, watch(engine, self._log), served=True)
         except EngineFaultError as fault:
             failure = fault.failure
-            if self.state is not State.DRAINING:
-                self._enter(State.STOPPING, failure.text)
+            if not self._is_stopping:
+                self._enter(ModelState.STOPPING, failure.text)
         finally:
             await self._dispose(engine, failure)
-        return failure, engine.answered
+        return failure
 
     async def _dispose(self, engine: Engine, failure: Failure) -> None:
+        self._is_up = False
         await engine.end(failure)
         if not await engine.child.stop(_TERM_SECONDS if failure is _STOPPED else 0):
             self._log.warning(f"Process {engine.child.pid} survives SIGKILL; it is stuck in the kernel.")
-        self.socket.unlink(missing_ok=True)
-        self.engine = None
-
-    async def _while_alive(self, engine: Engine, work: Coroutine[Any, Any, None], served: bool) -> None:
-        task, exited = asyncio.create_task(work), engine.child.exited
-        try:
-            either: list[asyncio.Future[Any]] = [task, exited]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if not exited.done():
-                return task.result()
-        finally:
-            task.cancel()
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        on_gpu = engine.plan.device != "cpu"
-        raise EngineFaultError(failures.from_exit(exited.result(), engine.child.tail, served, on_gpu))
+        self.socket_file.remove()
+        self.engine = self.launch = None
 
     async def _bring_up(self, engine: Engine) -> None:
         await startup.await_load(engine, lambda share: setattr(self, "load_progress", share))
-        self._enter(State.WARMING)
-        await startup.warm_up(engine)
-        setup = (engine.plan.argv, engine.plan.env, engine.plan.facts.engine.identity)
-        if setup != self._checked:
-            await self._hooks.self_check(engine)
-            self._checked = setup
-        if self._kept:
-            await self._kept.restore(engine)
+        self.keep_reachable()
+        self._enter(ModelState.WARMING)
+        engine.warnings = await startup.warm_up(engine)
+        for notice in engine.warnings:
+            self._log.warning(f"[{self.plan.name}] {notice.message} {notice.hint}")
+        if self.launch != self._proven:
+            await watched(engine, self._hooks.self_check(engine), self._log)
+            self._proven = self.launch

@@ -6,13 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NoReturn
 
-from onebit.runtime import failures
+from onebit.kinds.faults import Failure
+from onebit.kinds.llama import failures
 from onebit.runtime.child import Child
-from onebit.runtime.failures import Failure
 from onebit.runtime.log import Log
-from onebit.runtime.supervisor import backoff_seconds
-
-_STEADY_SECONDS = 60
+from onebit.runtime.restarts import Restarts
 
 
 @dataclass(frozen=True)
@@ -41,16 +39,17 @@ async def _watch(child: Child, launch: WorkerLaunch, on_ready: Callable[[], None
 
 
 async def supervise_worker(launch: WorkerLaunch, log: Log, on_ready: Callable[[], None]) -> NoReturn:
-    in_a_row, served = 0, False
+    restarts, served = Restarts(), False
     while True:
-        began, child = time.monotonic(), Child(launch.argv, launch.env, lambda line: log.detail(f"| {line}"))
+        restarts.started()
+        child = Child(launch.argv, launch.env, lambda line: log.detail(f"| {line}"), log_filter=str)
         try:
             failure, listened = await _watch(child, launch, on_ready)
         finally:
             await child.stop(grace=2)
+        failure = failure.at_restart() if served else failure
         served |= listened
-        in_a_row = 1 if time.monotonic() - began > _STEADY_SECONDS else in_a_row + 1
-        if not (served and failure.may_pass and in_a_row <= launch.max_restarts):
+        if not (served and restarts.allows(failure, launch.max_restarts)):
             raise failure.as_error(log.path)
-        log.error(f"{failure.text} Restart {in_a_row} of at most {launch.max_restarts}.")
-        await asyncio.sleep(backoff_seconds(in_a_row))
+        log.error(restarts.describe(failure, launch.max_restarts))
+        await asyncio.sleep(restarts.pause_seconds)

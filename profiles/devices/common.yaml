@@ -1,4 +1,4 @@
-# What holds on every device. Rules here follow the device's own.
+# What holds on every device. Rules here follow the device's own, which replace any of the same id.
 cmake:
   CMAKE_BUILD_TYPE: Release
   CMAKE_BUILD_RPATH_USE_ORIGIN: "ON"
@@ -18,13 +18,17 @@ why:
 rules:
   - id: hrx-pin-qwen4exp
     family: hrx
+    pins: [hrx]
     when: {architecture: [qwen4exp]}
     verdict: refuse
     why: The hrx pin does not have the qwen4exp architecture.
-    hint: Use the upstream pin, with `onebit build --device vulkan --pin upstream` and --device vulkan.
+    hint: >-
+      Use the upstream pin, with `onebit build --device vulkan --pin upstream` and --device vulkan.
+      For HRX, run `onebit build --device hrx --pin hrx-next`.
 
   - id: hrx-pin-auto-context
     family: hrx
+    pins: [hrx]
     when: {}
     max_auto_context: 32768
     repeatable: false
@@ -32,37 +36,44 @@ rules:
 
   - id: hrx-pin-long-context
     family: hrx
+    pins: [hrx]
     when: {context_over: 32768}
     verdict: warn
-    why: Failures with more than 32768 tokens of context were fixed only after the hrx pin.
+    why: Failures with more than 32768 tokens of context are mended only in the hrx-next pin.
     hint: Use -c 32k or less, or check this setup with `onebit verify`.
 
   - id: hrx-pin-large-ubatch
     family: hrx
+    pins: [hrx]
     when: {ubatch_over: 512}
     verdict: warn
-    why: Failures with a micro-batch over 512 were fixed only after the hrx pin.
+    why: Failures with a micro-batch over 512 are mended only in the hrx-next pin.
     hint: Use --ubatch-size 512, or check this setup with `onebit verify`.
 
   - id: hrx-pin-mtp
     family: hrx
+    pins: [hrx]
     when: {speculation: [draft-mtp]}
     verdict: warn
-    why: Faults with MTP drafts were fixed only after the hrx pin.
+    why: Faults with MTP drafts are mended only in the hrx-next pin.
     hint: Use --spec none, or check this setup with `onebit verify`.
 
   - id: hrx-pin-mla
     family: hrx
+    pins: [hrx]
     when: {mla: true}
     verdict: warn
-    why: Faults with MLA models were fixed only after the hrx pin.
+    why: Faults with MLA models are mended only in the hrx-next pin.
     hint: Use the upstream pin on vulkan, or check this setup with `onebit verify`.
 
   - id: hrx-pin-quant
     family: hrx
+    pins: [hrx]
     when: {weight_types: [Q2_K, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, MXFP4]}
     verdict: warn
-    why: Garbage and slow paths with Q2_K, IQ1, IQ2, IQ3_XXS and MXFP4 weights were fixed only after the hrx pin.
+    why: >-
+      Garbage and slow paths with Q2_K, IQ1, IQ2, IQ3_XXS and MXFP4 weights
+      are mended only in the hrx-next pin.
     hint: Use another quant such as Q4_K_M, or check this setup with `onebit verify`.
 
   - id: strix-halo-qwen4exp-kv
@@ -70,7 +81,7 @@ rules:
     when: {architecture: [qwen4exp], kv_type_not: [f16]}
     verdict: refuse
     why: The strix-halo fork asserts while loading qwen4exp with any KV type but f16.
-    hint: Use --cache-type f16.
+    hint: Use --cache-type f16. Later commits of the fork do not assert; on one, add --ignore-rule strix-halo-qwen4exp-kv.
 
   - id: strix-halo-mtp-width
     family: strix-halo

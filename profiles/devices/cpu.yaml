@@ -5,4 +5,3 @@ why:
   -ngl: Keeps every layer on the CPU.
 build:
   pin: upstream
-  backends: [cpu]

@@ -4,7 +4,6 @@ auto_slots: 4
 args: [-ngl, "99"]
 build:
   pin: upstream
-  backends: [hip, cpu]
   cmake:
     GGML_HIP: "ON"
   cmake_by_gfx:

@@ -4,20 +4,50 @@ auto_slots: 1
 args: [-ngl, "99"]
 build:
   pin: hrx
-  backends: [hrx, vulkan, cpu]
   gfx: [gfx1100, gfx1151]
   cmake:
     GGML_HRX: "ON"
     GGML_VULKAN: "ON"
     GGML_HIP: "OFF"
+    # Or the fork runs npm to build its chat page.
+    LLAMA_BUILD_UI: "OFF"
 
-# The three rules for several slots name no family: they apply to any engine that offers an HRX device.
+# A rule that names no family applies to any engine that offers an HRX device.
 rules:
   - id: hrx-delta-net-slots
+    pins: [hrx]
     when: {several_slots: true, delta_net: true}
     verdict: refuse
-    why: HRX has no kernel for gated delta-net layers over several sequences, so requests would fail half way.
-    hint: Use --device vulkan, or --parallel 1.
+    why: >-
+      The hrx pin has no kernel for gated delta-net layers over several sequences, so requests would fail
+      half way.
+    hint: >-
+      Use --device vulkan, or --parallel 1. The hrx-next pin runs up to 8 slots:
+      `onebit build --device hrx --pin hrx-next`.
+
+  - id: hrx-next-delta-net-slots
+    pins: [hrx-next]
+    when: {slots_over: 8, delta_net: true}
+    verdict: refuse
+    why: The hrx-next pin's kernel for gated delta-net layers takes at most 8 sequences.
+    hint: Use --parallel 8, or --device vulkan.
+
+  - id: hrx-embedding-slots
+    when: {mode: [embedding, reranking], several_slots: true}
+    verdict: refuse
+    why: HRX's kernels embed and rank one sequence at a time.
+    hint: Use --parallel 1, or --device vulkan.
+
+  - id: hrx-embedding-auto-context
+    when: {mode: [embedding, reranking]}
+    max_auto_context: 2048
+    why: HRX's kernels embed and rank at most 2048 tokens.
+
+  - id: hrx-embedding-context
+    when: {mode: [embedding, reranking], context_over: 2048}
+    verdict: refuse
+    why: HRX's kernels embed and rank at most 2048 tokens.
+    hint: Use -c 2048, or --device vulkan.
 
   - id: hrx-shared-kv
     when: {several_slots: true}
@@ -47,3 +77,48 @@ rules:
     verdict: refuse
     why: HRX has kernels for gfx1100 and gfx1151 only.
     hint: Use --device vulkan.
+
+  - id: hrx-kv-type
+    when: {kv_type_not: [f16]}
+    verdict: refuse
+    why: HRX's attention takes only an f16 KV cache.
+    hint: Use --cache-type f16, or --device vulkan.
+
+  - id: hrx-pin-mla
+    pins: [hrx]
+    when: {mla: true}
+    verdict: refuse
+    why: On the hrx pin, MLA models answer with garbage from 512 prompt tokens on.
+    hint: Run `onebit build --device hrx --pin hrx-next`, or use the upstream pin with --device vulkan.
+
+  - id: hrx-pin-memory-leak
+    pins: [hrx]
+    when: {}
+    verdict: warn
+    why: >-
+      On the hrx pin, GPU memory grows without bound, by one program for each new prompt length. One report
+      has 24.6 GiB after 28 requests to an 8B model.
+    hint: The hrx-next pin mends that. Build it with `onebit build --device hrx --pin hrx-next`.
+
+  - id: hrx-pin-delta-net
+    pins: [hrx]
+    when: {delta_net: true}
+    verdict: warn
+    why: GPU faults when a request to a gated delta-net model is repeated are mended only in the hrx-next pin.
+    hint: Use that pin or --device vulkan, or check this setup with `onebit verify`.
+
+  - id: hrx-no-svm
+    when: {variable_set: HSA_USE_SVM=0}
+    verdict: warn
+    why: >-
+      HSA_USE_SVM=0 is advice for later HRX runtimes, with HRX_ALLOW_NO_SVM=1. On the hrx pin it leaves no
+      device, and its effect on hrx-next is unknown.
+    hint: Add --unset-env HSA_USE_SVM.
+
+  - id: hrx-no-userptr
+    when: {variable_set: HSA_USERPTR_FOR_PAGED_MEM=0}
+    verdict: warn
+    why: >-
+      HSA_USERPTR_FOR_PAGED_MEM=0 is advice for later HRX runtimes. On the hrx pin it makes the GPU fault, and
+      its effect on hrx-next is unknown.
+    hint: Add --unset-env HSA_USERPTR_FOR_PAGED_MEM.

@@ -4,6 +4,5 @@ auto_slots: 4
 args: [-ngl, "99"]
 build:
   pin: upstream
-  backends: [vulkan, cpu]
   cmake:
     GGML_VULKAN: "ON"

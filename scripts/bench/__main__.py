@@ -8,15 +8,18 @@ from pathlib import Path
 
 import onebit
 from scripts import random_model, shapes, testbed
-from scripts.bench import commands, overhead, throughput
+from scripts.bench import agents, commands, overhead, throughput
 from scripts.bench.rig import Rig
 
 PARTS = {
     "commands": commands.run,
     "throughput": throughput.against_bare,
     "latency": overhead.latency,
+    "large": overhead.agent_request,
     "events": overhead.events,
     "load": overhead.load,
+    "reuse": agents.token_counts,
+    "agents": agents.wall_time,
     "rpc": throughput.over_workers,
 }
 

@@ -9,7 +9,7 @@ from statistics import median
 import psutil
 
 from scripts.bench.rig import Rig, onebit, report
-from tests import headers
+from tests.support import headers
 
 _BARE_TYPER = "import typer\napp = typer.Typer()\n@app.command()\ndef main() -> None: ...\napp()"
 

@@ -11,6 +11,7 @@ from statistics import median
 from threading import Barrier
 
 from scripts.bench.rig import Client, Front, Rig, nginx, onebit, planned_argv, report, running
+from tests.support import tiny_models
 
 _ONE_TOKEN = {"model": "small", "prompt": "Hi", "max_tokens": 1, "temperature": 0}
 _REQUESTS = {"/tokenize": {"model": "small", "content": "Hello there"}, "/v1/completions": _ONE_TOKEN}
@@ -63,7 +64,47 @@ def latency(rig: Rig) -> None:
             added = {name: median(each) - bare for name, each in samples.items()}
             ratio = added["onebit"] / added["router mode"]
             text = ", ".join(f"{name} +{ms:.2f} ms" for name, ms in added.items())
-            report(f"{path} (bare {bare:.2f} ms)", f"{text}; {ratio:.2f}x router mode", ratio <= 1.5, "1.5x")
+            report(f"{path} (bare {bare:.2f} ms)", f"{text}; {ratio:.2f}x router mode", ratio < 1, "under 1x")
+
+
+def _agent_request(turns: int) -> dict[str, object]:
+    """Shaped like Claude Code's. Its text is rules of dashes, so that 500 KB are few tokens for the engine."""
+    text = ("-" * 64 + " ") * 36
+    tools = [
+        {"name": f"tool{at}", "description": text, "input_schema": {"type": "object"}} for at in range(16)
+    ]
+    messages: list[object] = [{"role": "user", "content": [{"type": "text", "text": text}]}]
+    for at in range(turns):
+        call = {"type": "tool_use", "id": f"call{at}", "name": "tool0", "input": {"path": f"file{at}"}}
+        result = {"type": "tool_result", "tool_use_id": f"call{at}", "content": text}
+        messages += [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    system = [
+        {"type": "text", "text": "x-anthropic-billing-header: cc_version=1"},
+        {"type": "text", "text": text},
+    ]
+    return {"model": "small", "system": system, "tools": tools, "messages": messages, "max_tokens": 1}
+
+
+def agent_request(rig: Rig) -> None:
+    """The engine's own time to read such a request varies by more than the front adds, so CPU time is taken.
+
+    The engine takes half a second, in which onebit also does what it does when idle. That is measured apart.
+    """
+    body = json.dumps(_agent_request(180)).encode()
+    template = ["--", "--chat-template-file", tiny_models.template_file("Qwen3.5-4B")]
+    with running(onebit("serve", *_options(rig), "-np", 2, "-c", 81920, *template)) as front:
+        client, busy, idle = Client(front.port), [], []
+        client.post("/v1/messages", body)
+        for _ in range(21):
+            before, began = front.cpu_seconds(), time.perf_counter()
+            client.post("/v1/messages", body)
+            after = front.cpu_seconds()
+            time.sleep(time.perf_counter() - began)
+            busy.append((after - before) * 1000)
+            idle.append((front.cpu_seconds() - after) * 1000)
+    cost = median(busy) - median(idle)
+    figure = f"{median(busy):.1f} ms of CPU, less {median(idle):.1f} ms in as long a pause: {cost:.1f} ms"
+    report(f"an agent's request of {len(body) // 1000} KB", figure, cost <= 10, "10 ms")
 
 
 def events(rig: Rig) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.serving import free_port, until
+from tests.support.serving import free_port, until
 
 _NGINX = """daemon off; master_process off; pid {folder}/nginx.pid; error_log stderr;
 events {{}}
@@ -79,10 +79,14 @@ def _healthy(port: int) -> bool:
 
 @contextmanager
 def running(command: list[object], port: int | None = None) -> Iterator[Front]:
-    words = list(map(str, command if port else [*command, "--port", port := free_port()]))
+    words = list(map(str, command))
+    if port is None:
+        at = words.index("--") if "--" in words else len(words)
+        words[at:at] = ["--port", str(port := free_port())]
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
-            until(lambda: _healthy(port), 300, words)
+            until(lambda: _healthy(port) or process.poll() is not None, 300, words)
+            assert process.poll() is None, f"{words} exited with status {process.returncode}"
             yield Front(port, process.pid)
         finally:
             process.terminate()

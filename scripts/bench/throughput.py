@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from statistics import median
 
 from scripts.bench.rig import Client, Front, Rig, onebit, planned_argv, report, running
-from tests.serving import free_port
+from tests.support.serving import free_port
 
 
 def tokens_per_second(front: Front, streams: int, tokens: int, seed: int) -> float:

@@ -27,6 +27,7 @@ export class ApiError extends Error {
     const error = body?.error ?? {};
     super([error.message ?? `The server answered ${status}.`, error.hint].filter(Boolean).join(" "));
     this.status = status;
+    this.type = error.type;
   }
 }
 
@@ -37,7 +38,9 @@ export async function request(path, { body, signal } = {}) {
     body: JSON.stringify(body),
     headers: { ...headers, "Content-Type": "application/json" },
   };
-  const response = await fetch(path, { headers, signal, cache: "no-store", ...sent });
+  const response = await fetch(path, { headers, signal, cache: "no-store", ...sent }).catch((error) => {
+    throw error.name === "AbortError" ? error : new Error("The server does not answer. See `onebit status`.");
+  });
   if (!response.ok) throw new ApiError(response.status, await response.json().catch(() => null));
   return response;
 }
@@ -49,7 +52,10 @@ export async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (;;) {
-    const { done, value } = await reader.read();
+    const { done, value } = await reader.read().catch((error) => {
+      if (error.name === "AbortError") throw error;
+      return { done: true };
+    });
     if (done) throw new Error("The answer broke off before its end.");
     const lines = (rest + value).split("\n");
     rest = lines.pop();

@@ -1,37 +1,48 @@
 // Polls the server, and wires the page's controls.
 
-import { ApiError, get, key, remembered, request } from "./api.js";
+import { get, key, remembered, request } from "./api.js";
 import { clearChat, offerModels } from "./chat.js";
-import { $, following, patch, setText } from "./dom.js";
+import { $, copy, patch, setText, withCode } from "./dom.js";
 import { duration } from "./format.js";
-import { memory, modelCard } from "./panels.js";
+import { updateLog } from "./log.js";
+import { memory } from "./memory.js";
+import { modelCard } from "./panels.js";
+import { updateRequests } from "./requests.js";
 
 const POLL_MS = 1000;
-const LOG_LINES = 300;
+const COPIED_MS = 2000;
 const THEMES = ["auto", "light", "dark"];
 
 const pending = new Set();
+/** By model: the action that last failed, and the engine that was ready when it was tried, if any. */
 const refusals = new Map();
-let logLines = [];
+const copyLabels = new Map();
+let latest = null;
 let timer;
 let round = 0;
 
 function health(tone, text, trouble = "") {
   $("health").className = `pill ${tone}`;
   setText($("health"), text);
-  setText($("trouble"), trouble);
+  patch($("trouble"), withCode(trouble).map((part) => (part.nodeType ? part : new Text(part))));
   $("trouble").hidden = !trouble;
   $("board").classList.toggle("stale", Boolean(trouble));
   document.title = `onebit: ${text}`;
 }
 
-function drawLog() {
-  const box = $("log-lines");
-  const selection = getSelection();
-  if (!selection.isCollapsed && box.contains(selection.anchorNode)) return;
-  const wanted = $("log-filter").value.toLowerCase();
-  const lines = logLines.filter((line) => line.toLowerCase().includes(wanted));
-  following(box, () => setText(box, lines.join("\n")));
+function drawModels() {
+  const card = (model) =>
+    modelCard(model, { pending, refusal: refusals.get(model.name), copyLabel: copyLabels.get(model.name) });
+  patch($("models"), latest.models.map(card));
+}
+
+const readyEngine = ({ state, engine_pid: pid }) => (state === "ready" ? pid : null);
+
+/** A failed action is shown until its model has a new engine ready, or another action is tried. */
+function forgetOldRefusals(models) {
+  for (const model of models.filter(({ state }) => state === "ready")) {
+    if (refusals.get(model.name)?.engine !== readyEngine(model)) refusals.delete(model.name);
+  }
 }
 
 function draw(status) {
@@ -42,10 +53,11 @@ function draw(status) {
   health(status.ready ? "good" : "busy", status.ready ? "serving" : "not ready");
   const about = [!status.ready && status.detail, `v${status.version}`, `up ${duration(status.uptime_seconds)}`];
   setText($("about"), about.filter(Boolean).join(" · "));
-  patch($("models"), status.models.map((model) => modelCard(model, pending, refusals.get(model.name))));
-  patch($("memory"), memory(status.memory));
+  latest = status;
+  forgetOldRefusals(status.models);
+  drawModels();
+  patch($("memory"), memory(status));
   offerModels(status.models);
-  drawLog();
   if (first && location.hash === "#log") $("log-lines").focus();
 }
 
@@ -63,15 +75,15 @@ async function poll() {
   clearTimeout(timer);
   const mine = ++round;
   try {
-    const [status, log] = await Promise.all([get("status"), get(`log?lines=${LOG_LINES}`)]);
+    const status = await get("status");
     if (mine !== round) return;
-    logLines = log.lines;
     draw(status);
+    await Promise.all([updateRequests(status.pid), updateLog()]);
+    if (mine !== round) return;
   } catch (error) {
     if (mine !== round) return;
     if (error.status === 401) return lock(key.get() != null);
-    const cause = error instanceof ApiError ? error.message : "The server does not answer.";
-    health("bad", "offline", `${cause} This page keeps trying.`);
+    health("bad", "offline", `${error.message} This page keeps trying.`);
   }
   if (!document.hidden) timer = setTimeout(poll, POLL_MS);
 }
@@ -84,13 +96,24 @@ $("models").addEventListener("click", async ({ target }) => {
   button.setAttribute("aria-disabled", true);
   pending.add(job);
   refusals.delete(model);
+  const engine = readyEngine(latest.models.find(({ name }) => name === model));
   try {
     await request(button.dataset.action, { body: { model } });
   } catch (error) {
-    refusals.set(model, error.message);
+    refusals.set(model, { action: button.textContent, message: error.message, time: Date.now() / 1000, engine });
   }
   pending.delete(job);
+  drawModels(); // A server whose only model failed has ended, and the reason must still be shown.
   poll();
+});
+
+$("models").addEventListener("click", async ({ target }) => {
+  if (!target.matches("button.copy")) return;
+  const card = target.closest("article");
+  const copied = await copy(card.querySelector(".command"));
+  copyLabels.set(card.dataset.key, copied ? "Copied" : "Selected: copy it now");
+  drawModels();
+  setTimeout(() => copyLabels.delete(card.dataset.key), COPIED_MS);
 });
 
 $("unlock").addEventListener("submit", (event) => {
@@ -121,7 +144,6 @@ $("theme").addEventListener("click", () => {
   applyTheme();
 });
 
-$("log-filter").addEventListener("input", drawLog);
 document.addEventListener("visibilitychange", () => document.hidden || !$("unlock").hidden || poll());
 applyTheme();
 poll();

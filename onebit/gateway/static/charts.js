@@ -1,7 +1,7 @@
 // Charts and bars, as SVG that stretches with its box.
 
 import { h } from "./dom.js";
-import { UNKNOWN } from "./format.js";
+import { clock, UNKNOWN } from "./format.js";
 
 const WIDTH = 300;
 const HEIGHT = 100;
@@ -33,14 +33,14 @@ function plot(points, top, show, label) {
     points.map(({ time, value }, i) => {
       const left = Math.max(0, x(i) - step / 2);
       const width = Math.min(WIDTH, x(i) + step / 2) - left;
-      const tip = `${show(value)} at ${new Date(time * 1000).toLocaleTimeString()}`;
+      const tip = `${show(value)} at ${clock(time)}`;
       return h("rect.spot", { x: left, y: 0, width, height: HEIGHT }, h("title", null, tip));
     }),
   );
 }
 
 /** One point for each request that has the figure, oldest first. */
-export function chart({ title, unit, kind, recent, field, show }) {
+export function chart({ title, unit, kind, recent, field, show, empty }) {
   const points = recent.filter((each) => each[field] != null).map((r) => ({ time: r.time, value: r[field] }));
   const values = points.map((each) => each.value);
   const top = ceiling(Math.max(...values) * 1.1);
@@ -62,16 +62,18 @@ export function chart({ title, unit, kind, recent, field, show }) {
           h("div.axis", { "aria-hidden": true }, h("span", null, show(top)), h("span", null, "0")),
           plot(points, top, show, `${title}: ${summary}`),
         )
-      : h("div.plot.empty", null, "No requests yet"),
+      : h("div.plot.empty", null, empty),
   );
 }
 
-/** Shares from 0 to 1 by class name, drawn over each other in order. */
+/** Shares from 0 to 1 by class name, side by side in order. */
 export function bar(label, shares) {
-  const width = (share) => `${(Math.min(1, Math.max(0, share || 0)) * 100).toFixed(1)}%`;
-  return h(
-    "svg.bar",
-    { role: "img", "aria-label": label },
-    Object.entries(shares).map(([kind, share]) => h(`rect.${kind}`, { width: width(share), height: "100%" })),
-  );
+  const place = (share) => `${(share * 100).toFixed(1)}%`;
+  let filled = 0;
+  const parts = Object.entries(shares).map(([kind, share]) => {
+    const [x, width] = [filled, Math.min(1 - filled, Math.max(0, share || 0))];
+    filled += width;
+    return h(`rect.${kind}`, { x: place(x), width: place(width), height: "100%" });
+  });
+  return h("svg.bar", { role: "img", "aria-label": label }, h("title", null, label), parts);
 }

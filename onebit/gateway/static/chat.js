@@ -1,7 +1,7 @@
 // The chat box. The conversation lives in this page only.
 
 import { events, request } from "./api.js";
-import { $, following, h, patch, setText } from "./dom.js";
+import { $, following, h, patch, setText, withCode } from "./dom.js";
 import { count, delay, rate } from "./format.js";
 
 let history = [];
@@ -10,10 +10,11 @@ let running = null;
 export function offerModels(models) {
   const chatty = models.filter((model) => (model.plan?.mode ?? "chat") === "chat");
   const select = $("chat-model");
-  const chosen = chatty.find(({ name }) => name === select.value) ?? chatty.find((m) => m.state === "ready");
-  patch(select, chatty.map(({ name }) => h("option", { value: name }, name)));
-  if (chosen && select.value !== chosen.name) select.value = chosen.name;
-  select.hidden = chatty.length < 2;
+  const names = [...new Set(chatty.flatMap(({ name, presets }) => [name, ...(presets ?? [])]))];
+  const chosen = names.find((name) => name === select.value) ?? chatty.find((m) => m.state === "ready")?.name;
+  patch(select, names.map((name) => h("option", { value: name }, name)));
+  if (chosen && select.value !== chosen) select.value = chosen;
+  select.hidden = names.length < 2;
   $("chat").hidden = !chatty.length;
 }
 
@@ -22,15 +23,30 @@ function summary({ timings, finish, wait }) {
     timings && `${count(timings.predicted_n)} tokens`,
     timings?.predicted_n > 1 && `${rate(timings.predicted_per_second)} tok/s`,
     wait != null && `first after ${delay(wait)}`,
-    finish === "length" && "cut off at the limit",
+    finish === "length" && "cut off by the output limit or a full context; Clear starts afresh",
   ]
     .filter(Boolean)
     .join(" · ");
 }
 
+/** Says what went wrong and what to do, and puts the message back unless another is being typed. */
+function wayForward(error, content) {
+  const restored = !$("prompt").value;
+  if (restored) $("prompt").value = content;
+  const full = error.type === "exceed_context_size_error";
+  return [
+    full ? "The conversation no longer fits the model's context." : error.message,
+    full && (history.length ? "Clear starts a new one." : "Shorten the message."),
+    restored && "Your message is back in the box.",
+  ]
+    .filter(Boolean)
+    .join(" ");
+}
+
 async function ask(content) {
-  const [thought, text, foot] = [h("p.thought"), h("p.text"), h("small", null, "Waiting…")];
-  const reply = h("div.message.assistant", { "aria-busy": true }, thought, text, foot);
+  const model = $("chat-model").value;
+  const [thought, text, foot] = [h("p.thought"), h("p.text"), h("small.foot", null, "Waiting…")];
+  const reply = h("div.message.assistant", { "aria-busy": true }, h("small.author", null, model), thought, text, foot);
   const box = $("messages");
   box.append(h("div.message.user", null, content), reply);
   box.scrollTop = box.scrollHeight;
@@ -38,7 +54,7 @@ async function ask(content) {
   // Clear replaces `history`, so a turn that ends after it is added to the forgotten one.
   const turns = history;
   const messages = [...turns, { role: "user", content }];
-  const body = { model: $("chat-model").value, messages, stream: true };
+  const body = { model, messages, stream: true };
   const started = performance.now();
   const seen = {};
   let keep = true;
@@ -60,10 +76,10 @@ async function ask(content) {
   } catch (error) {
     const stopped = error.name === "AbortError";
     keep = stopped && text.textContent !== "";
-    ending = stopped ? "Stopped." : error.message;
+    ending = stopped ? "Stopped." : wayForward(error, content);
     foot.classList.toggle("bad-text", !stopped);
   }
-  following(box, () => setText(foot, ending));
+  following(box, () => foot.replaceChildren(...withCode(ending)));
   reply.removeAttribute("aria-busy");
   if (keep) turns.push(messages.at(-1), { role: "assistant", content: text.textContent });
 }
@@ -81,8 +97,11 @@ $("chat-form").addEventListener("submit", async (event) => {
   setText($("send"), "Send");
 });
 
+// The second click of a double click would land on Stop.
+$("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
+document.addEventListener("keydown", (event) => event.key === "Escape" && running?.abort());
+
 $("prompt").addEventListener("keydown", (event) => {
-  if (event.key === "Escape") running?.abort();
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   if (!running) $("chat-form").requestSubmit();

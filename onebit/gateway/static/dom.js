@@ -14,7 +14,7 @@ export function h(selector, attributes, ...children) {
   for (const [name, value] of Object.entries(attributes ?? {})) {
     if (value != null) node.setAttribute(name, value);
   }
-  node.append(...children.flat().filter((child) => child != null && child !== false));
+  node.append(...children.flat(2).filter((child) => child != null && child !== false));
   return node;
 }
 
@@ -41,13 +41,34 @@ export function patch(parent, fresh) {
   while (parent.childNodes.length > fresh.length) parent.lastChild.remove();
 }
 
+/** Messages put commands and flags between backticks. */
+export const withCode = (text) => text.split(/`([^`]+)`/).map((part, at) => (at % 2 ? h("code", null, part) : part));
+
+export function holdsSelection(node) {
+  const selection = getSelection();
+  return !selection.isCollapsed && node.contains(selection.anchorNode);
+}
+
+export const isAtEnd = (box) => box.scrollHeight - box.scrollTop - box.clientHeight < 32;
+
+/** Copy an element's text. A page that came over plain HTTP has no clipboard API, but may copy a selection. */
+export async function copy(node) {
+  getSelection().selectAllChildren(node);
+  try {
+    await navigator.clipboard.writeText(node.textContent);
+    return true;
+  } catch {
+    return document.execCommand("copy");
+  }
+}
+
 export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
 /** Run a change, and keep the end in view unless the reader has scrolled away from it. */
 export function following(box, change) {
-  const atEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 32;
+  const atEnd = isAtEnd(box);
   change();
   if (atEnd) box.scrollTop = box.scrollHeight;
 }

@@ -1,11 +1,14 @@
-// What the status says, as elements: one card for each model, and memory.
+// What the status says, as elements: one card for each model.
 
+import { cache } from "./cache.js";
 import { bar, chart } from "./charts.js";
-import { h } from "./dom.js";
-import { bytes, commandLine, count, delay, percent, rate, UNKNOWN } from "./format.js";
+import { h, withCode } from "./dom.js";
+import { bytes, commandLine, count, delay, moment, percent, rate } from "./format.js";
+import { planned } from "./memory.js";
 
 const TONES = { ready: "good", unloaded: "idle", failed: "bad", "backing-off": "bad" };
 const STARTING = ["waiting", "loading", "warming"];
+const FAILING = ["failed", "backing-off"];
 const MOST_PIPS = 16;
 
 function buttons(model, pending) {
@@ -26,7 +29,7 @@ function buttons(model, pending) {
   );
 }
 
-function tags({ device, plan, profile, aliases, name }) {
+function tags({ device, plan, profile, aliases, presets, name }) {
   const others = (aliases ?? []).filter((alias) => alias !== name);
   const all = [
     plan?.gpu ? `${device}: ${plan.gpu}` : device,
@@ -36,12 +39,14 @@ function tags({ device, plan, profile, aliases, name }) {
     plan?.engine?.name && `engine ${plan.engine.name}`,
     profile && profile !== name && `profile ${profile}`,
     others.length > 0 && `also ${others.join(", ")}`,
+    presets?.length > 0 && `presets ${presets.join(", ")}`,
   ];
   return h("ul.tags", null, all.filter(Boolean).map((tag) => h("li", null, tag)));
 }
 
-function progress({ state, detail, load_progress: share }) {
-  if (!STARTING.includes(state)) return state !== "ready" && detail ? h("p.muted", null, detail) : null;
+function progress({ state, detail, load_progress: share, last_failure: failure }) {
+  const saidElsewhere = state === "ready" || (failure && FAILING.includes(state));
+  if (!STARTING.includes(state)) return detail && !saidElsewhere ? h("p.muted", null, withCode(detail)) : null;
   return h(
     "div.loading",
     null,
@@ -50,19 +55,26 @@ function progress({ state, detail, load_progress: share }) {
   );
 }
 
+function notice(tone, lead, { message, hint, line }, role) {
+  return h(
+    `div.notice.${tone}`,
+    { role },
+    h("p", null, h("b", null, lead), " ", withCode(message)),
+    line ? h("code", null, line) : null,
+    hint ? h("p.muted", null, withCode(hint)) : null,
+  );
+}
+
+/** A failure is red only while it holds. An action that failed for that same reason is not shown beside it. */
 function notices(model, refusal) {
-  const notice = (tone, lead, { message, hint, line }, role) =>
-    h(
-      `div.notice.${tone}`,
-      { role },
-      h("p", null, h("b", null, lead), " ", message),
-      line ? h("code", null, line) : null,
-      hint ? h("p.muted", null, hint) : null,
-    );
   const failure = model.last_failure;
+  const failing = Boolean(failure) && FAILING.includes(model.state);
+  const when = (time) => (time ? ` at ${moment(time)}.` : ".");
+  const refused = refusal && !(failing && refusal.message.includes(failure.message));
   return [
-    refusal ? notice("bad", "Not done.", { message: refusal }, "alert") : null,
-    failure ? notice(model.state === "ready" ? "past" : "bad", "Last failure.", failure) : null,
+    refused ? notice("bad", `${refusal.action} failed${when(refusal.time)}`, refusal, "alert") : null,
+    failing ? notice("bad", `Failed${when(failure.time)}`, failure, "alert") : null,
+    failure && !failing ? notice("past", `Earlier failure${when(failure.time)}`, failure) : null,
     ...model.warnings.map((warning) => notice("warn", "Warning.", warning)),
   ];
 }
@@ -74,24 +86,26 @@ function figures(model) {
   );
   const restarts = Object.entries(model.restarts ?? {}).filter(([, times]) => times);
   const causes = restarts.map(([cause, times]) => `${cause} ${times}`).join(", ");
+  const longest = model.longest_context > model.ctx_per_slot ? `up to ${count(model.longest_context)}` : "";
   return h(
     "dl.figures",
     null,
     figure("Slots busy", `${model.busy} / ${count(model.slots)}`, h("span.pips", null, pips)),
     figure("Queued", count(model.queued)),
-    figure("Context per slot", count(model.ctx_per_slot)),
+    figure("Context per slot", count(model.ctx_per_slot), h("small", null, longest)),
     figure("Requests", count(model.requests)),
     figure("Restarts", count(restarts.reduce((sum, [, times]) => sum + times, 0)), h("small", null, causes)),
   );
 }
 
-function charts({ recent, plan, state }) {
+function charts({ recent, plan, state, requests }) {
   if ((plan && plan.mode !== "chat") || (state !== "ready" && !recent.length)) return null;
+  const both = { recent, empty: requests ? "No answer has run to its end yet" : "No requests yet" };
   return h(
     "div.charts",
     null,
-    chart({ title: "Generation", unit: "tok/s", kind: "speed", field: "tokens_per_second", show: rate, recent }),
-    chart({ title: "Time to first token", unit: "", kind: "wait", field: "ttft_seconds", show: delay, recent }),
+    chart({ title: "Generation", unit: "tok/s", kind: "speed", field: "tokens_per_second", show: rate, ...both }),
+    chart({ title: "Time to first token", unit: "", kind: "wait", field: "ttft_seconds", show: delay, ...both }),
   );
 }
 
@@ -110,7 +124,7 @@ function acceptance(model) {
   return h("div.acceptance", null, h("h3.label", null, "Draft acceptance by depth"), h("div.depths", null, depths));
 }
 
-function reasons(plan) {
+function reasons(plan, copyLabel) {
   if (!plan) return null;
   const setting = (target, value) => {
     if (target in (plan.env ?? {})) return value == null ? `unset ${target}` : `${target}=${value}`;
@@ -121,22 +135,33 @@ function reasons(plan) {
       "tr",
       null,
       h("th", { scope: "row" }, h("code", null, setting(target, value))),
-      h("td", null, why),
+      h("td", null, withCode(why)),
       h("td.muted", null, source),
     );
+  const memory = planned(plan.memory);
   const headings = ["Setting", "Why", "From"].map((text) => h("th", { scope: "col" }, text));
   return h(
     "details",
     null,
-    h("summary", null, "The plan, and why ", h("span.muted", null, `${bytes(plan.memory?.total_bytes)} to load`)),
-    h("table", null, h("thead", null, h("tr", null, headings)), h("tbody", null, plan.reasons.map(row))),
+    h("summary", null, "The plan, and why ", h("span.muted", null, `${bytes(memory.total)} planned`)),
+    h("p.muted.sums", null, memory.sums),
+    h("table.reasons", null, h("thead", null, h("tr", null, headings)), h("tbody", null, plan.reasons.map(row))),
     h("pre.command", null, commandLine(plan)),
+    h("button.copy", { type: "button", "aria-live": "polite" }, copyLabel ?? "Copy the command"),
   );
 }
 
 /** Every part has a place of its own, so one that comes or goes does not disturb the others. */
-export function modelCard(model, pending, refusal) {
-  const parts = [progress(model), notices(model, refusal), figures(model), charts(model), acceptance(model)];
+export function modelCard(model, { pending, refusal, copyLabel }) {
+  const parts = [
+    progress(model),
+    notices(model, refusal),
+    figures(model),
+    charts(model),
+    cache(model),
+    acceptance(model),
+    reasons(model.plan, copyLabel),
+  ];
   return h(
     "article.card.model",
     { "data-key": model.name, "aria-label": model.name },
@@ -148,27 +173,6 @@ export function modelCard(model, pending, refusal) {
       h("div.tools", null, buttons(model, pending)),
     ),
     tags(model),
-    [...parts, reasons(model.plan)].map((part) => h("div.part", null, part)),
+    parts.map((part) => h("div.part", null, part)),
   );
-}
-
-export function memory({ pools, available_bytes: available }) {
-  const pool = ({ name, capacity_bytes: capacity, planned_bytes: planned, used_bytes: used }) => {
-    const whole = capacity || Math.max(planned, used ?? 0);
-    return h(
-      "div.pool",
-      null,
-      h("div.split", null, h("b", null, name), h("span.muted", null, capacity ? bytes(capacity) : UNKNOWN)),
-      bar(`${name}: ${bytes(planned)} planned`, { used: planned / whole }),
-      used == null ? null : bar(`${name}: ${bytes(used)} in use`, { other: used / whole }),
-      h(
-        "div.legend",
-        null,
-        h("span.used", null, `${bytes(planned)} planned`),
-        used == null ? null : h("span.other", null, `${bytes(used)} in use`),
-      ),
-    );
-  };
-  const free = available == null ? [] : [h("p.muted", null, `${bytes(available)} of system memory is available.`)];
-  return [...pools.map(pool), ...free];
 }

@@ -1,1 +1,0 @@
-"""Use cases: gather facts, resolve `auto` and wire the parts together."""

@@ -1,0 +1,102 @@
+"""The quick check for leaks between slots that `serve` runs on its engine before it reports ready."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from onebit.checks import markers
+from onebit.checks.client import CHAT, NATIVE
+from onebit.checks.generation import Generation, Json, dig, is_completion, is_unparsed, text_of
+from onebit.errors import OnebitError, RefusedError
+
+Post = Callable[[str, Json], Awaitable[tuple[int, Any]]]
+"""Sends a body to one of the engine's routes, and gives the status and the answer. A status under 1 is no answer."""
+CopySlot = Callable[[int, int], Awaitable[bool]]
+"""Saves one slot and restores it into another. False if the engine cannot."""
+
+_SHARED_START = "Some notes follow.\n"
+_MOST_PROMPTS = 4
+_TOKENS_NEEDED = {NATIVE: 96, CHAT: 128}
+
+
+def _body(path: str, marker: str) -> Json:
+    prompt, tokens = (
+        markers.recall_prompt(marker, before=_SHARED_START),
+        markers.answer_tokens(native=path == NATIVE),
+    )
+    if path == NATIVE:
+        text = prompt.body + prompt.cue
+        return {"prompt": text, "n_predict": tokens, "temperature": 0, "cache_prompt": False}
+    # No optional field, since a strict server refuses what it does not know.
+    messages = [{"role": "user", "content": prompt.body + prompt.question}]
+    return {"messages": messages, "max_tokens": tokens, "temperature": 0}
+
+
+def _answer(status: int, document: Any) -> Generation | None:
+    """Gives None for anything but generated text, so that a missing route can never count as a pass."""
+    if status == 200 and is_completion(document):
+        return Generation(text_of(document))
+    return Generation() if is_unparsed(str(document)) else None
+
+
+def _failure(status: int, document: Any) -> OnebitError:
+    said = " ".join(str(dig(document, "error", "message") or document).split())[:400]
+    return OnebitError(
+        f"The engine failed the self-check: {f'it answered {status}: {said}' if status > 0 else 'it gave no answer.'}",
+        "Try --parallel 1 or another --device. --no-self-check skips this check.",
+    )
+
+
+def _refusal(finding: str) -> RefusedError:
+    return RefusedError(
+        f"The self-check found {finding}.",
+        "Use --parallel 1 or another --device, and see `onebit verify`. "
+        "--no-self-check serves anyway, with one client's text in another's answers.",
+    )
+
+
+async def _ask_at_once(post: Post, path: str, bodies: Sequence[Json]) -> list[Generation] | None:
+    """Gives None if the engine lacks llama-server's own route, and raises on any other failure."""
+    results = await asyncio.gather(*(post(path, body) for body in bodies))
+    answers = [_answer(*result) for result in results]
+    if path == NATIVE and not any(answers) and all(status > 0 and status != 500 for status, _ in results):
+        return None
+    if None in answers:
+        raise _failure(*results[answers.index(None)])
+    return list(filter(None, answers))
+
+
+async def _check_copy(post: Post, every: Sequence[str], first: Generation) -> None:
+    """Slot 1 holds a copy of slot 0. That conversation goes on there, and a newcomer takes its old slot."""
+    own = [every[-1], every[0]]
+    bodies = [
+        _body(NATIVE, marker) | {"id_slot": slot, "cache_prompt": True} for slot, marker in enumerate(own)
+    ]
+    if (answers := await _ask_at_once(post, NATIVE, bodies)) is None:
+        raise _failure(400, "it refused a request for a given slot.")
+    if found := markers.leaks(own, answers, every):
+        raise _refusal(f"a leak after a slot was copied: {found[0]}")
+    if markers.holds(first, every[0]) and markers.run_of(answers[1].text):
+        raise _refusal(f"that a copied slot is corrupt: it answered {markers.quoted(answers[1].text)}")
+
+
+async def self_check(post: Post, slots: int, ctx_per_slot: int, copy: CopySlot | None = None) -> None:
+    """Raises RefusedError on a leak. A model that repeats no marker proves nothing, and is let through.
+
+    llama-server's own route comes first, because its answers can be far shorter.
+    """
+    if slots < 2 or ctx_per_slot < _TOKENS_NEEDED[NATIVE]:
+        return
+    every = markers.new_markers(min(slots, _MOST_PROMPTS) + 1)
+    own = every[:-1]
+    pinned = [_body(NATIVE, marker) | {"id_slot": slot} for slot, marker in enumerate(own)]
+    answers = await _ask_at_once(post, NATIVE, pinned)
+    native = answers is not None
+    if not native and ctx_per_slot >= _TOKENS_NEEDED[CHAT]:
+        answers = await _ask_at_once(post, CHAT, [_body(CHAT, marker) for marker in own])
+    if answers is None:
+        return
+    if found := markers.leaks(own, answers, own):
+        raise _refusal(f"a leak between slots in {len(found)} of {len(own)} answers: {found[0]}")
+    if native and copy and await copy(0, 1):
+        await _check_copy(post, every, answers[0])

@@ -1,0 +1,70 @@
+"""`onebit import`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from onebit.cli import output
+from onebit.errors import UsageError
+
+if TYPE_CHECKING:
+    from onebit.importers.importing import ImportOutcome, Report
+
+
+def _result(model: "ImportOutcome", dry_run: bool) -> str:
+    if model.result != "moved":
+        return model.result
+    return ("would move" if dry_run else "moved") + ("" if model.can_serve else ", not ready")
+
+
+def _render_changes(report: "Report") -> None:
+    """A change that many models share is shown once."""
+    models_of: dict[tuple[str, str], list[str]] = {(each.what, each.why): [] for each in report.changes}
+    for model in report.models:
+        for change in model.changes:
+            models_of.setdefault((change.what, change.why), []).append(model.name)
+    if models_of:
+        output.say()
+        output.table(
+            ("Changed", "In", "Why"),
+            (
+                (what, f"{len(models)} models" if len(models) > 3 else ", ".join(models) or "the file", why)
+                for (what, why), models in models_of.items()
+            ),
+        )
+
+
+def _render(report: "Report", dry_run: bool) -> None:
+    rows = ((each.name, _result(each, dry_run), each.profile, each.detail) for each in report.models)
+    output.table(("Model", "Result", "Profile", "Plan, or what is in the way"), rows)
+    _render_changes(report)
+    if commands := dict.fromkeys(command for model in report.models for command in model.commands):
+        output.say("\n  ".join(["\nFor those that did not move or are not ready, run:", *commands]))
+    if dry_run:
+        output.say("\nNothing was written, because of --dry-run.")
+    if report.command:
+        output.say(f"\n{'After an import, serve' if dry_run else 'Serve'} them with:\n  {report.command}")
+
+
+def import_(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A llama-swap file, a router preset or a launch script.")
+    ],
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show what would happen, and write nothing.")
+    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace profiles of the same names.")] = False,
+    as_json: output.JsonFlag = False,
+) -> None:
+    """Turn another tool's models into profiles. Runs nothing that the file names, and copies no key."""
+    from onebit.importers.importing import import_file
+
+    report = import_file(file, dry_run, force)
+    if as_json:
+        output.print_json(report.to_json())
+    else:
+        _render(report, dry_run)
+    if not report.command:
+        output.note("No model became a profile.")
+        raise typer.Exit(UsageError.exit_code)

@@ -1,0 +1,1 @@
+"""Working with a running server: its log, a chat, a coding agent."""

@@ -1,0 +1,1 @@
+"""Starting a coding agent against a running server."""

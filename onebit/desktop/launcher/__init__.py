@@ -1,0 +1,1 @@
+"""Entries in the desktop's menu."""

@@ -1,0 +1,84 @@
+"""Booking each request: in the list of recent ones, the log, its model's history and the metrics."""
+
+import time
+from collections import deque
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from onebit.gateway.history import History
+from onebit.gateway.metrics import Metrics
+from onebit.gateway.records import Record, log_line
+from onebit.runtime.fleet import Fleet
+from onebit.runtime.log import Log
+from onebit.runtime.member import Member
+
+KEPT_REQUESTS = 1000
+
+
+class Accounts:
+    """Requests are booked in batches: done for each one, that work would delay its client, or the next."""
+
+    def __init__(self, fleet: Fleet, log: Log) -> None:
+        self._fleet, self._log = fleet, log
+        self._metrics = Metrics()
+        self._histories: WeakKeyDictionary[Member, History] = WeakKeyDictionary()
+        self._running: dict[str, Record] = {}
+        self._unbooked: list[tuple[Record, Member | None]] = []
+        self._ended: deque[dict[str, Any]] = deque(maxlen=KEPT_REQUESTS)
+        self._booked = 0
+
+    @property
+    def metrics(self) -> Metrics:
+        self.catch_up()
+        return self._metrics
+
+    def history(self, member: Member) -> History:
+        self.catch_up()
+        return self._histories.get(member) or self._histories.setdefault(member, History())
+
+    def open(self, record: Record) -> None:
+        """Lists a request as running, until `close`."""
+        self._running[record.id] = record
+
+    def close(self, record: Record, uses_slot: bool) -> None:
+        record.ended_at = time.monotonic()
+        self._unbooked.append((record, self._fleet.members.get(record.model or "") if uses_slot else None))
+
+    def catch_up(self) -> None:
+        """Books the requests that have ended. Call it often, and last of all. Reading the accounts does it too."""
+        ended, self._unbooked = self._unbooked, []
+        for record, member in ended:
+            self._book(record, member)
+
+    def requests(self, after: int, limit: int) -> dict[str, Any]:
+        """Gives the requests that have ended, oldest first and numbered in that order, and the running ones."""
+        self.catch_up()
+        count = min(self._booked - after, limit)
+        return {
+            "requests": list(self._ended)[-count:] if count > 0 else [],
+            "running": [record.to_json() for record in list(self._running.values())[:limit]],
+        }
+
+    def _book(self, record: Record, member: Member | None) -> None:
+        """`member` is the model of which the request wanted a slot."""
+        self._running.pop(record.id, None)
+        self._booked += 1
+        entry = record.to_json()
+        entry["number"] = self._booked
+        self._ended.append(entry)
+        write = self._log.info if record.outcome == "failed" and member else self._log.detail
+        write(log_line(entry))
+        if member:
+            self._count(member, record)
+
+    def _count(self, member: Member, record: Record) -> None:
+        history, usage = self.history(member), record.usage
+        self._metrics.count(member.name, record.outcome)
+        if record.outcome == "rejected":
+            return
+        history.requests += 1
+        if usage.succeeded and usage.prompt_tokens:
+            figures, warnings = history.add(usage, record.ended_at or time.monotonic())
+            self._metrics.observe(member.name, figures, usage)
+            for notice in warnings:
+                self._log.warning(f"[{member.name}] {notice.message} {notice.hint}")

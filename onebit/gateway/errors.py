@@ -1,0 +1,66 @@
+"""An error for a client, before its dialect has framed it."""
+
+from typing import Any
+
+import orjson
+
+from onebit.errors import OnebitError
+from onebit.kinds.base import UnservableError
+
+_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+_TOO_LARGE = "The request's body is larger than the engine takes. llama-server's limit is 100 MiB."
+
+
+class ApiError(Exception):
+    from_the_engine = False
+    """Whether the message is the engine's, which may quote the request."""
+
+    def __init__(self, status: int, message: str, retry_after: int | None = None, **fields: Any) -> None:
+        super().__init__(message)
+        self.status, self.message, self.retry_after, self.fields = status, message, retry_after, fields
+
+    @classmethod
+    def from_onebit(cls, error: OnebitError) -> "ApiError":
+        if isinstance(error, UnservableError):
+            return cls(error.status, error.message, **error.fields)
+        return cls(503, error.message, 5, hint=error.hint, exit_code=error.exit_code)
+
+    @classmethod
+    def from_engine(cls, status: int, body: bytes) -> "ApiError":
+        """Keeps every field that the engine gave."""
+        try:
+            found = orjson.loads(body)
+        except orjson.JSONDecodeError:
+            unexplained = _TOO_LARGE if status == 413 else f"The engine answered with status {status}."
+            found = body.decode(errors="replace")[:1000] or unexplained
+        found = found.get("error", found) if isinstance(found, dict) else found
+        fields = dict(found) if isinstance(found, dict) else {"message": found}
+        error = cls(
+            fields["code"] if isinstance(fields.get("code"), int) else status, str(fields.pop("message", ""))
+        )
+        error.fields, error.from_the_engine = fields, True
+        return error
+
+    @property
+    def type(self) -> str:
+        return _TYPES.get(self.status, _TYPES[400] if self.status < 500 else "server_error")
+
+
+class EngineGoneError(Exception):
+    """The request has not reached the engine, and can wait for the next one."""
+
+
+def dumps(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except TypeError:  # A path that is not UTF-8.
+        import json
+
+        return json.dumps(value).encode()

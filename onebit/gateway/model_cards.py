@@ -1,0 +1,72 @@
+"""/v1/models: each name that is served, from its plan alone, so that asking starts no engine."""
+
+import time
+from typing import Any
+
+from onebit.gateway.routing import served_names
+from onebit.gateway.status import STARTED
+from onebit.plan.values import Plan
+from onebit.runtime.fleet import Fleet
+from onebit.runtime.member import Member
+
+_ENCODERS = {"image": "clip.has_vision_encoder", "audio": "clip.has_audio_encoder"}
+
+
+def input_modalities(plan: Plan) -> list[str]:
+    metadata = plan.projector.metadata if plan.projector else {}
+    return ["text", *(name for name, key in _ENCODERS.items() if metadata.get(key))]
+
+
+def model_card(member: Member, name: str) -> dict[str, Any]:
+    """In the shapes of OpenAI, Anthropic and llama-server."""
+    plan = member.plan
+    limits, model = plan.limits, plan.model
+    return {
+        "id": name,
+        "object": "model",
+        "type": "model",
+        "display_name": name,
+        "created": int(STARTED),
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(STARTED)),
+        "owned_by": "onebit",
+        "aliases": plan.aliases,
+        "mode": plan.mode,
+        "state": member.supervisor.state.value,
+        "context_length": limits.ctx_per_slot,
+        "max_model_len": limits.ctx_per_slot,
+        "longest_context": limits.longest_context,
+        "max_input_tokens": limits.longest_context,
+        "architecture": {"input_modalities": input_modalities(plan), "output_modalities": ["text"]},
+        "meta": {
+            "n_ctx": limits.ctx_per_slot,
+            "n_ctx_train": model.training_context,
+            "n_vocab": model.vocabulary_size,
+            "n_embd": model.number("embedding_length"),
+            "size": model.size,
+        },
+    }
+
+
+def _capabilities_card(card: dict[str, Any]) -> dict[str, Any]:
+    """llama-server lists its model a second time in this shape, and some clients look there for images."""
+    multimodal = ["multimodal"] if len(card["architecture"]["input_modalities"]) > 1 else []
+    return {
+        "name": card["id"],
+        "model": card["id"],
+        "type": "model",
+        "capabilities": ["completion", *multimodal],
+    }
+
+
+def model_list(fleet: Fleet) -> dict[str, Any]:
+    cards = [
+        model_card(member, name) for member in fleet.members.values() for name in served_names(member.plan)
+    ]
+    return {
+        "object": "list",
+        "data": cards,
+        "models": [_capabilities_card(card) for card in cards],
+        "has_more": False,
+        "first_id": cards[0]["id"],
+        "last_id": cards[-1]["id"],
+    }

@@ -1,0 +1,35 @@
+// The log. A filter searches the whole file, and the lines stand still while someone is reading them.
+
+import { get } from "./api.js";
+import { $, holdsSelection, isAtEnd, setText } from "./dom.js";
+
+const LINES = 300;
+const SEARCH_EVERY_MS = 5000;
+const TYPING_MS = 200;
+
+const box = $("log-lines");
+let shown = { wanted: null, at: 0 };
+let typing;
+
+const beingRead = () => !isAtEnd(box) || holdsSelection(box);
+
+export async function updateLog(forced = false) {
+  const wanted = $("log-filter").value.trim();
+  const stays = () => !forced && wanted === shown.wanted && beingRead();
+  if (stays() || (!forced && wanted && wanted === shown.wanted && Date.now() - shown.at < SEARCH_EVERY_MS)) return;
+  const { lines } = await get(`log?${new URLSearchParams({ lines: LINES, match: wanted })}`);
+  if (stays() || wanted !== $("log-filter").value.trim()) return;
+  shown = { wanted, at: Date.now() };
+  setText(box, lines.join("\n") || (wanted ? "No line of the log holds that." : "The log is empty."));
+  box.scrollTop = box.scrollHeight;
+}
+
+// The next poll reports a server that does not answer.
+const updateNow = () => updateLog(true).catch(() => {});
+
+$("log-filter").addEventListener("input", () => {
+  clearTimeout(typing);
+  typing = setTimeout(updateNow, TYPING_MS);
+});
+$("log-resume").addEventListener("click", updateNow);
+box.addEventListener("scroll", () => ($("log-resume").hidden = isAtEnd(box)));

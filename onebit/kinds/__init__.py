@@ -1,0 +1,1 @@
+"""All that differs between engines. Nothing outside this package asks which kind it has."""

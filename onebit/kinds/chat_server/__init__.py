@@ -1,0 +1,1 @@
+"""What the kinds share whose engines speak OpenAI's chat route on a TCP port, and say little else."""

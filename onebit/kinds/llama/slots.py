@@ -1,0 +1,150 @@
+"""Choosing, saving and restoring the slots of a llama-server."""
+
+import os
+import re
+import struct
+import time
+from array import array
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from onebit.kinds.base import NOT_ASKED, Caller, EngineRequest
+from onebit.kinds.llama.link_folder import link_folder
+from onebit.kinds.slots import Copied, CopyError, CopyNotTriedError, SlotAbility, SlotAction, SlotWishes
+
+_ASK_SECONDS = 30
+_COPY_SECONDS = 600
+_PREFILL_SECONDS = 6 * 3600
+"""The watchdog ends an engine that makes no progress long before this."""
+_ACTION = re.compile(r"/slots/\D*(\d{0,9})")
+_ABOUT_THE_ANSWER = ("stream", "stream_options", "n", "n_cmpl", "n_predict", "max_completion_tokens",
+                     "max_output_tokens", "continue_final_message")  # fmt: skip
+_PACKED_MARK = -1
+
+
+def _message(answer: Any) -> str:
+    error = answer.get("error") if isinstance(answer, dict) else None
+    return str(error.get("message"))[:200] if isinstance(error, dict) else "the engine did not answer"
+
+
+@contextmanager
+def _name_within(folder: Path | None, file: Path) -> Iterator[str]:
+    """The engine opens files only in its folder. Any other gets a link there, with a name that nobody can guess."""
+    if file.parent == folder:
+        yield file.name
+        return
+    try:
+        link = (folder or link_folder()) / f"{os.getpid()}-{os.urandom(8).hex()}.link"
+        link.symlink_to(file.absolute())
+    except OSError as error:
+        raise CopyNotTriedError(
+            f"cannot write in {folder or 'the folder of sockets'}: {error.strerror}"
+        ) from None
+    try:
+        yield link.name
+    finally:
+        with suppress(OSError):
+            link.unlink()
+
+
+def _tokens_in(file: Path, most: int) -> list[int]:
+    """A slot's file starts with a magic number, a version and its tokens. Newer ones wrap those in a header."""
+    with file.open("rb") as stream:
+        (count,) = struct.unpack("<8xI", stream.read(12))
+        tokens = array("i", stream.read(4 * min(count, most + 3)))
+    if tokens[0] == _PACKED_MARK:
+        tokens = tokens[3 : 3 + tokens[2]]
+    return list(tokens)
+
+
+class LlamaSlots(SlotAbility):
+    def wishes(self, request: EngineRequest) -> SlotWishes:
+        extra = request.document.get("extra_params")
+        fields = request.document | extra if isinstance(extra, dict) else request.document
+        slot = fields.get("id_slot")
+        return SlotWishes(
+            slot=int(slot) if isinstance(slot, int | float) and slot >= 0 else None,
+            reuses=fields.get("cache_prompt") is not False,
+            copyable=not fields.get("lora"),
+        )
+
+    async def takes_slot_number(self, engine: Caller, path: str) -> bool:
+        """Older engines drop `id_slot` on Anthropic's route. Those that read `extra_params` there pass it on."""
+        if not path.startswith("/v1/messages"):
+            return True
+        short, longer = ({"messages": [{"role": "user", "content": text}]} for text in ("a", "a b c d e f"))
+        counts = [
+            await engine.call("/v1/messages/count_tokens", body, timeout=_ASK_SECONDS)
+            for body in (short, short | {"extra_params": longer})
+        ]
+        return counts[0] != counts[1]
+
+    def steer(self, request: EngineRequest, slot: int) -> None:
+        sent = request.encoded
+        has_room = sent and sent.endswith(b"}") and request.document and "id_slot" not in request.document
+        request.update({"id_slot": slot})
+        if sent and has_room:  # The rest stays as the client wrote it, and is not encoded again.
+            request.encoded = b'%b,"id_slot":%d}' % (sent[:-1], slot)
+
+    async def prefill(self, engine: Caller, path: str, document: dict[str, Any], slot: int) -> bytes | None:
+        # Without the generation prompt, the engine's checkpoint four tokens before the end lies within what
+        # every conversation shares. So a model that cannot rewind loses nothing, whatever its template.
+        only_read = {"id_slot": slot, "max_tokens": 1, "add_generation_prompt": False}
+        body = {key: value for key, value in document.items() if key not in _ABOUT_THE_ANSWER} | only_read
+        if path.startswith("/v1/messages"):
+            extra = document.get("extra_params")
+            body["extra_params"] = (extra if isinstance(extra, dict) else {}) | only_read | {"n_predict": 1}
+        status, answer = await engine.call(
+            path, EngineRequest(path, body, None).body, timeout=_PREFILL_SECONDS
+        )
+        return orjson.dumps(answer) if status == 200 else None
+
+    async def _copy(self, engine: Caller, slot: int, action: str, file: Path) -> tuple[dict[str, Any], float]:
+        began = time.monotonic()
+        with _name_within(engine.plan.parking.folder, file) as name:
+            path = f"/slots/{slot}?action={action}"
+            status, answer = await engine.call(path, {"filename": name}, timeout=_COPY_SECONDS)
+        if status == NOT_ASKED:
+            raise CopyNotTriedError(answer)
+        if status != 200 or not isinstance(answer, dict):
+            raise CopyError(_message(answer))
+        return answer, time.monotonic() - began
+
+    async def save(self, engine: Caller, slot: int, target: Path) -> Copied:
+        answer, seconds = await self._copy(engine, slot, "save", target)
+        # The engine does not notice when the last of its writes fails.
+        if (size := target.stat().st_size) != answer.get("n_written"):
+            raise CopyError(f"only {size} of {answer.get('n_written')} bytes were written")
+        return Copied(answer.get("n_saved", 0), size, seconds)
+
+    async def restore(self, engine: Caller, slot: int, source: Path) -> Copied:
+        if any(word.startswith("--lora") for word in engine.plan.argv):
+            # A slot learns its adapters from a request, not from a file, and drops a cache made with others.
+            one_token = {"prompt": ".", "n_predict": 0, "id_slot": slot}
+            await engine.call("/completion", one_token, timeout=_COPY_SECONDS)
+        answer, seconds = await self._copy(engine, slot, "restore", source)
+        return Copied(answer.get("n_restored", 0), answer.get("n_read", 0), seconds)
+
+    async def erase(self, engine: Caller, slot: int) -> None:
+        await engine.call(f"/slots/{slot}?action=erase", {}, timeout=_COPY_SECONDS)
+
+    async def text_of(self, engine: Caller, file: Path) -> tuple[str, int]:
+        plan = engine.plan
+        try:
+            tokens = _tokens_in(file, plan.limits.longest_context)
+        except (OSError, struct.error, ValueError, IndexError):
+            return "", 0
+        words = [token for token in tokens if 0 <= token < plan.model.vocabulary_size]
+        status, answer = await engine.call("/detokenize", {"tokens": words}, timeout=_ASK_SECONDS)
+        return (str(answer.get("content", "")), len(tokens)) if status == 200 else ("", 0)
+
+    def action_in(self, method: str, path: str, query: Mapping[str, str]) -> SlotAction | None:
+        found = _ACTION.match(path) if method == "POST" else None
+        return SlotAction(int(found[1] or 0), query.get("action", "")) if found else None
+
+    def spoils_files(self, method: str, path: str) -> bool:
+        return method == "POST" and path.startswith("/lora-adapters")

@@ -1,0 +1,1 @@
+"""Lucebox, a server that keeps concurrent requests in DFlash2 speculation."""

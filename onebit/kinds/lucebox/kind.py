@@ -1,0 +1,70 @@
+"""Registering and starting Lucebox, and naming its failures."""
+
+from collections.abc import Iterable
+
+from onebit.config.layers import Stack
+from onebit.engines import registering, trees
+from onebit.engines.store import EngineRecord
+from onebit.errors import UsageError
+from onebit.kinds.address import LOOPBACK, Address, Port
+from onebit.kinds.base import Caller, EngineToAdd
+from onebit.kinds.chat_server.kind import ChatServer
+from onebit.kinds.chat_server.translation import CHAT, Habits
+from onebit.kinds.lucebox.planning import plan_lucebox
+from onebit.kinds.lucebox.usage import read_usage
+from onebit.plan.values import Notice, Plan
+
+_BINARIES = ("luce_server", "dflash_server")
+_SEE_PLAN = "See `onebit plan` for where it comes from."
+
+
+class Lucebox(ChatServer):
+    name = "lucebox"
+    routes = (CHAT, "/v1/messages", "/v1/messages/count_tokens", "/v1/responses")
+    # Only an unstreamed answer states how much of the draft was accepted.
+    habits = Habits(needs_a_limit=True, says_stop_at_the_limit=True, longest_unstreamed=1024)
+    signs = (
+        ("bad-argument", r"\[server\] unknown option:|--max-concurrency must|--kv-pool-tokens requires", False,
+         "The engine rejected an argument", _SEE_PLAN),
+        ("engine-too-old", r"unsupported model architecture", False,
+         "The engine does not know this model", "Build a newer Lucebox, or use llama-server."),
+        ("no-gpu", r"target backend init failed", True, "The engine found no GPU", "Run `onebit doctor`."),
+        ("out-of-memory", r"pool init failed", True,
+         "The engine could not allocate its context", "Close other users of the GPU, or lower the context."),
+        ("load-failed", r"concurrent paged DFlash2 requires", False,
+         "The engine cannot speculate in lanes with this setup", "Use --parallel 1, or --spec none."),
+        ("load-failed", r"draft load:", False, "The engine could not load the draft", "Check --draft."),
+        ("load-failed", r"target load:", False, "The engine could not load the model", "Check its file."),
+    )  # fmt: skip
+
+    def inspect(self, asked: EngineToAdd) -> EngineRecord:
+        if asked.command or asked.family or asked.binary is None:
+            raise UsageError(
+                "--kind lucebox takes --binary, and neither --command nor --family.",
+                f"Give the path of {' or '.join(_BINARIES)}.",
+            )
+        binary = registering.locate_binary(asked.binary, _BINARIES)
+        read_usage(binary)
+        hashes = trees.hash_files(binary, [])
+        return EngineRecord(asked.name, binary, kind=self.name, devices=("hip",), hashes=hashes)
+
+    def plan(self, stack: Stack, strict: bool) -> Plan:
+        return plan_lucebox(stack, strict)
+
+    def command(self, plan: Plan, address: Address) -> list[str]:
+        assert isinstance(address, Port)
+        return [*plan.argv, "--host", LOOPBACK, "--port", str(address.number)]
+
+    async def is_responsive(self, engine: Caller, timeout: float) -> bool | None:
+        """It answers this while it computes, and also while its GPU hangs. Streams show the latter."""
+        return (await engine.call("/health", timeout=timeout))[0] > 0
+
+    def load_warnings(self, plan: Plan, lines: Iterable[str]) -> list[Notice]:
+        line = next((each for each in lines if "spec decode will use AR fallback" in each), None)
+        if not line or not plan.speculation:
+            return []
+        return [
+            Notice(
+                "no-speculation", f"The engine runs without its draft: {line.strip()[:400]}", "Check --draft."
+            )
+        ]

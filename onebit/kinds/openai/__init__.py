@@ -1,0 +1,1 @@
+"""Any server with OpenAI's chat route, started from a command line that the user gave."""

@@ -1,0 +1,128 @@
+"""Ollama's store of models, which onebit reads in place and never changes."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onebit.config.listings import listing
+from onebit.models.facts import ModelFacts
+
+_SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")
+_USUAL_HOST, _USUAL_NAMESPACE = "registry.ollama.ai", "library"
+_LAYER_TYPE = "application/vnd.ollama.image."
+_DIGEST = re.compile(r"sha256[:-]([0-9a-f]{64})")
+_LARGEST_MANIFEST = 1 << 20
+
+# Ollama translates files with these marks as it loads them. llama.cpp itself does not.
+_OWN_ARCHITECTURES = (
+    "deepseekocr", "glm4moelite", "glmocr", "gptoss", "mllama", "nemotron_h_omni", "olmo3", "qwen25vl",
+)  # fmt: skip
+_PACKED_IN = re.compile(r"(?:v|a|mm|mtp)\.")
+_OWN_TENSORS = re.compile(r"blk\.\d+\.(?:ssm_dt|attn_g\.weight)")
+_OWN_KEYS = ("rope.global.freq_base", "rope.local.freq_base", "rope.swa.freq_base", "ssm.v_head_reordered")
+
+
+@dataclass(frozen=True)
+class OllamaModel:
+    name: str
+    """As `ollama list` shows it."""
+    manifest: Path
+    layers: Mapping[str, Path] = field(default_factory=dict)
+    """Each layer's file, by its type: model, projector, adapter, system and so on."""
+    problem: str | None = None
+    """Why onebit cannot serve it, as far as the manifest tells."""
+
+    @property
+    def path(self) -> Path:
+        return self.layers.get("model", self.manifest)
+
+
+def stores() -> list[Path]:
+    if given := os.environ.get("OLLAMA_MODELS"):
+        return [Path(given).expanduser().absolute()]
+    return [Path("~/.ollama/models").expanduser(), _SERVICE_STORE]
+
+
+def _layers(manifest: Path, store: Path) -> dict[str, Path]:
+    """Raises ValueError, LookupError or TypeError for anything but a manifest."""
+    with manifest.open("rb") as file:
+        document = json.loads(file.read(_LARGEST_MANIFEST))
+    layers: dict[str, Path] = {}
+    for layer in document["layers"] or ():
+        if not (digest := _DIGEST.fullmatch(layer["digest"])):
+            raise ValueError
+        kind = str(layer["mediaType"]).removeprefix(_LAYER_TYPE)
+        layers.setdefault(kind, store / "blobs" / f"sha256-{digest[1]}")
+    return layers
+
+
+def _read(manifest: Path, store: Path) -> OllamaModel:
+    host, namespace, model, tag = manifest.parts[-4:]
+    prefix = f"{host}/{namespace}/" if host != _USUAL_HOST else f"{namespace}/"
+    name = f"{prefix.removeprefix(f'{_USUAL_NAMESPACE}/')}{model}:{tag}"
+    try:
+        layers = _layers(manifest, store)
+    except OSError as error:
+        return OllamaModel(name, manifest, problem=f"its manifest cannot be read: {error.strerror}")
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return OllamaModel(name, manifest, problem="its manifest is damaged")
+    problem = None
+    if "model" not in layers:
+        why = "its weights are not GGUF" if "tensor" in layers else "it has no weights on this machine"
+        problem = f"only Ollama can load it, since {why}"
+    elif "adapter" in layers:
+        problem = "only Ollama can load it, since it is a model together with a LoRA adapter"
+    return OllamaModel(name, manifest, layers, problem)
+
+
+@listing
+def models() -> list[OllamaModel]:
+    """Of two stores that hold one name, the user's own wins."""
+    found: dict[str, OllamaModel] = {}
+    for store in stores():
+        if os.access(store / "manifests", os.R_OK | os.X_OK):
+            for manifest in sorted(store.glob("manifests/*/*/*/[!.]*")):
+                if os.path.isfile(manifest):
+                    model = _read(manifest, store)
+                    found.setdefault(model.name.lower(), model)
+    return list(found.values())
+
+
+@listing
+def _index() -> dict[str | Path, OllamaModel]:
+    by_path: dict[str | Path, OllamaModel] = {each.path: each for each in models() if not each.problem}
+    return by_path | {each.name.lower(): each for each in models()}
+
+
+def named(name: str) -> OllamaModel | None:
+    """As in Ollama, a name without a tag means `:latest`."""
+    index = _index()
+    return index.get(name.lower()) or index.get(f"{name.lower()}:latest")
+
+
+def with_blob(path: Path) -> OllamaModel | None:
+    return _index().get(path) if _DIGEST.fullmatch(path.name) else None
+
+
+def why_only_ollama(model: ModelFacts) -> str | None:
+    """What in the header of one of Ollama's files keeps llama.cpp from loading it, or from chatting with it."""
+    names = [tensor.name for tensor in model.tensors]
+    if model.architecture in _OWN_ARCHITECTURES:
+        why = f"{model.architecture} is Ollama's own name for the architecture"
+    elif model.number("vision.block_count") or any(map(_PACKED_IN.match, names)):
+        why = "its vision, audio or draft weights are packed into the model's file"
+    elif (
+        any(map(_OWN_TENSORS.fullmatch, names))
+        or any(model.get(key) is not None for key in _OWN_KEYS)
+        or (model.architecture == "lfm2" and "token_embd_norm.weight" not in names)
+        or (model.architecture == "gemma3" and model.role == "embedding")
+    ):
+        why = "its keys or tensors have Ollama's own names"
+    elif model.role == "chat" and "tokenizer.chat_template" not in model.metadata:
+        why = "its chat template exists only in Ollama's format"
+    else:
+        return None
+    return f"only Ollama can load it, since {why}"

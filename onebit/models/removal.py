@@ -1,0 +1,71 @@
+"""Removing a model's files: first finding exactly which they are, then deleting them."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from onebit.errors import UsageError
+from onebit.models import folders, library, names, ollama
+
+
+@dataclass(frozen=True)
+class Removal:
+    name: str
+    files: tuple[Path, ...]
+    """As the library shows them. Of a link, only the link goes."""
+    blobs: tuple[Path, ...] = ()
+    """What those files are links to in the hub's cache, unless another file there is a link to it too."""
+    repository: Path | None = None
+
+    @property
+    def freed_bytes(self) -> int:
+        return sum(each.lstat().st_size for each in (*self.files, *self.blobs) if not each.is_symlink())
+
+
+def find_removal(reference: str, model_dirs: Sequence[str]) -> Removal:
+    name, path = library.exactly(reference, model_dirs)
+    if any(os.path.realpath(path.parent).startswith(f"{store.resolve()}/") for store in ollama.stores()):
+        raise UsageError(
+            f"{name} is Ollama's, and onebit never changes Ollama's files.", f"Run `ollama rm {name}`."
+        )
+    shards = [path.with_name(each) for each in names.shard_names(path.name)]
+    files = tuple(each for each in shards if os.path.lexists(each))
+    repository = folders.repository_of(path)
+    return _from_hub_cache(name, files, repository) if repository else Removal(name, files)
+
+
+def _from_hub_cache(name: str, files: tuple[Path, ...], repository: Path) -> Removal:
+    """The files go from every revision. The projector goes with the repository's last model."""
+    snapshots = repository / "snapshots"
+    links = {
+        each: str(Path(*each.relative_to(snapshots).parts[1:]))
+        for each in sorted(snapshots.glob("*/**/*"))
+        if not each.is_dir()
+    }
+    going = {links[each] for each in files}
+    staying = [
+        inside for inside in links.values() if inside not in going and inside.lower().endswith(".gguf")
+    ]
+    if all(map(names.is_projector, staying)):
+        going.update(staying)
+    removed = tuple(each for each, inside in links.items() if inside in going)
+    shared = {each.resolve() for each, inside in links.items() if inside not in going}
+    blobs = {each.resolve() for each in removed} - shared
+    own = sorted(each for each in blobs if each.parent == (repository / "blobs").resolve() and each.exists())
+    return Removal(name, removed, tuple(own), repository)
+
+
+def remove(removal: Removal) -> None:
+    """Links go first, so that an interruption never leaves a model that is listed but has no contents."""
+    for path in (*removal.files, *removal.blobs):
+        path.unlink(missing_ok=True)
+    if not (repository := removal.repository):
+        return
+    for folder, _, _ in os.walk(repository / "snapshots", topdown=False):
+        with suppress(OSError):
+            os.rmdir(folder)
+    if not (repository / "snapshots").exists() and not any(repository.glob("blobs/*")):
+        shutil.rmtree(repository)

@@ -1,0 +1,40 @@
+"""Which of onebit's settings stands for which of llama-server's flags. Flags go by their keys in `vocabulary`."""
+
+PLAIN_FLAGS = {
+    "-np": "parallel",
+    "-c": "ctx_size",
+    "--spec-draft-n-max": "draft_max",
+    "-fa": "flash_attn",
+    "-ngl": "gpu_layers",
+    "-b": "batch_size",
+    "-ub": "ubatch_size",
+    "-t": "threads",
+    "--cache-ram": "cache_ram",
+    "-ctk": "cache_type",
+    "-ctv": "cache_type",
+}
+"""The setting's value is the flag's value. `cache_type` sets two flags."""
+
+LIFTED_FLAGS = {
+    "-m": "model",
+    "-md": "draft",
+    "--mmproj": "mmproj",
+    "--rpc": "rpc",
+    "--alias": "alias",
+    "--embedding": "embedding",
+    "--reranking": "reranking",
+    "--sleep-idle-seconds": "idle_unload",
+}
+"""onebit itself acts on these, so one that is passed through becomes its setting. A switch means true."""
+
+SETTING_OF_FLAG = PLAIN_FLAGS | LIFTED_FLAGS
+"""Every flag that a setting says as well."""
+
+_WORKED_OUT_FROM = {"ctx_per_slot": "-c", "spec": "--spec-type", "device": "--device", "gpu": "--device"}
+
+
+def flags_decided_by(setting: str) -> list[str]:
+    """The flags that this setting replaces when a weaker layer passed them through."""
+    if setting in _WORKED_OUT_FROM:
+        return [_WORKED_OUT_FROM[setting]]
+    return [key for key, name in PLAIN_FLAGS.items() if name == setting]

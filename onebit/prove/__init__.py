@@ -1,0 +1,1 @@
+"""verify, bench, tune and qualify: HTTP clients of a real `onebit serve`."""

@@ -1,0 +1,1 @@
+"""Judging a new engine against the current one."""

@@ -1,0 +1,1 @@
+"""Gathering the facts, and making the plan of a model and of a server."""

@@ -1,0 +1,158 @@
+"""What onebit keeps on disk, how much room each part takes, and whether it is still needed."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from onebit.config import folders, profiles
+from onebit.config.layers import Stack
+from onebit.engines import store, trees
+from onebit.errors import OnebitError
+from onebit.host import instances
+from onebit.models import folders as model_folders
+from onebit.models import library, names
+
+Kind = Literal["engine", "build", "source", "model", "download", "kept cache", "logs"]
+
+
+@dataclass(frozen=True)
+class Item:
+    kind: Kind
+    name: str
+    path: Path
+    size_bytes: int
+    needed_for: tuple[str, ...] = ()
+    """Why an engine or a build must stay."""
+    ours: bool = True
+    """False for what onebit only reads in place."""
+
+
+def size_of(paths: Iterable[Path]) -> int:
+    """Adds up files and the contents of folders. A link inside a folder counts as nothing."""
+    total = 0
+    for path in paths:
+        with suppress(OSError):
+            if not path.is_dir():
+                total += path.stat().st_size
+                continue
+            with os.scandir(path) as entries:
+                total += size_of(Path(each) for each in entries if not each.is_symlink())
+    return total
+
+
+def _all_settings() -> Iterator[Stack]:
+    for name in (None, *profiles.available()):
+        with suppress(OnebitError):
+            yield profiles.stack(name)
+
+
+def _unreadable_settings() -> str | None:
+    """Names a file that cannot be read, and so could name any engine."""
+    for name in (None, *profiles.available()):
+        try:
+            profiles.stack(name)
+        except OnebitError:
+            return f"profile {name}" if name else "config.yaml"
+    return None
+
+
+def _served_binaries() -> Iterator[tuple[Path, int]]:
+    """An engine that is unloaded for now has no process, but its server will start it again."""
+    for instance in instances.running():
+        for model in instance.status()["models"]:
+            yield Path(model["plan"]["engine"]["path"]), instance.port
+
+
+def _uses_of_folders() -> dict[Path | None, list[str]]:
+    uses = defaultdict(list)
+    for binary, port in _served_binaries():
+        uses[trees.tree_of(binary)].append(f"serving on port {port}")
+    for tree in trees.all_trees():
+        if not uses[tree] and trees.processes_in(tree):
+            uses[tree].append("running")
+        if len(store.list_engines()) != len(store.names()):
+            uses[tree].append("perhaps that of a damaged record")
+    for engine in store.list_engines():
+        if not engine.recipe:
+            uses[trees.tree_of(engine.binary)].append(f"added as {engine.name}")
+    for stack in _all_settings():
+        if path := stack.settings.llama_server:
+            uses[trees.tree_of(Path(path, store.SERVER))].append(f"named in {stack.source('llama_server')}")
+    return uses
+
+
+def _uses_of_names(engines: list[store.EngineRecord]) -> dict[str, list[str]]:
+    uses = defaultdict(list)
+    for engine in engines:
+        if devices := store.current_for(engine.name):
+            uses[engine.name].append(f"current for {', '.join(devices)}")
+    for name in store.rollback_names():
+        uses[name].append("the next rollback")
+    for stack in _all_settings():
+        if named := stack.settings.engine:
+            uses[named].append(f"named in {stack.source('engine')}")
+    if unreadable := _unreadable_settings():
+        for engine in engines:
+            uses[engine.name] = uses[engine.name] or [f"perhaps named in {unreadable}, which has a mistake"]
+    return uses
+
+
+def _profiles_of_family(family: str | None) -> list[str]:
+    """A user's profile that asks for a family finds its engine without naming it."""
+    own = set(profiles.own())
+    asking = (each for each in _all_settings() if each.profile in own and not each.settings.engine)
+    return [f"of the family in profile {e.profile}" for e in asking if family and e.settings.family == family]
+
+
+def engines_and_builds() -> Iterator[Item]:
+    """Engines that share a folder are counted once. A build is a folder that no engine has."""
+    engines = store.list_engines()
+    by_name, by_folder, counted = _uses_of_names(engines), _uses_of_folders(), set()
+    # Those that stay come first, so that a shared folder's size is never promised as freed.
+    for engine in sorted(engines, key=lambda each: not by_name[each.name]):
+        if not engine.recipe or not (tree := trees.tree_of(engine.binary)):
+            yield Item("engine", engine.name, engine.binary, 0, ("not built by onebit",), ours=False)
+            continue
+        uses = [*by_name[engine.name], *by_folder[tree]] or _profiles_of_family(engine.family)
+        size = 0 if tree in counted else size_of([tree])
+        counted.add(tree)
+        yield Item("engine", engine.name, tree, size, tuple(dict.fromkeys(uses)))
+    for tree in trees.all_trees():
+        if tree not in counted:
+            uses = list(by_folder[tree])
+            if trees.is_being_built(tree):
+                uses.append("being built")
+            yield Item("build", tree.name, tree, size_of([tree]), tuple(dict.fromkeys(uses)))
+
+
+def sources() -> Iterator[Item]:
+    for path in sorted((folders.cache_dir() / "sources").glob("*")):
+        if path.suffix in (".gz", ".git"):
+            yield Item("source", path.name, path, size_of([path]))
+
+
+def kept_caches() -> Iterator[Item]:
+    folder = folders.cache_dir() / "slots"
+    if size := size_of([folder]):
+        yield Item("kept cache", "conversations", folder, size)
+
+
+def _models() -> Iterator[Item]:
+    for entry in library.scan(profiles.stack().settings.model_dirs):
+        files = [entry.path.with_name(each) for each in names.shard_names(entry.path.name)]
+        yield Item("model", entry.name, entry.path, size_of(files), ours=entry.source != "ollama")
+    for path in sorted(model_folders.hub_cache().glob("models--*/blobs/*.incomplete")):
+        repository = path.parent.parent.name.removeprefix("models--").replace("--", "/")
+        yield Item("download", repository, path, size_of([path]))
+
+
+def survey() -> list[Item]:
+    items = [*engines_and_builds(), *sources(), *_models(), *kept_caches()]
+    state = folders.state_dir()
+    if size := size_of([state]):
+        items.append(Item("logs", "logs and reports", state, size))
+    return items

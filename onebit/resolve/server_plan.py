@@ -1,0 +1,220 @@
+"""Planning a whole server: one model, several profiles, or everything."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from onebit.config import keys, profiles
+from onebit.config.layers import Layer, Stack
+from onebit.config.listings import shared_listings
+from onebit.config.schema import OPTIONS, Settings, option_name
+from onebit.config.values import is_loopback, show_bytes
+from onebit.errors import NotNowError, OnebitError, RefusedError, UsageError, did_you_mean
+from onebit.models import library
+from onebit.plan.naming import public_names
+from onebit.plan.residency import fit_together
+from onebit.plan.values import Plan
+from onebit.resolve.model_plan import make_plan
+from onebit.resolve.spreading import spread_over_gpus
+
+_SERVER_KEYS = [key for key, option in OPTIONS.items() if option.scope == "server"]
+_FOR_ONE_MODEL = ("model", "alias", "draft", "mmproj")
+
+
+@dataclass(frozen=True)
+class Setup:
+    name: str
+    stack: Stack
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class ServerPlan:
+    settings: Settings
+    setups: tuple[Setup, ...]
+    keys: tuple[str, ...] = ()
+    skipped: Mapping[str, OnebitError] = field(default_factory=dict)
+    """With --all, why each model that cannot be served was left out."""
+    on_demand: bool = False
+
+    @property
+    def plans(self) -> list[Plan]:
+        return [setup.plan for setup in self.setups]
+
+    def lacks(self) -> str | None:
+        """A GPU or worker that this plan does without, and that may yet come up."""
+        late = [error.message for error in self.skipped.values() if isinstance(error, NotNowError)]
+        late += [each.message for plan in self.plans for each in plan.warnings if each.id == "gpu-not-up"]
+        return next(iter(late), None)
+
+
+@dataclass(frozen=True)
+class ToServe:
+    """What is to be served, before anything is planned."""
+
+    settings: Settings
+    stacks: tuple[Stack, ...]
+    """One for each model. Those that were named come first."""
+    skipped: Mapping[str, OnebitError] = field(default_factory=dict)
+    on_demand: bool = False
+
+
+def _profiles_with_a_model(layer: Layer, skipped: dict[str, OnebitError]) -> Iterator[Stack]:
+    for name in profiles.available():
+        try:
+            if any(each.values.get("model") for each in profiles.chain(name)):
+                yield profiles.stack(name, layer)
+        except OnebitError as error:
+            skipped[name] = error
+
+
+def _rest_of_library(layer: Layer, others: Sequence[Stack]) -> Iterator[Stack]:
+    """Gives the library's models that none of `others` stands for, by its file or by its name."""
+    files, names = set(), {name.lower() for each in others for name in each.settings.alias}
+    for stack in others:
+        with suppress(OnebitError):
+            files.add(library.locate(str(stack.settings.model), stack.settings.model_dirs)[1].resolve())
+    base = profiles.stack(None, layer)
+    for entry in library.scan(base.settings.model_dirs):
+        if entry.role in library.SERVABLE and entry.path.resolve() not in files:
+            aliases = public_names(entry.name)
+            if not names.isdisjoint(map(str.lower, aliases)):
+                aliases = public_names(f"{entry.path.parent.name}/{entry.name}")
+            names.update(map(str.lower, aliases))
+            yield base.over("library", model=str(entry.path), alias=aliases)
+
+
+def _refuse_options_for_one(layer: Layer) -> None:
+    for key in _FOR_ONE_MODEL:
+        if layer.values.get(key) not in (None, "none"):
+            typed = "MODEL" if key == "model" else option_name(key)
+            raise UsageError(
+                f"{typed} is for one model, and several are to be served.", "Put it in a profile."
+            )
+
+
+def choose(names: Sequence[str], everything: bool, layer: Layer, library: bool = True) -> ToServe:
+    """Resolves --profile and --all. The command line's options apply to every model."""
+    if len(names) <= 1 and not everything:
+        stack = profiles.stack(names[0] if names else None, layer)
+        return ToServe(stack.settings, (stack,))
+    _refuse_options_for_one(layer)
+    skipped: dict[str, OnebitError] = {}
+    with shared_listings():
+        found = [profiles.stack(name, layer) for name in names]
+        if everything:
+            found += _profiles_with_a_model(layer, skipped)
+        by_profile: dict[str | None, Stack] = {}
+        for stack in found:
+            by_profile.setdefault(stack.profile, _named_after_profile(stack))
+        stacks = list(by_profile.values())
+        if everything and library:
+            stacks += _rest_of_library(layer, tuple(stacks))
+        return ToServe(_agreed(stacks, layer), tuple(stacks), skipped, on_demand=True)
+
+
+def _agreed(stacks: Sequence[Stack], layer: Layer) -> Settings:
+    """A profile's server option holds for all, unless another profile says otherwise."""
+    agreed: dict[str, tuple[object, str]] = {}
+    for stack in stacks:
+        for key in _SERVER_KEYS:
+            value, source = stack.given.get(key, (None, ""))
+            if source.startswith("profile") and agreed.setdefault(key, (value, source))[0] != value:
+                raise UsageError(
+                    f"{agreed[key][1].capitalize()} and {source} disagree on {key}, and one server cannot do both.",
+                    f"Make them agree, or give {option_name(key)}.",
+                )
+    return (
+        profiles.stack(None, layer)
+        .over("profiles", **{key: value for key, (value, _) in agreed.items()})
+        .settings
+    )
+
+
+def _named_after_profile(stack: Stack) -> Stack:
+    return (
+        stack.over("profile name", alias=public_names(stack.profile))
+        if stack.profile and not stack.settings.alias
+        else stack
+    )
+
+
+def checked_keys(settings: Settings) -> tuple[str, ...]:
+    found = keys.load(settings.api_key_file)
+    if not (found or is_loopback(settings.host) or settings.allow_unauthenticated):
+        raise UsageError(
+            f"On {settings.host}, anyone who can reach this machine could use the server, and no key is set.",
+            "Give --api-key-file or set ONEBIT_API_KEY; or say that you mean it, with --allow-unauthenticated.",
+        )
+    return found
+
+
+def plan_one(stack: Stack, planner: Callable[[Stack], Plan] = make_plan, keyless: bool = False) -> ServerPlan:
+    found, plan = () if keyless else checked_keys(stack.settings), planner(stack)
+    return _checked(ServerPlan(stack.settings, (Setup(plan.name, stack, plan),), found))
+
+
+def plan_server(
+    names: Sequence[str],
+    everything: bool,
+    layer: Layer,
+    planner: Callable[[Stack], Plan] = make_plan,
+    keyless: bool = False,
+) -> ServerPlan:
+    choice = choose(names, everything, layer)
+    if not choice.on_demand:
+        return plan_one(choice.stacks[0], planner, keyless)
+    settings, skipped, setups = choice.settings, dict(choice.skipped), []
+    found = () if keyless else checked_keys(settings)
+    named = {profiles.find(name).stem for name in names}
+    with shared_listings():
+        for stack in choice.stacks:
+            try:
+                plan = planner(stack)
+                _check_budget(plan, settings)
+                setups.append(Setup(plan.name, stack, plan))
+            except OnebitError as error:
+                if stack.profile in named:
+                    error.message = f"Profile {stack.profile}: {error.message}"
+                    raise
+                skipped[stack.profile or stack.settings.alias[0]] = error
+        spread = spread_over_gpus([setup.plan for setup in setups], planner)
+        setups = [replace(setup, plan=plan) for setup, plan in zip(setups, spread, strict=True)]
+    if not setups:
+        kind = NotNowError if any(isinstance(each, NotNowError) for each in skipped.values()) else UsageError
+        reasons = (f"{name}: {error.message}" for name, error in skipped.items())
+        raise kind(" ".join(["There is no model to serve.", *reasons]), "See `onebit models`.")
+    return _checked(ServerPlan(settings, tuple(setups), found, skipped, on_demand=True))
+
+
+def _check_budget(plan: Plan, settings: Settings) -> None:
+    needed, budget = plan.memory.demand.total, settings.memory_budget
+    if budget is not None and needed > budget << 20:
+        raise RefusedError(
+            f"{plan.name} needs {show_bytes(needed)}, and the memory budget is {show_bytes(budget << 20)}.",
+            "Raise --memory-budget, or lower its context or --cache-ram.",
+        )
+
+
+def _checked(server: ServerPlan) -> ServerPlan:
+    settings, owners = server.settings, dict[str, Plan]()
+    for plan in server.plans:
+        _check_budget(plan, settings)
+        for alias in (*plan.aliases, *(plan.settings.presets or ())):
+            if owners.setdefault(alias.lower(), plan) is not plan:
+                raise UsageError(
+                    f"Two models are both named {alias}.", "Give one of them another `alias` or preset."
+                )
+    fallback = settings.fallback_model
+    known = [*owners, *(setup.stack.profile.lower() for setup in server.setups if setup.stack.profile)]
+    if fallback and len(server.setups) > 1 and fallback.lower() not in known:
+        raise UsageError(
+            f"fallback_model {fallback} is not being served.",
+            did_you_mean(fallback, known) + f"There are: {', '.join(owners)}.",
+        )
+    kept = [setup.plan for setup in server.setups if setup.stack.settings.keep_loaded]
+    budget = None if settings.memory_budget is None else settings.memory_budget << 20
+    if kept and not fit_together([plan.memory.demand for plan in kept], kept[0].ram_total, budget):
+        names = ", ".join(plan.name for plan in kept)
+        raise RefusedError(f"{names} do not fit in memory together.", "Remove keep_loaded from one of them.")
+    return server

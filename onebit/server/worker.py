@@ -1,0 +1,131 @@
+"""`onebit worker`: lending this machine's device to another machine's engine."""
+
+import asyncio
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+from onebit.config import folders
+from onebit.config.devices import device_profile
+from onebit.config.layers import Stack
+from onebit.config.values import is_loopback
+from onebit.errors import EngineError, UsageError
+from onebit.host import instances
+from onebit.host.machine import read_machine
+from onebit.kinds.llama.devices import find_devices
+from onebit.kinds.llama.gather import first_that_works
+from onebit.plan.command import applied
+from onebit.plan.values import Notice
+from onebit.planning.environment import Environment
+from onebit.runtime.log import Log
+from onebit.runtime.worker import WorkerLaunch, supervise_worker
+from onebit.server import listener, start_checks
+from onebit.server.notify import Notifier
+
+DEFAULT_PORT = 50052
+_BINARIES = ("ggml-rpc-server", "rpc-server")
+
+
+@dataclass(frozen=True)
+class WorkerPlan:
+    launch: WorkerLaunch
+    device: str
+    warnings: tuple[Notice, ...]
+
+
+def _address(stack: Stack) -> tuple[str, int]:
+    """config.yaml's host, port and consent are about `serve`, which has keys; they do not carry over."""
+    own = Stack(tuple(layer for layer in stack.layers if layer.source != "config.yaml"))
+    host = "127.0.0.1" if own.settings.host.lower() == "localhost" else own.settings.host
+    port = own.settings.port if "port" in own.given else DEFAULT_PORT
+    if not port or ":" in host:
+        raise UsageError(
+            "A worker needs an IPv4 address and a fixed port.", f"The default is 127.0.0.1:{DEFAULT_PORT}."
+        )
+    if not (is_loopback(host) or own.settings.allow_unauthenticated):
+        raise UsageError(
+            f"RPC has no authentication: on {host}, anyone who can reach the port can run code on this machine.",
+            "Use an SSH tunnel to the default address; or, on a WireGuard address, add --allow-unauthenticated.",
+        )
+    return host, port
+
+
+def _binary(server: Path) -> Path:
+    if found := next(
+        (path for name in _BINARIES if (path := server.resolve().with_name(name)).exists()), None
+    ):
+        return found
+    raise EngineError(f"There is no ggml-rpc-server beside {server}.", "Use an engine from `onebit build`.")
+
+
+def plan_worker(stack: Stack) -> WorkerPlan:
+    (host, port), machine = _address(stack), read_machine()
+    stack = stack.over("worker", rpc=None)
+
+    def on(device: str, why: str, strict: bool, *notices: Notice) -> WorkerPlan:
+        placed = find_devices(stack, device_profile(device), machine, strict)
+        names = ",".join(each.id for each in placed.accelerators) or "CPU"
+        threads = ("--threads", str(stack.settings.threads)) if stack.settings.threads else ()
+        argv = (
+            str(_binary(placed.engine.path)),
+            "--host",
+            host,
+            "--port",
+            str(port),
+            "--device",
+            names,
+            "--cache",
+        )
+        # A worker cannot know how many slots its client has, so it gets what several would need.
+        environment = Environment(Stack(()), {"LLAMA_CACHE": str(folders.cache_dir()), **placed.env}, None)
+        for rule in device_profile(device).rules:
+            for name, items in rule.merge_env.items():
+                environment.merge(name, items, rule.id, rule.why)
+            if rule.when.several_slots and not rule.when.gfx and (rule.args or rule.verdict):
+                need = f"needs {' '.join(rule.args)}" if rule.args else "must avoid such models"
+                notices += (Notice(rule.id, rule.why, f"With several slots, the serving machine {need}."),)
+        env = applied(environment.changes, environment.inherited)
+        launch = WorkerLaunch(
+            (*argv, *threads), env, port, stack.settings.max_restarts, stack.settings.stall_timeout
+        )
+        return WorkerPlan(launch, device, notices)
+
+    return first_that_works(stack, machine, True, on)
+
+
+def run_worker(stack: Stack) -> None:
+    notifier = Notifier()
+    with notifier.reporting_failure():
+        _run_worker(stack, notifier)
+
+
+def _run_worker(stack: Stack, notifier: Notifier) -> None:
+    plan = start_checks.retry_until_ready(lambda: plan_worker(stack), notifier.status)
+    host, port = _address(stack)
+    listener.bind(host, port).close()
+    log = Log(instances.log_path(port))
+    for notice in plan.warnings:
+        log.warning(f"{notice.message} {notice.hint}")
+
+    def ready() -> None:
+        text = f"Worker for {plan.device} at {host}:{port}."
+        log.info(f"{text} The log is {log.path}.")
+        notifier.status(text)
+        notifier.ready()
+
+    async def run() -> None:
+        task = asyncio.create_task(supervise_worker(plan.launch, log, ready))
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        for number in (signal.SIGINT, signal.SIGTERM, *(() if under_nohup else (signal.SIGHUP,))):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        while not task.done():
+            notifier.beat(busy=False)
+            await asyncio.wait([task], timeout=notifier.beat_seconds)
+        notifier.stopping()
+        if not task.cancelled():
+            task.result()
+
+    try:
+        asyncio.run(run())
+    finally:
+        log.close()

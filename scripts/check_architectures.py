@@ -1,0 +1,85 @@
+"""Compare the planner's caches with the pinned engine's, for every architecture that the engine can make up.
+
+    python -m scripts.check_architectures
+
+It compiles the pinned tree's test-llama-archs, which writes a tiny model of each architecture, and asks
+llama-fit-params what each keeps. Run it after a change of pin, and bring planning/architectures.py up to date.
+It fails if an architecture that is listed as known differs.
+"""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from onebit.models.facts import read_model
+from onebit.planning import anatomy, architectures
+from scripts import testbed
+
+MIB = 1 << 20
+# Many slots make a tiny state show among figures in whole MiB, and a long context does the same for a window.
+CONTEXTS = (anatomy.Context(256, 256 * 512, False, 512), anatomy.Context(16, 16 * 65536, False, 512))
+
+
+def write_models(binaries: Path, folder: Path) -> None:
+    build, source = binaries.parent, binaries.parent.parent / "src"
+    includes = [f"-I{source / each}" for each in ("common", "include", "ggml/include", "vendor")]
+    libraries = [
+        f"-L{binaries}",
+        f"-Wl,-rpath,{binaries}",
+        "-lllama-common",
+        "-lllama",
+        "-lggml",
+        "-lggml-base",
+    ]
+    inputs = [source / "tests/test-llama-archs.cpp", build / "common/libllama-common-base.a"]
+    tool = folder / "test-llama-archs"
+    subprocess.run(["c++", "-std=c++17", *includes, *inputs, *libraries, "-o", tool], check=True, timeout=600)
+    subprocess.run([tool, "--out", folder], check=True, capture_output=True, timeout=600)
+
+
+def engine_mib(binaries: Path, model: Path, context: anatomy.Context) -> int | None:
+    sizes = ["-np", str(context.slots), "-c", str(context.total), "-fa", "on"]
+    command = [binaries / "llama-fit-params", "-m", model, "--fit-print", "on", *sizes]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    return None if done.returncode else int(done.stdout.split()[-2])
+
+
+def differences(binaries: Path, path: Path) -> list[str]:
+    model, found, compared = read_model(path), [], False
+    for context in CONTEXTS:
+        layers = [anatomy.layer_cache(model, at).memory(context) for at in range(anatomy.trunk_layers(model))]
+        ours, theirs = (
+            sum(each.kv + each.state for each in layers) // MIB,
+            engine_mib(binaries, path, context),
+        )
+        if theirs is not None:
+            compared = True
+            if not theirs <= ours + 1 <= theirs * 1.01 + 2:
+                found.append(f"{ours} MiB against {theirs}")
+    return found if compared else ["the engine did not load it"]
+
+
+def check(binaries: Path, folder: Path) -> int:
+    results: dict[str, list[str]] = {}
+    for path in sorted(folder.glob("*.gguf")):
+        results.setdefault(read_model(path).architecture, []).extend(differences(binaries, path))
+    for name, found in results.items():
+        if found:
+            print(f"{name} ({'KNOWN' if name in architectures.KNOWN else 'unknown'}): {'; '.join(found)}")
+    agreeing = {name for name, found in results.items() if not found}
+    print(
+        f"{len(agreeing)} of {len(results)} agree. Not yet listed:", *sorted(agreeing - architectures.KNOWN)
+    )
+    return int(bool((results.keys() - agreeing) & architectures.KNOWN))
+
+
+def main() -> int:
+    binaries = testbed.pinned_engine().parent
+    with tempfile.TemporaryDirectory() as folder:
+        write_models(binaries, Path(folder))
+        return check(binaries, Path(folder))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,70 @@
+"""What each coding agent is told."""
+
+import json
+import tomllib
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from onebit.clients.agents.launch import context_warning, prepare
+from onebit.clients.agents.settings import AGENTS, ServedModel, Server, agent_named
+from onebit.errors import UsageError
+
+URL = "http://127.0.0.1:8000"
+
+
+def server(name="m", folder=Path("unused")):
+    model = ServedModel(name, 32768, 8192)
+    return Server(URL, "the-secret", model, (model, ServedModel("other", 4096, 4096, True)), folder)
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_an_agent_gets_the_address_and_the_longest_context_and_the_key_is_never_shown(name, tmp_path):
+    launch = prepare(AGENTS[name], server(folder=tmp_path / "own"), ["--flag", "a b"])
+    files = "".join(each.read_text() for each in tmp_path.glob("own/*"))
+    shown = "\n".join([*launch.shell_lines(), json.dumps(launch.to_json()), repr(launch), files])
+    assert launch.argv[-2:] == ("--flag", "a b")
+    assert URL in shown
+    assert "32768" in shown or str(32768 - 4096) in shown
+    assert "the-secret" not in shown
+
+
+@given(st.text(st.characters(exclude_categories=["Cs", "Cc"]), min_size=1) | st.just('a"b\\ $(c)'))
+def test_a_models_name_stays_text_in_each_format(name):
+    args = AGENTS["codex"].settings(server(name)).args
+    assert tomllib.loads("\n".join(args[1::2]))["model"] == name
+    config = json.loads(AGENTS["opencode"].settings(server(name)).env["OPENCODE_CONFIG_CONTENT"])
+    assert config["provider"]["onebit"]["models"][name]["limit"] == {"context": 32768, "output": 4096}
+
+
+@given(st.integers(256, 1 << 21), st.integers(1, 16))
+def test_the_output_limit_leaves_room_for_a_prompt_and_fits_a_slots_share(context, slots):
+    assert 0 < ServedModel("m", context, context // slots).output <= min(context // 2, context // slots)
+
+
+def test_a_web_proxy_and_a_cloud_provider_are_kept_out_of_the_way(monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", "http://proxy.test")
+    monkeypatch.setenv("no_proxy", "intranet.test")
+    monkeypatch.setenv("CLAUDE_CODE_USE_BEDROCK", "1")
+    launch = prepare(AGENTS["claude"], server(), [])
+    assert launch.env["NO_PROXY"] == "intranet.test,127.0.0.1"
+    assert "unset CLAUDE_CODE_USE_BEDROCK" in launch.shell_lines()
+
+
+def test_a_context_that_is_too_small_gets_a_warning():
+    assert "8,192" in context_warning(AGENTS["claude"], ServedModel("m", 8192, 8192))
+    assert context_warning(AGENTS["claude"], ServedModel("m", 65536, 8192)) is None
+
+
+@pytest.mark.parametrize(("trained", "helps"), [(40960, False), (262144, True), (None, True)])
+def test_a_larger_context_is_advised_only_where_the_model_has_one(trained, helps):
+    warning = context_warning(AGENTS["claude"], ServedModel("m", 40960, 40960, training_context=trained))
+    assert ("--ctx-size" in warning) is helps
+
+
+def test_a_misspelt_agent_gets_the_nearest_name():
+    with pytest.raises(UsageError) as caught:
+        agent_named("cluade")
+    assert "Did you mean claude?" in caught.value.hint

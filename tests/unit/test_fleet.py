@@ -1,0 +1,251 @@
+"""Swaps and reloads, on simulated engines."""
+
+import asyncio
+import math
+from contextlib import suppress
+from dataclasses import replace
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from onebit.errors import EngineError, NotNowError, OnebitError, RefusedError
+from onebit.gateway.errors import ApiError
+from onebit.kinds.faults import Failure
+from onebit.plan.pools import Demand
+from onebit.plan.residency import Resident, victims
+from tests.support.simulated_fleet import LOAD_SECONDS, World, model, simulate
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_watchdog():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("onebit.runtime.supervisor.watch", lambda *_: asyncio.Event().wait())
+        yield
+
+
+def simulated(scenario):
+    def test():
+        simulate(scenario())
+
+    return test
+
+
+async def soon(work):
+    """Starts it, and lets it come as far as it can in half a load's time."""
+    task = asyncio.ensure_future(work)
+    await asyncio.sleep(LOAD_SECONDS / 2)
+    return task
+
+
+async def loaded(*plans, **server):
+    world = World(*plans, **server)
+    for plan in plans:
+        await world.ask(plan.name)
+    return world
+
+
+@simulated
+async def test_a_new_model_that_is_asked_for_during_its_reload_answers_itself():
+    world = await loaded(model("a"), model("b"), fallback_model="b")
+    reload = await soon(world.reload(model("b", 1, "--new"), model("c")))
+    assert not reload.done()
+    answers = await asyncio.gather(*map(world.ask, "abc"))
+    assert answers == [("a",), ("b", "--new"), ("c",)]
+    assert await reload == {"restarted": ["b"], "added": ["c"], "removed": ["a"]}
+    assert (world.states(), world.mib_in_use) == ({"b": "ready", "c": "ready"}, 2)
+
+
+@simulated
+async def test_a_reload_that_fails_changes_nothing():
+    world = await loaded(model("a", keep_loaded=True), model("b"), model("d"), max_queue=7)
+    plans = (model("d", 1, "--new"), model("b", 1, "--bad"), model("c"))
+    reload = await soon(world.reload(*plans, max_queue=9))
+    held = [asyncio.ensure_future(world.ask(name)) for name in "bdc"]
+    with pytest.raises(EngineError, match=r"Nothing has changed.* b did not start: .*--bad"):
+        await reload
+    assert [await held[0], await held[1]] == [("b",), ("d",)]
+    with pytest.raises(NotNowError, match="c is not served"):
+        await held[2]
+    assert world.states() == {"a": "ready", "b": "ready", "d": "ready"}
+    assert (world.fleet.server.max_queue, world.fleet.members["a"].keep_loaded) == (7, True)
+    assert world.starts.count(("a",)) == 1
+    with pytest.raises(ApiError, match="no model 'c'"):
+        await world.ask("c")
+
+
+@simulated
+async def test_a_model_that_made_room_for_a_failed_reload_comes_back():
+    world = await loaded(model("a", 2, keep_loaded=True), model("b"), memory_budget=3)
+    with pytest.raises(EngineError):
+        await world.reload(model("b"), model("c", 2, "--bad", preload=True))
+    assert (world.states(), world.overdrafts) == ({"a": "ready", "b": "ready"}, [])
+
+
+@simulated
+async def test_a_name_that_a_failed_reload_would_move_stays_with_its_model():
+    world = await loaded(model("b"), replace(model("a"), aliases=("a", "x")))
+    reload = await soon(world.reload(replace(model("b", 1, "--bad"), aliases=("b", "x")), model("a")))
+    assert await world.ask("x") == ("a",)
+    await asyncio.gather(reload, return_exceptions=True)
+
+
+@simulated
+async def test_the_last_model_left_does_not_answer_for_a_removed_one():
+    world = await loaded(model("a"), model("b"))
+    await world.reload(model("b"))
+    with pytest.raises(ApiError, match="no model 'a'"):
+        await world.ask("a")
+    assert await world.ask(None) == ("b",)
+
+
+@simulated
+async def test_a_lone_model_hands_its_held_requests_to_its_successor():
+    world = await loaded(model("a"))
+    reload = await soon(world.reload(model("b")))
+    assert await world.ask("a") == ("b",)
+    assert (await reload)["restarted"] == ["b"]
+
+
+@simulated
+async def test_as_many_as_fit_stay_and_the_least_recently_used_leaves():
+    world = World(model("a"), model("b"), model("c"), memory_budget=2)
+    for name in "abac":
+        await world.ask(name)
+    assert world.states() == {"a": "ready", "b": "unloaded", "c": "ready"}
+
+
+@simulated
+async def test_a_lower_budget_unloads_the_least_recently_used():
+    world = await loaded(model("a"), model("b"), model("c"))
+    await world.reload(model("a"), model("b"), model("c"), memory_budget=2)
+    assert world.states() == {"a": "unloaded", "b": "ready", "c": "ready"}
+
+
+@simulated
+async def test_restarted_models_that_no_longer_fit_together_are_tried_in_turn():
+    world = await loaded(model("a"), model("b"), memory_budget=3)
+    reload = await soon(world.reload(model("a", 2, "--big"), model("b", 2, "--big")))
+    assert await asyncio.gather(world.ask("a"), world.ask("b")) == [("a", "--big"), ("b", "--big")]
+    assert ((await reload)["restarted"], world.overdrafts) == (["a", "b"], [])
+
+
+@simulated
+async def test_a_model_that_fits_loads_while_another_drains():
+    world = World(model("a", 4), model("b", 4), model("c"), memory_budget=6)
+    await world.ask("a")
+    long = await soon(world.ask("a", seconds=100))
+    queued = [await soon(world.ask(name)) for name in "ba"]
+    assert await world.ask("c") == ("c",)
+    assert not long.done()
+    assert world.states() == {"a": "draining", "b": "waiting", "c": "ready"}
+    details = [world.fleet.members[name].supervisor.detail for name in "ab"]
+    assert details == ["Finishing 1 request, then unloading to make room for b.", "Waiting for a to unload."]
+    assert await asyncio.gather(long, *queued) == [("a",), ("b",), ("a",)]
+
+
+@simulated
+async def test_a_model_that_cannot_fit_beside_a_kept_one_is_refused():
+    world = World(model("a", 2, keep_loaded=True), model("b", 2), memory_budget=3)
+    await world.ask("a")
+    with pytest.raises(RefusedError, match="kept loaded"):
+        await world.ask("b")
+    assert world.states() == {"a": "ready", "b": "unloaded"}
+
+
+@simulated
+async def test_a_clients_idle_time_replaces_the_setting_until_the_model_is_unloaded():
+    world = await loaded(model("a", idle_unload=1e-9), model("b"))
+    a, b = world.fleet.members.values()
+    a.keep_alive, b.keep_alive = math.inf, 0
+    world.fleet.unload_idle()
+    await asyncio.sleep(1)
+    assert (world.states(), b.keep_alive) == ({"a": "ready", "b": "unloaded"}, None)
+
+
+@simulated
+async def test_a_replacement_lets_answers_finish_saves_conversations_and_holds_newcomers():
+    world = await loaded(model("a"), drain_timeout=0)
+    member, saves = world.fleet.members["a"], []
+
+    async def save(returning):
+        saves.append(returning)
+
+    member.supervisor.cache.save = save
+    long = await soon(world.ask("a", seconds=100))
+    restart = await soon(world.fleet.restart(member, let_finish=True))
+    await asyncio.gather(long, restart, world.ask("a"))
+    assert (saves, len(world.starts)) == ([True], 2)
+
+
+@simulated
+async def test_a_replacement_is_retried_like_any_restart_and_a_reload_after_it_is_not():
+    world = await loaded(model("a"))
+    world.failing_loads = [Failure("out-of-memory", "The GPU's memory has not come back yet")]
+    await world.fleet.restart(world.fleet.members["a"], let_finish=True)
+    assert (world.states(), world.failing_loads) == ({"a": "ready"}, [])
+    world.failing_loads = [Failure("out-of-memory", "The new plan is too large")]
+    with pytest.raises(NotNowError, match="Nothing has changed"):
+        await world.reload(model("a", 1, "--new"))
+
+
+_PLANS = st.dictionaries(
+    st.sampled_from("abcd"),
+    st.tuples(st.integers(1, 3), st.sampled_from(["--old", "--new", "--bad"]), st.booleans()),
+    min_size=2,
+).map(lambda found: [model(n, mib, str(mib), arg, preload=pre) for n, (mib, arg, pre) in found.items()])
+_EVENTS = st.one_of(
+    st.tuples(
+        st.sampled_from(["ask", "ask", "ask", "hang up", "unload", "restart"]), st.sampled_from("abcd")
+    ),
+    st.tuples(st.just("reload"), st.tuples(_PLANS, st.integers(3, 6))),
+)
+
+
+async def _act(world, action, argument):
+    with suppress(OnebitError, ApiError):
+        if action == "ask":
+            assert (await world.ask(argument, seconds=0.4))[0] == argument
+        elif action == "hang up":
+            with suppress(TimeoutError):
+                await asyncio.wait_for(world.ask(argument, seconds=1), 0.3)
+        elif action == "reload":
+            await world.reload(*argument[0], memory_budget=argument[1])
+        elif member := world.fleet.members.get(argument):
+            await getattr(world.fleet, action)(member)
+
+
+@settings(max_examples=40, phases=[Phase.generate])
+@given(_PLANS, st.lists(st.tuples(st.sampled_from([0, 0.05, 0.6]), _EVENTS), min_size=6, max_size=20))
+def test_under_any_events_the_named_model_answers_within_the_budget_and_nobody_waits_for_ever(plans, events):
+    async def scenario():
+        world, tasks = World(*plans, memory_budget=4), []
+        for pause, event in events:
+            await asyncio.sleep(pause)
+            tasks.append(asyncio.ensure_future(_act(world, *event)))
+        await asyncio.gather(*tasks)
+        await asyncio.sleep(3 * LOAD_SECONDS)
+        assert not world.overdrafts
+        assert world.mib_in_use <= world.fleet.server.memory_budget
+        assert set(world.states().values()) <= {"ready", "unloaded", "failed"}
+        assert not [line for line in world.lines if "Unexpected" in line]
+        assert not any(each.leases or each.waiting for each in world.fleet.members.values())
+        await world.fleet.close(1, NotNowError("Stopping."))
+        assert world.mib_in_use == 0
+
+    simulate(scenario())
+
+
+@given(st.lists(st.tuples(st.integers(1, 9), st.booleans(), st.booleans()), max_size=6), st.integers(1, 12))
+def test_eviction_frees_enough_and_no_more(models, wanted):
+    residents = [
+        Resident(str(at), Demand(size), at, busy, pinned) for at, (size, busy, pinned) in enumerate(models)
+    ]
+    leaving = victims(residents, Demand(wanted), None, 20)
+    assert (leaving is None) == (wanted + sum(each.demand.total for each in residents if each.pinned) > 20)
+    if leaving is not None:
+        used = wanted + sum(each.demand.total for each in residents if each.name not in leaving)
+        assert used <= 20
+        assert all(
+            not each.pinned and used + each.demand.total > 20 for each in residents if each.name in leaving
+        )

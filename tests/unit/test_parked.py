@@ -1,0 +1,159 @@
+"""Parked conversations: their limits, and files that are only ever replaced by whole ones."""
+
+import asyncio
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+
+from onebit.config.schema import Settings
+from onebit.config.values import MIB
+from onebit.gateway.dialects.conversation import Conversation
+from onebit.gateway.scheduler.copier import Copier
+from onebit.gateway.scheduler.costs import Costs
+from onebit.gateway.scheduler.fingerprint import fingerprint
+from onebit.gateway.scheduler.parked import Parked
+from onebit.gateway.scheduler.state import Cached, Slot, State
+from onebit.kinds.base import NOT_ASKED
+from onebit.kinds.llama.slots import LlamaSlots
+from onebit.kinds.slots import Copied, CopyError
+from onebit.plan.parking import Parking
+from onebit.runtime.cache_hook import CacheKey, cache_key
+
+
+def talk(name, turns=1):
+    return Cached(
+        fingerprint(Conversation(["rules"], [f"{name}{at}" for at in range(turns)], "messages")), 500
+    )
+
+
+def parked_in(folder=None, memory=0, disk=0, warnings=None, adapters=""):
+    plan = SimpleNamespace(
+        kept_cache_dir=folder, parking=Parking(True, memory * MIB), settings=Settings(keep_cache_limit=disk)
+    )
+    return Parked(CacheKey("key", adapters), plan, (warnings if warnings is not None else []).append)
+
+
+def put(parked, cached, size=MIB, fails=False):
+    async def save(target):
+        target.write_bytes(b"x" * (size // 2 if fails else size))
+        if fails:
+            raise CopyError("No space left on device")
+        return Copied(cached.tokens, size, 0.1)
+
+    return asyncio.run(
+        parked.put(replace(cached, used_at=time.monotonic()), MIB // 2, save, (), memory_too=True)
+    )
+
+
+def names(parked):
+    return sorted((each.content.name, each.content.turns) for each in parked.files)
+
+
+def listed(*talks):
+    return sorted((each.content.name, each.content.turns) for each in talks)
+
+
+@pytest.mark.parametrize("place", ["memory", "disk"])
+def test_the_longest_unused_gives_way_and_a_later_turn_replaces_an_earlier(tmp_path, place):
+    parked = parked_in(tmp_path, disk=2) if place == "disk" else parked_in(memory=2)
+    for cached in (talk("a"), talk("b"), talk("c")):
+        put(parked, cached)
+    assert names(parked) == listed(talk("b"), talk("c"))
+    assert list(parked.lost) == [talk("a").content.marks[-1]]
+    put(parked, talk("b", 3))
+    assert names(parked) == listed(talk("b", 3), talk("c"))
+    assert put(parked, talk("huge"), size=3 * MIB) is None
+    assert sum(each.size for each in parked.files.values()) <= 2 * MIB
+    asyncio.run(parked.free_memory("gone"))
+
+
+def test_a_file_that_a_request_was_promised_is_not_dropped():
+    parked = parked_in(memory=1)
+    promised = put(parked, talk("a"))
+    parked.files[promised].readers += 1
+    assert put(parked, talk("b")) is None
+    assert list(parked.files) == [promised]
+    asyncio.run(parked.free_memory("gone"))
+
+
+def test_a_full_disk_leaves_the_good_file_and_names_the_folder(tmp_path):
+    warnings = []
+    parked = parked_in(tmp_path, disk=8, warnings=warnings)
+    put(parked, talk("a"))
+    before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
+    assert put(parked, talk("a", 3), fails=True) is None
+    assert {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()} == before
+    assert warnings == [f"A conversation was not kept in {tmp_path}: No space left on device."]
+    assert names(parked_in(tmp_path, disk=8)) == listed(talk("a"))
+
+
+@pytest.mark.parametrize("suffix", [".slot", ".json"])
+def test_a_cut_file_is_never_offered_to_the_engine(tmp_path, suffix):
+    put(parked_in(tmp_path, disk=8), talk("a"))
+    (file,) = tmp_path.glob(f"*{suffix}")
+    file.write_bytes(file.read_bytes()[:-20])
+    assert parked_in(tmp_path, disk=8).files == {}
+    assert not list(tmp_path.glob("key-*"))
+
+
+def test_a_save_that_the_engine_wrongly_calls_whole_is_an_error(tmp_path):
+    async def call(path, body, timeout):
+        (tmp_path / body["filename"]).write_bytes(b"x" * 10)
+        return 200, {"n_saved": 500, "n_written": 20}
+
+    engine = SimpleNamespace(call=call, plan=SimpleNamespace(parking=Parking(True, folder=tmp_path)))
+    with pytest.raises(CopyError, match="only 10 of 20 bytes"):
+        asyncio.run(LlamaSlots().save(engine, 0, tmp_path / "target"))
+
+
+def test_kept_files_have_the_names_that_the_first_release_gave_them():
+    class File(str):
+        def stat(self):
+            return SimpleNamespace(st_size=5, st_mtime_ns=7)
+
+    plan = SimpleNamespace(
+        name="chat",
+        model=SimpleNamespace(files=[File("/models/chat.gguf")]),
+        reasons=[SimpleNamespace(target=name, value="2") for name in ("--rope-scale", "-np")],
+        engine=SimpleNamespace(identity="abc"),
+        kv_types=("f16", "q8_0"),
+    )
+    assert cache_key(plan).name == "ac532c25f78e3e0010ba22b1"
+
+
+def test_files_made_with_an_adapter_that_has_since_been_replaced_are_not_used(tmp_path):
+    adapter = tmp_path / "adapter.gguf"
+    plan = SimpleNamespace(
+        name="chat",
+        model=SimpleNamespace(files=[]),
+        reasons=[SimpleNamespace(target="--lora-scaled", value=f"{adapter}:0.5")],
+        engine=SimpleNamespace(identity="abc"),
+        kv_types=("f16", "f16"),
+    )
+    keys = []
+    for content in ("trained", "trained again"):
+        adapter.write_text(content)
+        keys.append(cache_key(plan))
+    put(parked_in(tmp_path, disk=8, adapters=keys[0].adapters), talk("a"))
+    assert parked_in(tmp_path, disk=8, adapters=keys[0].adapters).files
+    assert not parked_in(tmp_path, disk=8, adapters=keys[1].adapters).files
+
+
+@pytest.mark.parametrize("trouble", ["no descriptor", "pushed out by another model"])
+def test_a_restore_that_the_engine_never_tried_costs_no_file_and_no_pause(tmp_path, trouble):
+    async def call(path, body, timeout):
+        return NOT_ASKED, "Too many open files"
+
+    parked = parked_in(tmp_path, disk=8)
+    cached = put(parked, talk("a"))
+    plan = SimpleNamespace(name="m", argv=(), parking=Parking(True, folder=tmp_path))
+    engine = SimpleNamespace(call=call, plan=plan, ended=SimpleNamespace(done=lambda: False))
+    copier = Copier(LlamaSlots(), engine, State([], None, Costs(plan.parking)), parked, Mock())
+    if trouble != "no descriptor":
+        parked.files[cached].path.unlink()
+    for _ in range(8):
+        assert not asyncio.run(copier.bring_back(Slot(0), cached))
+    assert copier.works and (cached in parked.files) == (trouble == "no descriptor")

@@ -1,0 +1,105 @@
+"""A request's record, and the figures that it reads from each API's answer."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from onebit.gateway.errors import ApiError
+from onebit.gateway.history import History
+from onebit.gateway.records import Record, clipped, log_line
+from onebit.gateway.usage import Usage
+
+ANSWERS = {
+    "timings": {"timings": {"cache_n": 4000, "prompt_n": 96, "predicted_n": 7}},
+    "chat": {
+        "usage": {
+            "prompt_tokens": 4096,
+            "completion_tokens": 7,
+            "prompt_tokens_details": {"cached_tokens": 4000},
+        }
+    },
+    "responses": {
+        "usage": {"input_tokens": 4096, "output_tokens": 7, "input_tokens_details": {"cached_tokens": 4000}}
+    },
+    "anthropic": {"usage": {"cache_read_input_tokens": 4000, "input_tokens": 96, "output_tokens": 7}},
+}
+
+
+def answered(document):
+    usage = Usage()
+    usage.read_whole(json.dumps(document).encode())
+    usage.succeeded = True
+    return usage
+
+
+@pytest.mark.parametrize("api", ANSWERS)
+def test_every_api_gives_the_same_counts_and_no_false_warning(api):
+    usage, history = answered(ANSWERS[api]), History()
+    assert (usage.computed_tokens, usage.cached_tokens, usage.completion_tokens) == (96, 4000, 7)
+    assert [history.add(usage, 0.0)[1] for _ in range(5)] == [[]] * 5
+
+
+def test_an_answer_that_is_silent_about_the_cache_is_not_taken_for_a_miss():
+    usage, history = answered({"usage": {"prompt_tokens": 4096}, "data": [0.125] * 5000}), History()
+    assert [history.add(usage, 0.0)[1] for _ in range(5)] == [[]] * 5
+    entry = Record(usage=usage).to_json()
+    assert (entry["computed_tokens"], entry["reused_tokens"]) == (4096, None)
+
+
+@given(st.text() | st.just('"cache_n": 9, "prompt_n": 9'), st.sampled_from(list(ANSWERS)))
+def test_what_the_model_writes_never_changes_a_figure(text, api):
+    usage = answered({"before": text, **ANSWERS[api], "after": text})
+    assert (usage.computed_tokens, usage.cached_tokens) == (96, 4000)
+
+
+def timed(document, first_token_at=None, streams=False):
+    usage = answered(document)
+    usage.arrived_at, usage.sent_at, usage.first_token_at = 99.5, 103.0, first_token_at
+    record = Record(usage=usage, streams=streams, load_seconds=2, queue_seconds=1, ended_at=110.0)
+    entry = record.to_json()
+    assert entry["prepare_seconds"] == 0.5
+    return [entry[f"{part}_seconds"] for part in ("total", "load", "queue", "engine", "prefill", "decode")]
+
+
+def test_the_time_is_split_by_the_first_token_or_by_the_engines_figures():
+    assert timed(ANSWERS["anthropic"], first_token_at=108.0, streams=True) == [10.5, 2, 1, 7, 5, 2]
+    assert timed({"timings": {"prompt_n": 9, "predicted_n": 9, "predicted_ms": 3000}}) == [
+        10.5,
+        2,
+        1,
+        7,
+        4,
+        3,
+    ]
+    assert timed({}, streams=True) == [10.5, 2, 1, 7, 7, 0]
+    assert timed(ANSWERS["anthropic"]) == [10.5, 2, 1, 7, None, None]
+
+
+@pytest.mark.parametrize("message", ["Failed to parse: my secret", "Failed to parse 'my secret'"])
+def test_what_an_engines_error_quotes_stays_off_the_record(message):
+    record = Record(model="m")
+    record.fail(ApiError.from_engine(500, json.dumps({"error": {"message": message}}).encode()))
+    assert (record.outcome, record.cause) == ("failed", "Failed to parse")
+    assert "secret" not in log_line(record.to_json())
+
+
+def test_a_client_that_leaves_after_the_end_or_an_error_changes_nothing():
+    whole, failed = Record(usage=answered(ANSWERS["chat"])), Record(model="m")
+    failed.fail(ApiError(502, "The engine died."))
+    for record in (whole, failed):
+        record.abandon()
+    assert [(each.status, each.outcome) for each in (whole, failed)] == [(200, "ok"), (502, "failed")]
+
+
+@given(st.text(st.characters(), max_size=300))
+def test_a_clients_text_is_bounded_and_can_be_written(text):
+    assert len(clipped(text + "\udce9").encode().decode()) <= 120
+
+
+def test_the_cause_names_the_field_that_the_engine_refused():
+    body = {"error": {"code": 400, "message": "Field 'top_k': must be a number, but got 'private'"}}
+    record = Record(model="m")
+    record.fail(ApiError.from_engine(400, json.dumps(body).encode()))
+    assert record.cause == "Field 'top_k'"

@@ -1,0 +1,95 @@
+"""What may count against an engine: its own silence, and nothing that befalls onebit."""
+
+import asyncio
+import errno
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from onebit.config.schema import Settings
+from onebit.errors import NotNowError
+from onebit.kinds.address import Port
+from onebit.kinds.base import NO_ANSWER, NOT_ASKED, EngineRequest
+from onebit.kinds.faults import EngineFaultError, Failure
+from onebit.plan.values import Limits
+from onebit.runtime import startup
+from onebit.runtime.engine import Engine
+from onebit.runtime.watchdog import Watch, Watchdog
+from onebit.runtime.work import Work
+
+STALL = 0.02
+
+
+def with_engine(monkeypatch, number, use, address=Path("/nowhere")):
+    """Runs `use` with a llama-server to which every connection fails with that errno."""
+
+    async def refuse(*_, **__):
+        raise OSError(number, "It failed")
+
+    async def run():
+        monkeypatch.setattr(asyncio.get_running_loop(), "create_unix_connection", refuse)
+        settings, memory = Settings(stall_timeout=STALL), SimpleNamespace(total_bytes=0)
+        plan = SimpleNamespace(kind="llama", mode="chat", device="cpu", settings=settings, memory=memory)
+        plan.limits = Limits(1, 8, 8, 8)
+        engine = Engine(plan, SimpleNamespace(read=lambda: None, tail=()), address)
+        try:
+            return await use(engine)
+        finally:
+            await engine.end(Failure("stopped", ""))
+
+    return asyncio.run(run())
+
+
+async def watch_for_ten_stalls(engine):
+    await asyncio.wait_for(Watchdog(engine).watch(), 10 * STALL)
+
+
+@pytest.mark.parametrize("number", [errno.EMFILE, errno.ENFILE, errno.ENOMEM])
+def test_onebits_own_shortage_never_costs_an_engine(monkeypatch, number):
+    assert with_engine(monkeypatch, number, lambda engine: engine.call("/", timeout=60))[0] == NOT_ASKED
+    with pytest.raises(TimeoutError):
+        with_engine(monkeypatch, number, watch_for_ten_stalls)
+    with pytest.raises(NotNowError):
+        with_engine(monkeypatch, number, lambda engine: engine.connect(EngineRequest("/", {}, None), Work(1)))
+
+
+def test_an_engine_that_takes_no_connection_is_frozen(monkeypatch):
+    refused = errno.ECONNREFUSED
+    assert with_engine(monkeypatch, refused, lambda engine: engine.call("/", timeout=60))[0] == NO_ANSWER
+    with pytest.raises(EngineFaultError, match="frozen"):
+        with_engine(monkeypatch, refused, lambda engine: Watchdog(engine).watch())
+
+
+def test_a_freeze_during_the_warm_up_is_noticed_as_any_freeze(monkeypatch):
+    async def warm_up(engine):
+        monkeypatch.setattr(engine.kind, "try_request", lambda *_: asyncio.sleep(3600))
+        await startup.warm_up(engine)
+
+    with pytest.raises(EngineFaultError, match="frozen"):
+        with_engine(monkeypatch, errno.ECONNREFUSED, warm_up)
+
+
+def test_a_first_answer_that_shows_no_speed_of_writing_still_gives_a_bound(monkeypatch):
+    async def warm_up(engine):
+        monkeypatch.setattr(engine.kind, "reports_progress", False)
+        monkeypatch.setattr(engine.kind, "try_request", lambda *_: asyncio.sleep(0, (200, {})))
+        await startup.warm_up(engine)
+        return engine.token_gaps
+
+    assert with_engine(monkeypatch, errno.ECONNREFUSED, warm_up)
+
+
+def test_a_gap_in_which_onebit_did_not_run_counts_as_one_round(monkeypatch):
+    watch, now = Watch(SimpleNamespace(not_asked_at=0, progressed_at=0), longest_round=3), time.monotonic()
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "monotonic", lambda: now + 3600)
+        assert watch.end_round() == 3
+
+
+def test_a_server_that_other_machines_can_reach_is_refused(monkeypatch):
+    listener = SimpleNamespace(status="LISTEN", laddr=SimpleNamespace(ip="0.0.0.0", port=1))
+    monkeypatch.setattr(startup.psutil, "net_connections", lambda _: [listener])
+    with pytest.raises(EngineFaultError, match="exposed"):
+        with_engine(monkeypatch, errno.ECONNREFUSED, startup.warm_up, Port(1))
