@@ -90,13 +90,13 @@ def _parse(text: str) -> "HubReference":
 
 def _pull(text: str, stack: "Stack | None" = None, with_draft: bool = False, asks: bool = False) -> "Pulled":
     from onebit.config import profiles
-    from onebit.models import names, pulling
+    from onebit.models import pulling
     from onebit.models.hub import HubRepository
 
     reference = _parse(text)
     with HubRepository(reference.repo) as repository:
         wanted = pulling.select(repository, reference, with_draft)
-        if not repository.has_downloaded(first := names.choose(reference, repository.files)):
+        if not repository.has_downloaded(first := wanted.shards[0]):
             _warn_of_misfit(stack or profiles.stack(), repository, first, asks)
         with progress.resumable(in_bytes=True) as display:
             return pulling.pull(repository, wanted, display)

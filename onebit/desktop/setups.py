@@ -11,7 +11,6 @@ from onebit.config import folders, profiles
 from onebit.config.layers import COMMAND_LINE, Layer, Stack
 from onebit.desktop.environment import DEFAULT_PATH
 from onebit.errors import UsageError
-from onebit.resolve.server_plan import choose, plan_server
 
 
 class Caution(NamedTuple):
@@ -75,6 +74,8 @@ def _planned_cautions(selection: Selection, stacks: tuple[Stack, ...]) -> Iterat
 
         yield from (Caution(each.message, each.hint) for each in plan_worker(stacks[0]).warnings)
         return
+    from onebit.resolve.server_plan import plan_server
+
     server = plan_server(selection.profiles, selection.everything, Layer(COMMAND_LINE, {}))
     yield from (Caution(each.message, each.hint) for plan in server.plans for each in plan.warnings)
     for name, error in server.skipped.items():
@@ -83,6 +84,10 @@ def _planned_cautions(selection: Selection, stacks: tuple[Stack, ...]) -> Iterat
 
 def summarise(selection: Selection, plan: bool) -> Summary:
     """Reads the settings as this process sees them. With `plan`, it raises what a start would."""
+    from onebit.resolve.server_plan import (
+        choose,  # It loads the planner, which a launcher's click never needs.
+    )
+
     choice = choose(selection.profiles, selection.everything, Layer(COMMAND_LINE, {}), library=False)
     settings, stacks = choice.settings, choice.stacks
     programs = [each.llama_server for each in (settings, *(stack.settings for stack in stacks))]
@@ -99,11 +104,11 @@ def summarise(selection: Selection, plan: bool) -> Summary:
     )
 
 
-def folders_needed_on_path(selection: Selection) -> list[str]:
+def folders_needed_on_path(summary: Summary) -> list[str]:
     """Returns where this shell finds a `llama_server` that the default PATH would not find."""
     found = [
         os.path.dirname(program)
-        for program in summarise(selection, plan=False).engine_programs
+        for program in summary.engine_programs
         if os.path.abspath(shutil.which(name := os.path.basename(program)) or "/") == program
         and shutil.which(name, path=DEFAULT_PATH) != program
     ]

@@ -62,8 +62,9 @@ def choose_models(settings: Settings, read_absent: ReadAbsent | None = None) -> 
 def _local(name: str, path: Path, wants_projector: bool) -> Chosen:
     model = read_model(path)
     wants_projector = wants_projector and model.role == "chat"
-    by_name = ollama.named(name) if ollama.with_blob(path) else None
-    kept = by_name or ollama.with_blob(path)
+    by_blob = ollama.with_blob(path)
+    by_name = ollama.named(name) if by_blob else None
+    kept = by_name or by_blob
     if kept is None:
         return Chosen(name, model, projector=find_projector(model) if wants_projector else None)
     projector = kept.layers.get("projector") if wants_projector else None

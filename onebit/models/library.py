@@ -163,10 +163,11 @@ def scan(model_dirs: Sequence[str]) -> list[LibraryEntry]:
 def _by_word(model_dirs: Sequence[str]) -> dict[str, list[tuple[str, Path]]]:
     """The models that each name may mean. A library name hides the files that happen to be called the same."""
     by_file: dict[str, list[tuple[str, Path]]] = {}
-    for name, path in _named(model_dirs):
+    named = _named(model_dirs)
+    for name, path in named:
         for word in {path.name.lower(), names.stem(path.name).lower()}:
             by_file.setdefault(word, []).append((name, path))
-    return by_file | {name.lower(): [(name, path)] for name, path in _named(model_dirs)}
+    return by_file | {name.lower(): [(name, path)] for name, path in named}
 
 
 def _by_name(reference: str, model_dirs: Sequence[str]) -> tuple[str, Path] | None:

@@ -93,8 +93,9 @@ def models() -> list[OllamaModel]:
 
 @listing
 def _index() -> dict[str | Path, OllamaModel]:
-    by_path: dict[str | Path, OllamaModel] = {each.path: each for each in models() if not each.problem}
-    return by_path | {each.name.lower(): each for each in models()}
+    found = models()
+    by_path: dict[str | Path, OllamaModel] = {each.path: each for each in found if not each.problem}
+    return by_path | {each.name.lower(): each for each in found}
 
 
 def named(name: str) -> OllamaModel | None:

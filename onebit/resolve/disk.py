@@ -67,16 +67,17 @@ def _served_binaries() -> Iterator[tuple[Path, int]]:
             yield Path(model["plan"]["engine"]["path"]), instance.port
 
 
-def _uses_of_folders() -> dict[Path | None, list[str]]:
+def _uses_of_folders(engines: list[store.EngineRecord]) -> dict[Path | None, list[str]]:
     uses = defaultdict(list)
     for binary, port in _served_binaries():
         uses[trees.tree_of(binary)].append(f"serving on port {port}")
+    has_damaged_record = len(engines) != len(store.names())
     for tree in trees.all_trees():
         if not uses[tree] and trees.processes_in(tree):
             uses[tree].append("running")
-        if len(store.list_engines()) != len(store.names()):
+        if has_damaged_record:
             uses[tree].append("perhaps that of a damaged record")
-    for engine in store.list_engines():
+    for engine in engines:
         if not engine.recipe:
             uses[trees.tree_of(engine.binary)].append(f"added as {engine.name}")
     for stack in _all_settings():
@@ -111,7 +112,7 @@ def _profiles_of_family(family: str | None) -> list[str]:
 def engines_and_builds() -> Iterator[Item]:
     """Engines that share a folder are counted once. A build is a folder that no engine has."""
     engines = store.list_engines()
-    by_name, by_folder, counted = _uses_of_names(engines), _uses_of_folders(), set()
+    by_name, by_folder, counted = _uses_of_names(engines), _uses_of_folders(engines), set()
     # Those that stay come first, so that a shared folder's size is never promised as freed.
     for engine in sorted(engines, key=lambda each: not by_name[each.name]):
         if not engine.recipe or not (tree := trees.tree_of(engine.binary)):

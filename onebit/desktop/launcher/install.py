@@ -25,10 +25,9 @@ def icon_path() -> Path:
 
 
 def entry_text(profile: str) -> str:
-    selection = Selection((profile,))
-    summary = summarise(selection, plan=False)
+    summary = summarise(Selection((profile,)), plan=False)
     name, variables = short_name(summary.profiles[0]), environment.carried()
-    if folders_needed_on_path(selection):
+    if folders_needed_on_path(summary):
         # All of it, since a click also starts the browser, which may lie anywhere on the user's PATH.
         variables["PATH"] = os.environ["PATH"]
     entry = entries.DesktopEntry(

@@ -20,6 +20,7 @@ from onebit.desktop.setups import (
     folders_needed_on_path,
     is_file_name,
     short_name,
+    summarise,
 )
 from onebit.desktop.systemd import units
 from onebit.desktop.systemd.manager import Manager
@@ -146,7 +147,7 @@ def _variables(selection: Selection, user: pwd.struct_passwd | None) -> dict[str
     if user and user.pw_uid != os.geteuid():
         return environment.carried(user)
     variables = environment.carried()
-    if folders := folders_needed_on_path(selection):
+    if folders := folders_needed_on_path(summarise(selection, plan=False)):
         variables["PATH"] = ":".join([*folders, environment.DEFAULT_PATH])
     return variables
 

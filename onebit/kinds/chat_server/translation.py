@@ -227,12 +227,13 @@ class Translation:
                 yield {"error": _error_in(event.data, 500)}
                 return
             self._rename(chunk)
-            usage, finished = chunk.get("usage") or usage, finished or chunks.is_finishing(chunk)
+            has_output, is_finishing = chunks.has_output(chunk), chunks.is_finishing(chunk)
+            usage, finished = chunk.get("usage") or usage, finished or is_finishing
             if chunks.choices_of(chunk) or self._options.get("include_usage") or not self._client_streams:
                 held.append(chunk)
-            if chunks.has_output(chunk):
+            if has_output:
                 exchange.note_progress()
-            if (chunks.has_output(chunk) and not chunks.is_finishing(chunk)) or len(held) > _MOST_HELD:
+            if (has_output and not is_finishing) or len(held) > _MOST_HELD:
                 for each in held:
                     yield each
                 held = []

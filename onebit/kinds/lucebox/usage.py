@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from onebit.config.listings import listing
 from onebit.errors import EngineError, NotNowError
 
 _SECONDS = 20
@@ -26,6 +27,7 @@ def parse_usage(text: str) -> UsageText | None:
     return UsageText(flags, "LUCE_" if "LUCE_" in text or "luce_server" in text else "DFLASH_")
 
 
+@listing
 def read_usage(binary: Path, env: Mapping[str, str] | None = None) -> UsageText:
     """The exit status is not looked at: some builds end their usage text with 0, and some with 2."""
     try:
