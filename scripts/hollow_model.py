@@ -39,19 +39,13 @@ def write_header(
     """`tensors` are (name, dimensions as the engine lists them, type)."""
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, architecture)
-    adders = {
-        bool: writer.add_bool,
-        int: writer.add_uint32,
-        float: writer.add_float32,
-        str: writer.add_string,
-    }
     for key, value in {**{f"{architecture}.{k}": v for k, v in keys.items()}, **(general or {})}.items():
         if key in ("split.count", "split.no"):
             writer.add_uint16(key, value)
         elif isinstance(value, array):
             writer.add_key_value(key, list(value), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
         else:
-            adders.get(type(value), writer.add_array)(key, value)
+            random_model.add_key(writer, key, value)
     data = 0
     for name, dimensions, kind in tensors:
         writer.add_tensor_info(name, dimensions[::-1], np.float32, size := _size(dimensions, kind), kind)

@@ -50,7 +50,7 @@ def read_tokenizer(path: Path) -> dict[str, Any]:
     return {key: found for key, found in keys if key.startswith("tokenizer.ggml")}
 
 
-def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
+def add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
     adders = {
         bool: writer.add_bool,
         int: writer.add_uint32,
@@ -84,7 +84,7 @@ def write_with(
     own = {f"{shape.architecture}.{key}": value for key, value in shape.keys.items()}
     own[f"{shape.architecture}.vocab_size"] = len(tokens)
     for key, value in (own | tokenizer | {"tokenizer.chat_template": template} | (general or {})).items():
-        _add_key(writer, key, value)
+        add_key(writer, key, value)
 
     chance = np.random.default_rng(seed)
     not_words = np.array([not _PLAIN_WORD.fullmatch(token) for token in tokens])

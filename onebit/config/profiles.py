@@ -1,6 +1,7 @@
 """Named profiles: finding them, following `extends`, and storing them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from onebit.config import folders, yamlfile
 from onebit.config.files import FORMAT, check_name, locked, write_atomic
 from onebit.config.layers import Layer, Stack, from_file
 from onebit.config.listings import listing
-from onebit.errors import UsageError, did_you_mean
+from onebit.errors import OnebitError, UsageError, did_you_mean
 
 MAX_FILES = 32
 _SUFFIXES = (".yml", ".yaml")
@@ -101,6 +102,13 @@ def stack(profile: str | None = None, command_line: Layer | None = None) -> Stac
     if command_line:
         layers.append(command_line)
     return Stack(tuple(layers), find(profile).stem if profile else None)
+
+
+def readable_stacks() -> Iterator[Stack]:
+    """config.yaml alone, and then with each profile. Those that have a mistake are left out."""
+    for name in (None, *available()):
+        with suppress(OnebitError):
+            yield stack(name)
 
 
 def path_to_save(name: str, force: bool = False) -> Path:

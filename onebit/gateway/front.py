@@ -13,7 +13,7 @@ from onebit.gateway.dialects.ollama.dialect import OLLAMA
 from onebit.gateway.errors import ApiError
 from onebit.gateway.guard import Guard, cors_headers
 from onebit.gateway.own_routes import Controls, OwnRoutes
-from onebit.gateway.records import ID_HEADER, Record, clipped
+from onebit.gateway.records import HUNG_UP, ID_HEADER, Record, clipped
 from onebit.gateway.reply import Reply, json_response
 from onebit.gateway.routes import Route, route_of
 from onebit.gateway.traffic import Traffic
@@ -81,7 +81,7 @@ class Front:
             return await self._answer(request, route, reply, record, trusted)
         except ConnectionError:
             record.abandon()
-            return web.Response(status=499) if reply.stream is None else reply.stream
+            return web.Response(status=HUNG_UP) if reply.stream is None else reply.stream
         except asyncio.CancelledError:
             record.abandon()
             raise

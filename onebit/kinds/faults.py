@@ -1,6 +1,8 @@
 """Why an engine failed, in the same terms for every kind."""
 
+import re
 import signal
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -32,6 +34,19 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class Sign:
+    """A failure, and the patterns of the lines that show it."""
+
+    cause: str
+    patterns: tuple[str, ...]
+    message: str
+    hint: str
+    retryable: bool = False
+    load_only: bool = False
+    """For a line that only says which file failed to load. The first error before it says why."""
+
+
+@dataclass(frozen=True)
 class Refusal:
     """Why the engine will never serve a request, although it answered with a server error."""
 
@@ -51,6 +66,10 @@ KILLED = Failure(
     "The engine was killed by SIGKILL",
     "If you did not kill it, the kernel may have, for want of memory: see `dmesg`, and --memory-floor.",
 )
+
+
+def first_match(pattern: str, lines: Iterable[str]) -> str | None:
+    return next((line.strip()[:400] for line in lines if re.search(pattern, line)), None)
 
 
 def how_it_ended(status: int) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from onebit.models.facts import ModelFacts
+from onebit.models.facts import GEMMA4_ASSISTANT, ModelFacts
 from onebit.models.gguf import TYPES
 from onebit.planning import architectures
 
@@ -93,7 +93,7 @@ def layer_cache(model: ModelFacts, layer: int) -> LayerCache:
     architecture, trunk = model.architecture, trunk_layers(model)
     if model.get("attention.causal") is False and architecture != "dflash":
         return LayerCache()
-    if architecture == "gemma4-assistant":
+    if architecture == GEMMA4_ASSISTANT:
         return LayerCache()
     if _reads_another_layers_cache(model, layer):
         return LayerCache(_indexer_width(model, layer))

@@ -30,9 +30,6 @@ def add_device_defaults(facts: Facts, flags: Flags) -> None:
     if lookup_table_bytes(facts.model) > LAZY_ABOVE:
         why = "Reads the per-layer embeddings from disk as needed. On an integrated GPU the engine would load them."
         flags.default(flag("--lazy-mode", "on", "onebit", why, optional=True))
-    # Its place follows from the layout.
-    if (draft_device := flags.get("--spec-draft-device")) and draft_device.source == "onebit":
-        flags.remove(draft_device.key)
 
 
 def add_layout(estimator: Estimator, flags: Flags) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from math import inf
 from typing import Literal
 
 from onebit.config.devices import Rule, When, device_profile
@@ -82,9 +81,9 @@ def check_ignored(ignored: tuple[str, ...]) -> None:
 
 
 def standing_rules(facts: Facts, mode: str = "chat") -> list[Rule]:
-    """The rules that hold whatever the sizes are, the one with the lowest context limit first."""
+    """The rules that hold whatever the sizes are."""
     ignored = facts.stack.settings.ignore_rule
-    standing = [
+    return [
         rule
         for rule in facts.device.rules
         if rule.when == When(mode=rule.when.mode)
@@ -92,7 +91,6 @@ def standing_rules(facts: Facts, mode: str = "chat") -> list[Rule]:
         and _reach(rule, facts) != "no"
         and rule.id not in ignored
     ]
-    return sorted(standing, key=lambda rule: rule.max_auto_context or inf)
 
 
 def apply_rules(facts: Facts, flags: Flags, env: Environment) -> list[Notice]:

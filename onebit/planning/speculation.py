@@ -72,12 +72,8 @@ def _add_draft(facts: Facts, flags: Flags, engine_type: str, source: str) -> Non
     if draft:
         kind = check_pair(facts.model, draft, engine_type)
         flags.set(flag("-md", draft.path, facts.stack.source("draft"), "The draft model."))
-        local = [each for each in facts.accelerators if not each.worker] or facts.accelerators
         why = "The draft runs with its target."
-        flags.default(
-            flag("--spec-draft-device", ",".join(each.id for each in local) or "none", "onebit", why)
-        )
-        flags.default(flag("--spec-draft-ngl", 99 if local else 0, "onebit", why))
+        flags.default(flag("--spec-draft-ngl", 99 if facts.accelerators else 0, "onebit", why))
     elif engine_type == ENGINE_TYPES["mtp"] and facts.model.has_mtp_head:
         kind = "mtp"
     else:

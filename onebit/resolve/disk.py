@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Literal
 
 from onebit.config import folders, profiles
-from onebit.config.layers import Stack
 from onebit.engines import store, trees
 from onebit.errors import OnebitError
 from onebit.host import instances
@@ -44,12 +43,6 @@ def size_of(paths: Iterable[Path]) -> int:
     return total
 
 
-def _all_settings() -> Iterator[Stack]:
-    for name in (None, *profiles.available()):
-        with suppress(OnebitError):
-            yield profiles.stack(name)
-
-
 def _unreadable_settings() -> str | None:
     """Names a file that cannot be read, and so could name any engine."""
     for name in (None, *profiles.available()):
@@ -80,7 +73,7 @@ def _uses_of_folders(engines: list[store.EngineRecord]) -> dict[Path | None, lis
     for engine in engines:
         if not engine.recipe:
             uses[trees.tree_of(engine.binary)].append(f"added as {engine.name}")
-    for stack in _all_settings():
+    for stack in profiles.readable_stacks():
         if path := stack.settings.llama_server:
             uses[trees.tree_of(Path(path, store.SERVER))].append(f"named in {stack.source('llama_server')}")
     return uses
@@ -93,7 +86,7 @@ def _uses_of_names(engines: list[store.EngineRecord]) -> dict[str, list[str]]:
             uses[engine.name].append(f"current for {', '.join(devices)}")
     for name in store.rollback_names():
         uses[name].append("the next rollback")
-    for stack in _all_settings():
+    for stack in profiles.readable_stacks():
         if named := stack.settings.engine:
             uses[named].append(f"named in {stack.source('engine')}")
     if unreadable := _unreadable_settings():
@@ -105,7 +98,7 @@ def _uses_of_names(engines: list[store.EngineRecord]) -> dict[str, list[str]]:
 def _profiles_of_family(family: str | None) -> list[str]:
     """A user's profile that asks for a family finds its engine without naming it."""
     own = set(profiles.own())
-    asking = (each for each in _all_settings() if each.profile in own and not each.settings.engine)
+    asking = (each for each in profiles.readable_stacks() if each.profile in own and not each.settings.engine)
     return [f"of the family in profile {e.profile}" for e in asking if family and e.settings.family == family]
 
 

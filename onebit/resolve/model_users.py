@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from onebit.config import profiles
-from onebit.config.layers import Stack, read_value
+from onebit.config.layers import read_value
 from onebit.config.listings import shared_listings
 from onebit.errors import NotNowError, OnebitError
 from onebit.host import instances
@@ -19,7 +19,7 @@ def removal_of(typed: str) -> tuple[Removal, list[str]]:
     with shared_listings():
         removal = find_removal(read_value("model", typed, "MODEL", os.getcwd()), base.settings.model_dirs)
         _check_not_served(removal)
-        return removal, list(dict.fromkeys(_settings_that_name(removal, base)))
+        return removal, list(dict.fromkeys(_settings_that_name(removal)))
 
 
 def _check_not_served(removal: Removal) -> None:
@@ -36,12 +36,8 @@ def _check_not_served(removal: Removal) -> None:
                 )
 
 
-def _settings_that_name(removal: Removal, base: Stack) -> Iterator[str]:
-    stacks = [base]
-    for name in profiles.available():
-        with suppress(OnebitError):
-            stacks.append(profiles.stack(name))
-    for stack in stacks:
+def _settings_that_name(removal: Removal) -> Iterator[str]:
+    for stack in profiles.readable_stacks():
         for key in ("model", "default_model", "draft", "mmproj"):
             if reference := getattr(stack.settings, key):
                 with suppress(OnebitError):

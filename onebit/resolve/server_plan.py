@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from onebit.config import keys, profiles
 from onebit.config.layers import Layer, Stack
@@ -22,24 +22,13 @@ _FOR_ONE_MODEL = ("model", "alias", "draft", "mmproj")
 
 
 @dataclass(frozen=True)
-class Setup:
-    name: str
-    stack: Stack
-    plan: Plan
-
-
-@dataclass(frozen=True)
 class ServerPlan:
     settings: Settings
-    setups: tuple[Setup, ...]
+    plans: list[Plan]
     keys: tuple[str, ...] = ()
     skipped: Mapping[str, OnebitError] = field(default_factory=dict)
     """With --all, why each model that cannot be served was left out."""
     on_demand: bool = False
-
-    @property
-    def plans(self) -> list[Plan]:
-        return [setup.plan for setup in self.setups]
 
     def lacks(self) -> str | None:
         """A GPU or worker that this plan does without, and that may yet come up."""
@@ -151,7 +140,7 @@ def checked_keys(settings: Settings) -> tuple[str, ...]:
 
 def plan_one(stack: Stack, planner: Callable[[Stack], Plan] = make_plan, keyless: bool = False) -> ServerPlan:
     found, plan = () if keyless else checked_keys(stack.settings), planner(stack)
-    return _checked(ServerPlan(stack.settings, (Setup(plan.name, stack, plan),), found))
+    return _checked(ServerPlan(stack.settings, [plan], found))
 
 
 def plan_server(
@@ -164,7 +153,7 @@ def plan_server(
     choice = choose(names, everything, layer)
     if not choice.on_demand:
         return plan_one(choice.stacks[0], planner, keyless)
-    settings, skipped, setups = choice.settings, dict(choice.skipped), []
+    settings, skipped, plans = choice.settings, dict(choice.skipped), []
     found = () if keyless else checked_keys(settings)
     named = {profiles.find(name).stem for name in names}
     with shared_listings():
@@ -172,19 +161,18 @@ def plan_server(
             try:
                 plan = planner(stack)
                 _check_budget(plan, settings)
-                setups.append(Setup(plan.name, stack, plan))
+                plans.append(plan)
             except OnebitError as error:
                 if stack.profile in named:
                     error.message = f"Profile {stack.profile}: {error.message}"
                     raise
                 skipped[stack.profile or stack.settings.alias[0]] = error
-        spread = spread_over_gpus([setup.plan for setup in setups], planner)
-        setups = [replace(setup, plan=plan) for setup, plan in zip(setups, spread, strict=True)]
-    if not setups:
+        plans = spread_over_gpus(plans, planner)
+    if not plans:
         kind = NotNowError if any(isinstance(each, NotNowError) for each in skipped.values()) else UsageError
         reasons = (f"{name}: {error.message}" for name, error in skipped.items())
         raise kind(" ".join(["There is no model to serve.", *reasons]), "See `onebit models`.")
-    return _checked(ServerPlan(settings, tuple(setups), found, skipped, on_demand=True))
+    return _checked(ServerPlan(settings, plans, found, skipped, on_demand=True))
 
 
 def _check_budget(plan: Plan, settings: Settings) -> None:
@@ -206,13 +194,13 @@ def _checked(server: ServerPlan) -> ServerPlan:
                     f"Two models are both named {alias}.", "Give one of them another `alias` or preset."
                 )
     fallback = settings.fallback_model
-    known = [*owners, *(setup.stack.profile.lower() for setup in server.setups if setup.stack.profile)]
-    if fallback and len(server.setups) > 1 and fallback.lower() not in known:
+    known = [*owners, *(plan.profile.lower() for plan in server.plans if plan.profile)]
+    if fallback and len(server.plans) > 1 and fallback.lower() not in known:
         raise UsageError(
             f"fallback_model {fallback} is not being served.",
             did_you_mean(fallback, known) + f"There are: {', '.join(owners)}.",
         )
-    kept = [setup.plan for setup in server.setups if setup.stack.settings.keep_loaded]
+    kept = [plan for plan in server.plans if plan.settings.keep_loaded]
     budget = None if settings.memory_budget is None else settings.memory_budget << 20
     if kept and not fit_together([plan.memory.demand for plan in kept], kept[0].ram_total, budget):
         names = ", ".join(plan.name for plan in kept)

@@ -30,7 +30,7 @@ class Registration:
         """Takes effect at the next `write`. A paused server has let go of its workers."""
         self.record = replace(
             self.record,
-            profiles=[setup.stack.profile for setup in server.setups if setup.stack.profile],
+            profiles=[plan.profile for plan in server.plans if plan.profile],
             drain_timeout=server.settings.drain_timeout,
             workers={} if paused else _workers(server),
         )

@@ -63,7 +63,7 @@ def write(path, template, otherwise, replies, markers=()):
         "tokenizer.chat_template": tiny_models.template_file(template).read_text(),
     }
     for name, setting in (keys | tokenizer).items():
-        random_model._add_key(writer, name, setting)
+        random_model.add_key(writer, name, setting)
     ones = np.ones(_WIDTH, np.float32)
     layer = {"attn_q": query, "attn_k": key, "attn_v": value, "attn_output": out, "attn_norm": ones}
     layer |= {"ffn_norm": ones, "ffn_gate": nothing, "ffn_up": nothing, "ffn_down": nothing}

@@ -11,22 +11,38 @@ from typing import Any
 from onebit.kinds.address import Address, free_port
 from onebit.kinds.base import Caller, EngineRequest, Kind, UnservableError
 from onebit.kinds.chat_server.translation import CHAT, Habits, Translation
-from onebit.kinds.faults import KILLED, Failure, how_it_ended
+from onebit.kinds.faults import KILLED, Failure, Sign, first_match, how_it_ended
 from onebit.plan.values import Plan
 
-Sign = tuple[str, str, bool, str, str]
-"""A cause, the pattern of a line that shows it, whether a retry may mend it, what to say, and the hint."""
-
 _COMMON_SIGNS: tuple[Sign, ...] = (
-    ("gpu-fault", r"Memory access fault by GPU|GPU Hang|HSA_STATUS_ERROR_(MEMORY_FAULT|EXCEPTION)", True,
-     "The GPU faulted", "See `dmesg`."),
-    ("out-of-memory", r"(?i)out of memory|OutOfMemory|std::bad_alloc", True,
-     "The engine ran out of memory", "Close other users of the GPU, or lower the context or --parallel."),
-    ("port-taken", r"(?i)address already in use|port is already allocated", True,
-     "Another program took the engine's port", "Start it again."),
-    ("missing-library", r"error while loading shared libraries|ModuleNotFoundError", False,
-     "The engine lacks a library", "Give it the variables that it has in your shell, with --env."),
-)  # fmt: skip
+    Sign(
+        "gpu-fault",
+        (r"Memory access fault by GPU|GPU Hang|HSA_STATUS_ERROR_(MEMORY_FAULT|EXCEPTION)",),
+        "The GPU faulted",
+        "See `dmesg`.",
+        retryable=True,
+    ),
+    Sign(
+        "out-of-memory",
+        (r"(?i)out of memory|OutOfMemory|std::bad_alloc",),
+        "The engine ran out of memory",
+        "Close other users of the GPU, or lower the context or --parallel.",
+        retryable=True,
+    ),
+    Sign(
+        "port-taken",
+        (r"(?i)address already in use|port is already allocated",),
+        "Another program took the engine's port",
+        "Start it again.",
+        retryable=True,
+    ),
+    Sign(
+        "missing-library",
+        (r"error while loading shared libraries|ModuleNotFoundError",),
+        "The engine lacks a library",
+        "Give it the variables that it has in your shell, with --env.",
+    ),
+)
 _ERROR_LINE = re.compile(r"(?i)error|failed|exception")
 _WARM_UP: dict[str, tuple[str, dict[str, Any]]] = {
     "chat": (CHAT, {"messages": [{"role": "user", "content": "Count: one, two, three."}], "max_tokens": 2}),
@@ -77,9 +93,9 @@ class ChatServer(Kind):
 
     def recognise(self, lines: Iterable[str], on_gpu: bool = True) -> Failure | None:
         lines = list(lines)
-        for cause, pattern, retryable, message, hint in (*_COMMON_SIGNS, *self.signs):
-            if line := next((each for each in lines if re.search(pattern, each)), None):
-                return Failure(cause, message, hint, line.strip()[:400], retryable)
+        for sign in (*_COMMON_SIGNS, *self.signs):
+            if line := first_match("|".join(sign.patterns), lines):
+                return Failure(sign.cause, sign.message, sign.hint, line, sign.retryable)
         return None
 
     def explain_exit(self, status: int, lines: Iterable[str], served: bool, on_gpu: bool) -> Failure:

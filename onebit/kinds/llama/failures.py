@@ -3,9 +3,8 @@
 import re
 import signal
 from collections.abc import Iterable
-from dataclasses import dataclass
 
-from onebit.kinds.faults import KILLED, Failure, how_it_ended
+from onebit.kinds.faults import KILLED, Failure, Sign, first_match, how_it_ended
 
 _NEWER = "Use a newer engine: see `onebit engine list` and `onebit build`."
 _NO_GPU = (
@@ -14,21 +13,10 @@ _NO_GPU = (
 )
 
 
-@dataclass(frozen=True)
-class _Sign:
-    cause: str
-    patterns: tuple[str, ...]
-    message: str
-    hint: str
-    retryable: bool = False
-    load_only: bool = False
-    """For a line that only says which file failed to load. The first error before it says why."""
-
-
 # The lines are those of llama.cpp, ggml, ROCm's HIP and HSA runtimes, rocBLAS, and Mesa's Vulkan driver.
 # Earlier signs win: a lost GPU also fails the load that was under way.
 _SIGNS = (
-    _Sign(
+    Sign(
         "device-lost",
         (
             r"device lost on|ErrorDeviceLost|DeviceLostError|VK_ERROR_DEVICE_LOST",
@@ -38,7 +26,7 @@ _SIGNS = (
         "See `dmesg`. If it recurs, lower --ubatch-size or the context.",
         retryable=True,
     ),
-    _Sign(
+    Sign(
         "wrong-gfx",
         (
             r"no kernel image is available|invalid device function|device kernel image is invalid",
@@ -48,13 +36,13 @@ _SIGNS = (
         "The engine was built for another GPU",
         "Build it again with `onebit build --gfx TARGET`, and check HSA_OVERRIDE_GFX_VERSION.",
     ),
-    _Sign(
+    Sign(
         "wrong-gfx",
         (r"rocBLAS error: (Cannot read .*TensileLibrary|No Tensile solution found)",),
         "This ROCm's rocBLAS has no kernels for the GPU",
         "Install a ROCm that supports it and run `onebit build` again, or use --device vulkan.",
     ),
-    _Sign(
+    Sign(
         "gpu-fault",
         (
             r"Memory access fault by GPU|HW Exception by GPU|GPU Hang|AMDGPU hardware exception",
@@ -65,7 +53,7 @@ _SIGNS = (
         "See `dmesg`. If it recurs, try --device vulkan.",
         retryable=True,
     ),
-    _Sign(
+    Sign(
         "out-of-memory",
         (
             r"ErrorOutOf(Device|Host)Memory|out of memory|failed to allocate \w+ buffer|std::bad_alloc",
@@ -75,28 +63,28 @@ _SIGNS = (
         "Close other users of the GPU, or lower the context, --parallel or --ubatch-size.",
         retryable=True,
     ),
-    _Sign(
+    Sign(
         "bad-projector",
         (r"failed to load multimodal model",),
         "The engine cannot load the projector",
         "--mmproj none serves text only. For images, use a newer engine, or this model's own projector.",
         load_only=True,
     ),
-    _Sign(
+    Sign(
         "bad-adapter",
         (r"failed to (load|apply) lora adapter",),
         "The engine cannot load a LoRA adapter",
         "Check the file given with --lora, and that it was made for this model.",
         load_only=True,
     ),
-    _Sign(
+    Sign(
         "bad-adapter",
         (r"failed to load control vector|no valid control vector",),
         "The engine cannot load a control vector",
         "Check the file given with --control-vector, and that it was made for this model.",
         load_only=True,
     ),
-    _Sign(
+    Sign(
         "engine-too-old",
         (
             r"unknown model architecture|error: invalid argument|wrong number of tensors",
@@ -105,53 +93,53 @@ _SIGNS = (
         "The engine does not know this model or flag",
         _NEWER,
     ),
-    _Sign(
+    Sign(
         "bad-draft",
         (r"failed to load draft model|failed to create MTP context",),
         "The engine cannot load the draft",
         "--spec none serves without it. Otherwise use a draft that was made for this model.",
         load_only=True,
     ),
-    _Sign(
+    Sign(
         "bad-draft",
         (r"layer input tensor is null",),
         "The engine cannot run this kind of draft with this architecture",
         "Use --draft none with --spec ngram-mod, or --spec none.",
     ),
-    _Sign(
+    Sign(
         "bad-template",
         (r"chat template parsing error",),
         "The engine cannot read the chat template",
         "Give another, as in `-- --chat-template chatml` or `-- --chat-template-file FILE`.",
         load_only=True,
     ),
-    _Sign(
+    Sign(
         "rpc-version",
         (r"RPC server version mismatch",),
         "A worker speaks another RPC protocol",
         "Build the worker's engine from the same pin.",
     ),
-    _Sign(
+    Sign(
         "worker-lost",
         (r"Remote RPC server crashed|Failed to connect to \S+:\d+",),
         "A worker was lost",
         "Start `onebit worker` there again.",
         retryable=True,
     ),
-    _Sign("no-gpu", (_NO_GPU,), "The engine found no GPU", "Run `onebit doctor`.", retryable=True),
-    _Sign(
+    Sign("no-gpu", (_NO_GPU,), "The engine found no GPU", "Run `onebit doctor`.", retryable=True),
+    Sign(
         "bad-argument",
         (r"error while handling (argument|environment)",),
         "The engine rejected an argument",
         "See `onebit plan` for where it comes from.",
     ),
-    _Sign(
+    Sign(
         "missing-library",
         (r"error while loading shared libraries|symbol lookup error|version `\w+_[\d.]+' not found",),
         "The engine lacks a library",
         "Build it again with `onebit build`.",
     ),
-    _Sign(
+    Sign(
         "port-taken",
         (r"Failed to create server socket",),
         "The port is taken",
@@ -166,15 +154,9 @@ _HARMLESS = re.compile(rf"{_NO_GPU}|^[\d.]+ [DIW] |warning|failed to get memory 
 _NOT_PINNED = re.compile(r"(?i)failed to (allocate|register) .*pinned memory")
 
 
-def _first_match(pattern: str, lines: Iterable[str]) -> str | None:
-    return next((line.strip()[:400] for line in lines if re.search(pattern, line)), None)
-
-
 def _first_error(lines: list[str]) -> str | None:
     """Later errors follow from the first, and say less."""
-    return _first_match(
-        r"(?i)^[\d.]+ E |error|failed", (line for line in lines if not _HARMLESS.search(line))
-    )
+    return first_match(r"(?i)^[\d.]+ E |error|failed", (line for line in lines if not _HARMLESS.search(line)))
 
 
 def _without_idle_backends(lines: list[str]) -> list[str]:
@@ -189,7 +171,7 @@ def recognise(lines: Iterable[str], on_gpu: bool = True, served: bool = False) -
     for sign in _SIGNS:
         if (sign.cause == "no-gpu" and not on_gpu) or (sign.load_only and served):
             continue
-        if line := _first_match("|".join(sign.patterns), lines):
+        if line := first_match("|".join(sign.patterns), lines):
             reason = _first_error(lines) if sign.load_only else None
             return Failure(sign.cause, sign.message, sign.hint, reason or line, sign.retryable)
     return None
@@ -204,7 +186,7 @@ def from_exit(status: int, lines: Iterable[str], served: bool, on_gpu: bool) -> 
     if status == -signal.SIGILL and not served:
         message = "The engine uses instructions that this processor lacks"
         return Failure("wrong-cpu", message, "Build it on this machine with `onebit build`.", retryable=False)
-    line = _first_match(_ABORT, lines) or _first_match("terminate called", lines)
+    line = first_match(_ABORT, lines) or first_match("terminate called", lines)
     how = how_it_ended(status)
     if served:
         return Failure("crash", f"The engine {how}", "If it recurs, try `onebit verify`.", line)

@@ -10,6 +10,7 @@ from onebit.kinds.address import LOOPBACK, Address, Port
 from onebit.kinds.base import Caller, EngineToAdd
 from onebit.kinds.chat_server.kind import ChatServer
 from onebit.kinds.chat_server.translation import CHAT, Habits
+from onebit.kinds.faults import Sign
 from onebit.kinds.lucebox.planning import plan_lucebox
 from onebit.kinds.lucebox.usage import read_usage
 from onebit.plan.values import Notice, Plan
@@ -24,18 +25,41 @@ class Lucebox(ChatServer):
     # Only an unstreamed answer states how much of the draft was accepted.
     habits = Habits(needs_a_limit=True, says_stop_at_the_limit=True, longest_unstreamed=1024)
     signs = (
-        ("bad-argument", r"\[server\] unknown option:|--max-concurrency must|--kv-pool-tokens requires", False,
-         "The engine rejected an argument", _SEE_PLAN),
-        ("engine-too-old", r"unsupported model architecture", False,
-         "The engine does not know this model", "Build a newer Lucebox, or use llama-server."),
-        ("no-gpu", r"target backend init failed", True, "The engine found no GPU", "Run `onebit doctor`."),
-        ("out-of-memory", r"pool init failed", True,
-         "The engine could not allocate its context", "Close other users of the GPU, or lower the context."),
-        ("load-failed", r"concurrent paged DFlash2 requires", False,
-         "The engine cannot speculate in lanes with this setup", "Use --parallel 1, or --spec none."),
-        ("load-failed", r"draft load:", False, "The engine could not load the draft", "Check --draft."),
-        ("load-failed", r"target load:", False, "The engine could not load the model", "Check its file."),
-    )  # fmt: skip
+        Sign(
+            "bad-argument",
+            (r"\[server\] unknown option:|--max-concurrency must|--kv-pool-tokens requires",),
+            "The engine rejected an argument",
+            _SEE_PLAN,
+        ),
+        Sign(
+            "engine-too-old",
+            (r"unsupported model architecture",),
+            "The engine does not know this model",
+            "Build a newer Lucebox, or use llama-server.",
+        ),
+        Sign(
+            "no-gpu",
+            (r"target backend init failed",),
+            "The engine found no GPU",
+            "Run `onebit doctor`.",
+            retryable=True,
+        ),
+        Sign(
+            "out-of-memory",
+            (r"pool init failed",),
+            "The engine could not allocate its context",
+            "Close other users of the GPU, or lower the context.",
+            retryable=True,
+        ),
+        Sign(
+            "load-failed",
+            (r"concurrent paged DFlash2 requires",),
+            "The engine cannot speculate in lanes with this setup",
+            "Use --parallel 1, or --spec none.",
+        ),
+        Sign("load-failed", (r"draft load:",), "The engine could not load the draft", "Check --draft."),
+        Sign("load-failed", (r"target load:",), "The engine could not load the model", "Check its file."),
+    )
 
     def inspect(self, asked: EngineToAdd) -> EngineRecord:
         if asked.command or asked.family or asked.binary is None:
