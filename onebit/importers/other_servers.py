@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import PurePosixPath
 
 from onebit.config.keys import holds_a_secret
-from onebit.importers.entries import KEY_FLAGS, PORT, UNKNOWN, ImportEntry, UnreadableError
+from onebit.importers.entries import KEY_FLAGS, PORT, UNKNOWN, ImportEntry, UnreadableError, names_a_key
 
 LUCEBOX = ("luce_server", "dflash_server")
 _WITHOUT_CHAT = ("sd-server", "whisper-server", "audiocpp_server")
@@ -32,6 +32,20 @@ def _without_keys(command: list[str]) -> list[str]:
         elif before in ("-e", "--env"):
             kept.append(name)
     return kept
+
+
+def _flag_with_a_possible_key(command: list[str]) -> str | None:
+    """Finds what `_without_keys` would leave in: a second key, or one after a flag that is only named like a key."""
+    words = " ".join(command).split()
+    for at, word in enumerate(words):
+        flag, equals, _ = word.partition("=")
+        value, after_value = [*words[at + 1 : at + 3], "--", "--"][:2]
+        if flag in KEY_FLAGS:
+            if not equals and not after_value.startswith("-"):
+                return flag
+        elif flag.startswith("-") and names_a_key(flag) and (equals or not value.startswith("--")):
+            return flag
+    return None
 
 
 def _with_placeholders(command: list[str], in_container: bool) -> list[str]:
@@ -103,6 +117,11 @@ def other_way(
     what = "a container" if in_container else f"{program[:60]}, and not llama-server"
     if any(_without_keys(inner) != inner for inner in map(str.split, words)):
         return UnreadableError(f"It runs {what}, with a key inside a quoted line. Keys are never copied.")
+    if flag := _flag_with_a_possible_key(command):
+        return UnreadableError(
+            f"It runs {what}, and what follows {flag[:60]} may be a key. Keys are never copied: "
+            "take that flag out, and import again."
+        )
     if unknown := UNKNOWN.search(" ".join(words)):
         return UnreadableError(f"It runs {what}, and needs {unknown[0][:60]}, whose value is not known.")
     if not any("{port}" in word for word in words):

@@ -194,11 +194,22 @@ def test_a_container_is_served_with_its_sizes_and_the_memory_of_its_mounted_mode
         ("/bin/sd-server --listen-port ${PORT}", "speech or pictures"),
         ("ssh box llama-server -m x.gguf --port ${PORT}", "another machine"),
         ("sh -c 'cd /x && vllm serve x --api-key sk-secret --port ${PORT}'", "never copied"),
+        ("vllm serve x --api-key sk-secret sk-other-secret --port ${PORT}", "never copied"),
+        ("server --port ${PORT} --hf_token hf_secret", "never copied"),
+        ("server --admin-api-key=sk-secret --port ${PORT}", "never copied"),
+        ("sh -c 'cd /x && server --password secret --port ${PORT}'", "never copied"),
     ],
 )
 def test_no_command_is_offered_that_could_not_serve_the_model_or_that_holds_a_key(run, line, said):
     (model,) = run("a.yaml", f"models:\n  a:\n    cmd: {line}", code=2)["models"]
     assert said in model["detail"] and not model["commands"]
+
+
+def test_a_switch_that_is_named_like_a_key_stays_in_the_command(run):
+    (model,) = run("a.yaml", "models:\n  a:\n    cmd: server --add-bos-token --port ${PORT}", code=2)[
+        "models"
+    ]
+    assert "server --add-bos-token --port {port}" in model["commands"][0]
 
 
 def test_no_key_is_copied_or_shown(run, home, monkeypatch):
