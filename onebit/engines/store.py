@@ -262,14 +262,18 @@ def mend_links(name: str) -> None:
         _usable(name)
 
 
+def check_can_be_current(engine: EngineRecord) -> None:
+    if not engine.can_be_current:
+        raise UsageError(
+            f"Engine {engine.name} is not a {SERVER}, so it cannot be a device's current engine.",
+            f"Serve with `--engine {engine.name}`, or put `engine: {engine.name}` in a profile.",
+        )
+
+
 def use_engine(name: str, device: str | None = None) -> EngineRecord:
     with _changing() as choices:
         engine = _usable(name)
-        if not engine.can_be_current:
-            raise UsageError(
-                f"Engine {name} is not a {SERVER}, so it cannot be a device's current engine.",
-                f"Serve with `--engine {name}`, or put `engine: {name}` in a profile.",
-            )
+        check_can_be_current(engine)
         if device and device not in engine.devices:
             raise UsageError(
                 f"Engine {name} serves {', '.join(engine.devices)}, not {device}.",

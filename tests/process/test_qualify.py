@@ -16,7 +16,7 @@ from onebit.checks.verdict import SpeedRule
 from onebit.config.layers import Stack
 from onebit.config.values import MIB
 from onebit.engines import store
-from onebit.errors import EngineError
+from onebit.errors import EngineError, UsageError
 from onebit.prove.qualify.gates import QualifyOptions, qualify
 from onebit.prove.qualify.rig import QualifyRig, Timing
 from tests.support import faulty, machines
@@ -185,3 +185,15 @@ def test_without_consent_a_server_is_left_alone(engines, tiny, sysroot):
 )
 def test_bad_usage(engines, tiny, args, said):
     assert said in refusal(2, "new", tiny, *SMALL, *args, command="qualify")
+
+
+def test_a_server_that_chooses_its_own_device_is_refused(engines, tiny):
+    assert call("engine", "add", "other", "--kind", "openai", "--command", "sh {port}")[0] == 0
+    assert "onebit bench" in refusal(2, "other", tiny, *SMALL, command="qualify")
+
+
+def test_an_engine_that_can_never_be_current_is_refused_promotion_before_the_gates(contest, tmp_path):
+    store.save_engine(store.EngineRecord("luce", faulty.program(tmp_path / "luce"), kind="lucebox"))
+    with pytest.raises(UsageError, match="cannot be a device's current engine"):
+        contest(rig := GivenResults(Given()), "luce")
+    assert not rig.timed

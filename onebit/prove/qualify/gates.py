@@ -187,6 +187,13 @@ class _Contest:
 def _check_promotion(options: QualifyOptions, plan: Plan, record: store.EngineRecord) -> None:
     if options.allow_equal and not options.promote:
         raise UsageError("--allow-equal only widens --promote.", "Add --promote.")
+    if options.promote:
+        store.check_can_be_current(record)
+    if not record.devices:
+        raise UsageError(
+            f"Engine {record.name} chooses its own device, so qualify cannot hold it to this setup.",
+            f"Run `onebit verify` and `onebit bench` with `--engine {record.name}`.",
+        )
     if plan.device not in record.devices:
         raise UsageError(
             f"Engine {record.name} serves {', '.join(record.devices)}, and this setup runs on {plan.device}.",
