@@ -63,7 +63,7 @@ class SlotAbility(ABC):
 
     @abstractmethod
     async def takes_slot_number(self, engine: "Caller", path: str) -> bool:
-        """Whether this engine lets a request on that route name its slot."""
+        """Whether this engine lets a request on that route name its slot. Raises NoAnswerError."""
 
     @abstractmethod
     def steer(self, request: "EngineRequest", slot: int) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from dataclasses import replace
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
@@ -16,7 +16,7 @@ from onebit.gateway.scheduler.costs import Costs
 from onebit.gateway.scheduler.fingerprint import fingerprint
 from onebit.gateway.scheduler.parked import Parked
 from onebit.gateway.scheduler.state import Cached, Slot, State
-from onebit.kinds.base import NOT_ASKED
+from onebit.kinds.base import NO_ANSWER, NOT_ASKED, NoAnswerError
 from onebit.kinds.llama.slots import LlamaSlots
 from onebit.kinds.slots import Copied, CopyError
 from onebit.plan.parking import Parking
@@ -157,3 +157,10 @@ def test_a_restore_that_the_engine_never_tried_costs_no_file_and_no_pause(tmp_pa
     for _ in range(8):
         assert not asyncio.run(copier.bring_back(Slot(0), cached))
     assert copier.works and (cached in parked.files) == (trouble == "no descriptor")
+
+
+@pytest.mark.parametrize("statuses", [(NO_ANSWER, NO_ANSWER), (200, NOT_ASKED)])
+def test_a_question_that_got_no_answer_says_nothing_of_whether_a_slot_can_be_named(statuses):
+    engine = SimpleNamespace(call=AsyncMock(side_effect=[(status, {}) for status in statuses]))
+    with pytest.raises(NoAnswerError):
+        asyncio.run(LlamaSlots().takes_slot_number(engine, "/v1/messages"))

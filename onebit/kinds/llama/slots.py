@@ -14,6 +14,7 @@ import orjson
 
 from onebit.kinds.base import NOT_ASKED, Caller, EngineRequest
 from onebit.kinds.llama.link_folder import link_folder
+from onebit.kinds.llama.template import reads_extra_params
 from onebit.kinds.slots import Copied, CopyError, CopyNotTriedError, SlotAbility, SlotAction, SlotWishes
 
 _ASK_SECONDS = 30
@@ -74,14 +75,7 @@ class LlamaSlots(SlotAbility):
 
     async def takes_slot_number(self, engine: Caller, path: str) -> bool:
         """Older engines drop `id_slot` on Anthropic's route. Those that read `extra_params` there pass it on."""
-        if not path.startswith("/v1/messages"):
-            return True
-        short, longer = ({"messages": [{"role": "user", "content": text}]} for text in ("a", "a b c d e f"))
-        counts = [
-            await engine.call("/v1/messages/count_tokens", body, timeout=_ASK_SECONDS)
-            for body in (short, short | {"extra_params": longer})
-        ]
-        return counts[0] != counts[1]
+        return not path.startswith("/v1/messages") or await reads_extra_params(engine, _ASK_SECONDS)
 
     def steer(self, request: EngineRequest, slot: int) -> None:
         sent = request.encoded

@@ -53,11 +53,18 @@ _USER, _NEXT_USER = _says("user", "probeUser"), _says("user", "probeNext")
 _ANSWER, _CALL, _RESULT = _says("assistant", "probeAnswer"), _calls("probeCall"), _result("probeResult")
 
 
-async def _ask(engine: Caller, path: str, body: Any = None) -> dict[str, Any]:
-    status, answer = await engine.call(path, body, timeout=_SECONDS)
+async def _ask(engine: Caller, path: str, body: Any = None, seconds: float = _SECONDS) -> dict[str, Any]:
+    status, answer = await engine.call(path, body, timeout=seconds)
     if status in (NO_ANSWER, NOT_ASKED):
         raise NoAnswerError
     return answer if status == 200 and isinstance(answer, dict) else {}
+
+
+async def reads_extra_params(engine: Caller, seconds: float = _SECONDS) -> bool:
+    """Whether Anthropic's route takes `extra_params`. Raises NoAnswerError."""
+    path, body = "/v1/messages/count_tokens", {"messages": [_USER]}
+    longer = body | {"extra_params": {"messages": [_USER, _ANSWER, _NEXT_USER]}}
+    return await _ask(engine, path, body, seconds) != await _ask(engine, path, longer, seconds)
 
 
 class _Prober:
@@ -99,11 +106,6 @@ class _Prober:
         plain, shown = [await self._markers(_USER, _CALL, each) for each in (_RESULT, referring)]
         return shown.count("probeTool") > plain.count("probeTool")
 
-    async def _reads_extra_params(self) -> bool:
-        path, body = "/v1/messages/count_tokens", {"messages": [_USER]}
-        longer = body | {"extra_params": {"messages": [_USER, _ANSWER, _NEXT_USER]}}
-        return await _ask(self._engine, path, body) != await _ask(self._engine, path, longer)
-
     async def learn(self, media: frozenset[str] | None) -> Template:
         plain = await self._markers(_SYSTEM, _USER, tools=False) or await self._markers(_USER, tools=False)
         if not plain:
@@ -140,7 +142,7 @@ class _Prober:
             message_before_result=all([await self._keeps(_USER, _CALL, each, _RESULT) for each in between]),
             user_after_result=await self._keeps(_USER, _CALL, _RESULT, _NEXT_USER),
             reasoning_outlasts_user=await self._reasoning_outlasts_user(),
-            extra_params=await self._reads_extra_params(),
+            extra_params=await reads_extra_params(self._engine),
             media=media,
         )
 
