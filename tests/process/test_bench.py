@@ -14,7 +14,7 @@ from onebit.checks.target import discover
 from onebit.prove.bench.lanes import LaneOptions, bench_running
 from tests.support import faulty
 from tests.support.cli import onebit
-from tests.support.planning import call, refusal
+from tests.support.planning import refusal, succeeds
 
 QUICK = ("--depth", 64, "--tokens", 8, "--repeats", 2)
 
@@ -25,9 +25,7 @@ def _no_wait_for_the_kernels_counters(monkeypatch):
 
 
 def bench(*args):
-    code, report = call("bench", *args)
-    assert code == 0, report
-    return report
+    return succeeds("bench", *args)
 
 
 @pytest.mark.parametrize("chat_only", [False, True])

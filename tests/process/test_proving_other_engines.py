@@ -6,17 +6,11 @@ import pytest
 
 from tests.support import lucebox, machines
 from tests.support.chat_server import chat_server
-from tests.support.planning import call
+from tests.support.planning import call, succeeds
 from tests.support.standin import journal
 
 pytestmark = pytest.mark.usefixtures("seeded")
 SHORT = ("--depth", 64, "--tokens", 8)
-
-
-def succeeds(*args):
-    code, found = call(*args)
-    assert code == 0, found
-    return found
 
 
 @pytest.fixture

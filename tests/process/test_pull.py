@@ -13,7 +13,7 @@ from onebit.cli.main import run
 from onebit.models import download
 from tests.support.cli import ONEBIT, onebit
 from tests.support.hub import serving_hub
-from tests.support.planning import call, refusal
+from tests.support.planning import refusal, succeeds
 
 REPO = "maker/Model-GGUF"
 SHARDS = [f"Q8_0/Model-Q8_0-0000{number}-of-00003.gguf" for number in (1, 2, 3)]
@@ -34,9 +34,7 @@ def cache(tmp_path):
 
 
 def pulled(*args):
-    code, found = call("pull", *args)
-    assert code == 0, found
-    return found
+    return succeeds("pull", *args)
 
 
 def test_a_model_lands_in_the_standard_cache_once(hub, cache):

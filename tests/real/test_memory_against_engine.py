@@ -13,7 +13,7 @@ from scripts.check_memory import Case, measure
 from scripts.hollow_model import Type
 from tests.support import tiny_models
 from tests.support.planning import plan_for, value
-from tests.support.serving import until
+from tests.support.serving import free_port, until
 
 MIB, GIB = 1 << 20, 1 << 30
 VOCABULARY = 32768
@@ -119,8 +119,7 @@ def two_devices(engine):
     with ExitStack() as stack:
         ports = []
         for _ in range(2):
-            with socket.create_server(("127.0.0.1", 0)) as free:
-                ports.append(port := free.getsockname()[1])
+            ports.append(port := free_port())
             command = [engine.with_name("ggml-rpc-server"), "-H", "127.0.0.1", "-p", str(port), "-t", "1"]
             worker = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL))
             stack.callback(worker.kill)

@@ -46,10 +46,14 @@ def call(*args):
     return code, json.loads(out.getvalue())
 
 
-def plan(*args):
-    code, found = call("plan", *args)
+def succeeds(*args):
+    code, found = call(*args)
     assert code == 0, found
     return found
+
+
+def plan(*args):
+    return succeeds("plan", *args)
 
 
 def refusal(expected, *args, command="plan"):

@@ -12,7 +12,7 @@ from onebit.engines.rocm_search import find_rocm
 from onebit.engines.steps import line_that_matters
 from onebit.errors import UsageError
 from tests.support import projects
-from tests.support.planning import call, refusal
+from tests.support.planning import call, refusal, succeeds
 
 
 @pytest.fixture(autouse=True)
@@ -29,8 +29,7 @@ def system(root, monkeypatch):
 
 
 def dry_run(*args):
-    code, planned = call("build", "--dry-run", *args)
-    assert code == 0, planned
+    planned = succeeds("build", "--dry-run", *args)
     return planned | {"steps": "\n".join(planned["steps"])}
 
 

@@ -6,7 +6,7 @@ from onebit.cli import output
 from onebit.engines import store, trees
 from onebit.host import instances
 from tests.support import headers, projects
-from tests.support.planning import call, refusal, write_profile
+from tests.support.planning import call, refusal, succeeds, write_profile
 
 
 def built(name, size=1000, folder=None, current=False, family="upstream"):
@@ -24,8 +24,7 @@ def history():
 
 
 def pruned(*options):
-    code, done = call("disk", "prune", *options)
-    assert code == 0, done
+    done = succeeds("disk", "prune", *options)
     return {each["name"] for each in done["items"]}
 
 

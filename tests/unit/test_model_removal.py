@@ -5,13 +5,11 @@ from huggingface_hub import scan_cache_dir
 
 from onebit.cli.main import run
 from tests.support import headers
-from tests.support.planning import call, refusal, write_profile
+from tests.support.planning import refusal, succeeds, write_profile
 
 
 def removed(name):
-    code, found = call("models", "remove", name, "--yes")
-    assert code == 0, found
-    return found
+    return succeeds("models", "remove", name, "--yes")
 
 
 @pytest.fixture

@@ -14,12 +14,11 @@ from onebit.kinds.lucebox import planning
 from onebit.kinds.lucebox.usage import parse_usage
 from tests.support import headers, lucebox, machines
 from tests.support.chat_server import LUCEBOX_FLAGS
-from tests.support.planning import call, plan, refusal, value, warned
+from tests.support.planning import call, plan, refusal, succeeds, value, warned
 
 
 def add(line, name="other"):
-    code, record = call("engine", "add", name, "--kind", "OpenAI", "--command", line)
-    assert code == 0, record
+    succeeds("engine", "add", name, "--kind", "OpenAI", "--command", line)
 
 
 def test_placeholders_are_filled_once_and_leading_variables_are_set(tmp_path):
