@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import zlib
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -187,12 +187,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.send({"choices": [{"message": toy.tool_message(body), "finish_reason": "stop"}]})
         text = toy.render(body)
         marker = (MARKER.findall(text) or [None])[-1]
-        with toy.free, suppress(BrokenPipeError, ConnectionResetError):
+        # `at_work` is closed before an answer's end is sent, or the client's next request could find it still there.
+        with toy.free, suppress(BrokenPipeError, ConnectionResetError), ExitStack() as self.at_work:
             toy.active.append(marker)
-            try:
-                self.complete(toy, text, body, marker)
-            finally:
-                toy.active.remove(marker)
+            self.at_work.callback(toy.active.remove, marker)
+            return self.complete(toy, text, body, marker)
 
     def embed(self, toy, text):
         toy.active.append(text)
@@ -240,6 +239,7 @@ class Handler(BaseHTTPRequestHandler):
         if body.get("stream"):
             return self.stream(toy, pieces, size - cached, native, final)
         whole = "".join(pieces)
+        self.at_work.close()
         return self.send(
             final | ({"content": whole} if native else {"choices": [{"message": {"content": whole}}]})
         )
@@ -257,6 +257,7 @@ class Handler(BaseHTTPRequestHandler):
             time.sleep(max(due - time.monotonic(), 0))
             toy.decoded += 1
             event({"content": piece} if native else {"choices": [{"delta": {"content": piece}}]})
+        self.at_work.close()
         if "cut" in toy.faults:
             return
         if not native:
