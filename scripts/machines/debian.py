@@ -22,6 +22,7 @@ from scripts import testbed
 CHECKOUT = Path(__file__).parents[2]
 ONEBIT = "/opt/onebit/bin/onebit"
 _CERTIFICATES = "/etc/ssl/certs/host.crt"
+_WITH_TERMINALS = 'mount -t devpts devpts "$0" && exec "$@"'
 # How this machine reaches its package indexes must hold inside too.
 _APT_SETTINGS = ("Acquire::Check-Valid-Until", "Acquire::Check-Date", "Acquire::http::Proxy")
 _PASSED_ON = (
@@ -67,9 +68,10 @@ class Root:
         variables |= {"HOME": self.home, "LANG": "C.UTF-8", "PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
         variables |= dict.fromkeys(("SSL_CERT_FILE", "PIP_CERT", "GIT_SSL_CAINFO"), _CERTIFICATES)
         assignments = [f"{name}={value}" for name, value in (variables | dict(env or {})).items()]
+        mount = ["unshare", "--mount", "sh", "-c", _WITH_TERMINALS, str(self.path("/dev/pts"))]
         enter = ["unshare", "--mount-proc", f"--root={self.folder}", f"--wd={self.home}"]
         identity = [f"--setuid={self.uid}", f"--setgid={self.uid}"]
-        return [*enter, *identity, "env", "-i", *assignments, *map(str, argv)]
+        return [*mount, *enter, *identity, "env", "-i", *assignments, *map(str, argv)]
 
     def run(self, *argv: object, env: Mapping[str, str] | None = None, hours: float = 1) -> None:
         print(f"$ {shlex.join(map(str, argv))}", flush=True)
