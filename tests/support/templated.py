@@ -11,6 +11,9 @@ import yaml
 from tests.support import tiny_models
 from tests.support.serving import serving
 
+_PROBE = "One, two, three,"
+"""What the watchdog asks after a server error."""
+
 
 class Templated:
     def __init__(self, server, prompts):
@@ -18,6 +21,13 @@ class Templated:
 
     def post(self, model, path, body):
         """Gives the response, and the prompt that the engine made, or None if it made none."""
+        response, prompt = self._post_once(model, path, body)
+        # The engine names its files by the millisecond, so a probe that comes at once overwrites the prompt.
+        if response.status_code != 400 and (prompt or "").startswith(_PROBE):
+            return self._post_once(model, path, body)
+        return response, prompt
+
+    def _post_once(self, model, path, body):
         for file in self._prompts.iterdir():
             file.unlink()
         response = self.http.post(path, json={**body, "model": model})

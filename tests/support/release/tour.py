@@ -171,7 +171,9 @@ class Tour:
         lane = ("--lanes", "greedy", "--prompts", "cold", "--concurrency", 1, "--repeats", 1)
         self.command("bench --json", *setup, *short, *lane, "--spec", "ngram")
         self.command("tune --json", *setup, *short, "--budget", "1ms")
-        self.command("qualify main --json", *setup, *short, "--repeats", 2)
+        # The smallest model computes a prompt as fast as it is copied, so the clock would decide what is parked.
+        wider = tiny_models.model(width=256, ffn=1024)
+        self.command("qualify main --json", wider, *_SMALL, *short, "--repeats", 2)
 
     def find_a_winner(self):
         """This one hangs on the clock. So it is only recorded, and tune's tests compare on given speeds."""
