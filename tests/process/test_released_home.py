@@ -1,4 +1,4 @@
-"""What a user of the release stored opens whole, and what it installed still runs and is still onebit's."""
+"""What a user of any release stored opens whole, and what it installed still runs and is still onebit's."""
 
 import json
 import re
@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from tests.support.planning import call, plan, value
-from tests.support.release import FOLDER, recorded, tour
+from tests.support.release import FOLDER, VERSIONS, recorded, tour
 from tests.support.release import home as stored
 from tests.support.release.shapes import lost_values
 from tests.support.serving import serving
@@ -16,10 +16,15 @@ from tests.support.serving import serving
 UNITS, APPLICATIONS = ".config/systemd/user", ".local/share/applications"
 
 
+@pytest.fixture(params=VERSIONS)
+def version(request):
+    return request.param
+
+
 @pytest.fixture
-def user(home, tmp_path, monkeypatch):
+def user(home, tmp_path, monkeypatch, version):
     monkeypatch.delenv("ONEBIT_HOME")
-    stored.unpack(tmp_path / "user")
+    stored.unpack(tmp_path / "user", version)
     return tmp_path / "user"
 
 
@@ -28,14 +33,14 @@ def commands_in(path, key, user):
     return [shlex.split(stored.moved(line, user)) for line in lines]
 
 
-def test_config_profiles_and_engines_read_as_they_did_and_stay_unchanged(user):
+def test_config_profiles_and_engines_read_as_they_did_and_stay_unchanged(user, version):
     before = {path: path.read_bytes() for path in stored.stored_files(user)}
-    readings = json.loads(stored.moved(json.dumps(recorded("readings")), user))
+    readings = json.loads(stored.moved(json.dumps(recorded(f"{version}/readings")), user))
     for words, was in readings.items():
         code, now = call(*words.split())
         assert (code, lost_values(was, now)) == (0, []), words
     assert {path: path.read_bytes() for path in stored.stored_files(user)} == before
-    assert len(before) == len(stored.stored_files(FOLDER / "home")) == 14
+    assert len(before) == len(stored.stored_files(FOLDER / version / "home")) >= 14
 
 
 def test_a_profile_that_extends_another_plans_what_it_says(user):

@@ -15,7 +15,7 @@ SMALLEST_TEXT = (
 
 
 def test_on_a_phone_it_fits_the_width_with_readable_text_and_axes():
-    report = json.loads(next(FOLDER.glob("home/**/bench.json")).read_text())
+    report = json.loads(next(FOLDER.glob("*/home/**/bench.json")).read_text())
     program = needed("chromium", "chromium-browser")
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=program).new_page(

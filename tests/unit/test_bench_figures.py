@@ -12,7 +12,7 @@ from onebit.checks.reports.markdown import markdown
 from onebit.checks.reports.page import axis_end, html
 from onebit.prove.bench.lanes import compared
 from onebit.prove.bench.record import sheet_of
-from tests.support.release import FOLDER
+from tests.support.release import FOLDER, VERSIONS
 
 
 def answer(first, ended, started=10):
@@ -49,8 +49,9 @@ def test_an_axis_ends_at_a_round_number(largest, end):
     assert axis_end(largest) == pytest.approx(end)
 
 
-def test_a_report_of_the_release_can_still_be_drawn():
-    (path,) = FOLDER.glob("home/**/bench.json")
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_report_of_a_release_can_still_be_drawn(version):
+    (path,) = FOLDER.glob(f"{version}/home/**/bench.json")
     report = json.loads(path.read_text())
     table = [line for line in path.with_suffix(".md").read_text().splitlines() if line.startswith("|")]
     assert "\n".join(table) in markdown(report, sheet_of(report))

@@ -1,13 +1,15 @@
-"""What the last release offered and stored, and the means to hold later commits to it.
+"""What the last release offered, what each release stored, and the means to hold later commits to that.
 
-`python -m tests.support.release CHECKOUT` runs that checkout's code and writes tests/released/ anew.
-Do that only for a new release: the point of those files is that they do not follow the code.
+`python -m tests.support.release CHECKOUT` runs that checkout's code, writes the interface in tests/released/
+anew, and adds a folder for its version. Do that only for a new release: the point of those files is that they
+do not follow the code.
 """
 
 import json
 from pathlib import Path
 
 FOLDER = Path(__file__).parents[2] / "released"
+VERSIONS = sorted(each.parent.name for each in FOLDER.glob("*/home"))
 
 
 def recorded(name):

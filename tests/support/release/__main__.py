@@ -47,6 +47,7 @@ def record_tour(engine):
 
 
 def record_home(engine, checkout):
+    version = python("-c", "import onebit; print(onebit.__version__)").rpartition(".")[0]
     with new_home() as user:
         readings = home.write(user, engine)
         places = {
@@ -67,12 +68,12 @@ def record_home(engine, checkout):
             )
             return python("-c", reseal, text=_SEAL.sub("", text))
 
-        shutil.rmtree(FOLDER / "home", ignore_errors=True)
+        shutil.rmtree(FOLDER / version / "home", ignore_errors=True)
         for path in home.stored_files(user):
-            target = FOLDER / "home" / path.relative_to(user)
+            target = FOLDER / version / "home" / path.relative_to(user)
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_text(anonymous(path.read_text()))
-        save("readings", json.loads(anonymous(json.dumps(readings))))
+        save(f"{version}/readings", json.loads(anonymous(json.dumps(readings))))
 
 
 def main(checkout):

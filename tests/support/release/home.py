@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.support import headers, projects, tiny_models
 from tests.support.release import FOLDER
-from tests.support.release.tour import run
+from tests.support.release.tour import SWAP_FILE, run
 from tests.support.standin import standin
 
 HOME = "/home/user"
@@ -22,7 +22,7 @@ STORED = (
     ".local/share/icons/**/*.svg",
     ".local/state/onebit/reports/*/*",
 )
-READINGS = ("config get", "profile show coder", "profile show team", "engine list")
+READINGS = ("config get", "profile show coder", "profile show team", "profile show swapped", "engine list")
 """Commands whose JSON is made of what was stored."""
 
 
@@ -50,6 +50,10 @@ def write(home, engine):
     more += ("--description", "Für Code: 'fast'", "--", "--seed", 7)
     _must("profile", "save", "coder", home / MODEL, *sizes, *more)
     _must("profile", "save", "team", "--profile", "coder", "-np", 3, "--api-key-file", home / "keys")
+    command = "MY_FLAG=1 /usr/bin/env serve {model} --host {host} --port {port}"
+    _must("engine", "add", "other", "--kind", "openai", "--command", command)
+    (home / "swap.yaml").write_text(SWAP_FILE.replace("MODEL", str(home / MODEL)))
+    _must("import", home / "swap.yaml")
     _must("service", "install", "coder")
     _must("service", "install", "team", "--socket")
     _must("launcher", "install", "coder")
@@ -66,17 +70,18 @@ def moved(text, home):
     return text.replace(PYTHON, sys.executable).replace(HOME, str(home))
 
 
-def unpack(home):
+def unpack(home, version):
     """Copies the folder, with stand-ins for its engines and its model.
 
     Units and launchers keep their bytes, and with them their seals.
     """
-    for path in stored_files(FOLDER / "home"):
-        target, text = home / path.relative_to(FOLDER / "home"), path.read_text()
+    source = FOLDER / version / "home"
+    for path in stored_files(source):
+        target, text = home / path.relative_to(source), path.read_text()
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_text(moved(text, home) if path.suffix in (".yaml", ".json") else text)
     engines = home / ".local/share/onebit/engines"
-    for record in engines.glob("records/*.json"):
-        standin(Path(engines, json.loads(record.read_text())["binary"]).parent)
+    for name in ("fork", "main"):
+        standin(Path(engines, json.loads((engines / f"records/{name}.json").read_text())["binary"]).parent)
     headers.model(home / MODEL)
     (home / "keys").write_text("k3y\n")

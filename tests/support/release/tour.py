@@ -22,6 +22,16 @@ ONEBIT = (sys.executable, "-P", "-m", "onebit")
 _SMALL = ("--device", "cpu", "--threads", 1, "-np", 2, "--ctx-per-slot", 256)
 _QUESTION = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
 
+SWAP_FILE = """\
+models:
+  swapped:
+    cmd: llama-server --port ${PORT} -m MODEL -c 512 -np 1 --top-kk 4
+    ttl: 60
+    filters:
+      setParamsByID:
+        "swapped:cold": {temperature: 0, "top_k?": 5, chat_template_kwargs: {enable_thinking: false}}
+"""
+
 
 def run(*words):
     argv = [*ONEBIT, *map(str, words)]
@@ -83,8 +93,16 @@ class Tour:
         self.command("engine list --json")
         self.command("engine path --json")
         self.command("engine remove fork --json")
+        self.command("engine add other --json", "--kind", "openai", "--command", "env {model} {port}")
+        self.command("plan --json: another kind of engine", self.model, "--engine", "other")
+        self.command("pull maker/Small-GGUF --list --json")
+        self.command("plan maker/Small-GGUF --json")
         self.command("pull maker/Small-GGUF --json")
         self.command("models --json")
+        self.command("disk --json")
+        self.command("disk prune --dry-run --json")
+        self.command("models remove --yes --json", "maker/Small-GGUF:Q4_K_M")
+        self.command("config schema")
         self.command("config set max_queue 64")
         self.command("config get --json")
         self.command("config unset max_queue")
@@ -98,6 +116,8 @@ class Tour:
             for action in ("print", "install", "uninstall"):
                 self.command(f"{installer} {action} coder --json")
         self.command("profile remove coder")
+        (self.home / "swap.yaml").write_text(SWAP_FILE.replace("MODEL", str(self.model)))
+        self.command("import --json", self.home / "swap.yaml")
         # Its exit code is a verdict on the machine.
         self.note("doctor --json", keys=shape(json.loads(run("doctor", "--json").stdout)))
 
@@ -128,6 +148,8 @@ class Tour:
             self.route(http, "POST /v1/messages: no key", _QUESTION)
             http.headers["Authorization"] = "Bearer k3y"
             self._ask(http)
+            self._ask_as_ollama(http)
+            self.route(http, "GET /onebit/requests")
             for path in ("/v1/models", "/models", "/v1/models/tiny", "/onebit/status", "/onebit/log?lines=5"):
                 self.route(http, f"GET {path}")
             families = text_string_to_metric_families(http.get("/metrics").text)
@@ -135,6 +157,11 @@ class Tour:
             self.note("GET /metrics", names=sorted(series))
             self.command("status --json")
             self.command("chat Hello --max-tokens 4 --json")
+            self.command("requests --json")
+            for agent in ("claude", "codex", "opencode", "aider"):
+                self.command(f"agent {agent} --json")
+            self.command("unload --json")
+            self.command("load --json")
             self.command("logs --lines 5")
             self.command("reload --json")
             self.route(http, "POST /onebit/reload", {})
@@ -164,12 +191,25 @@ class Tour:
         self.route(http, "GET /v1/models/other")
         self.route(http, "GET /onebit/status: a foreign page", headers={"Origin": "http://example.com"})
 
+    def _ask_as_ollama(self, http):
+        short = {"model": "tiny", "stream": False, "options": {"num_predict": 4}}
+        self.route(http, "POST /api/chat", short | {"messages": _QUESTION["messages"]})
+        self.route(http, "POST /api/generate", short | {"prompt": "Hi"})
+        self.route(http, "POST /api/embed: a chat model", short | {"input": "Hi"})
+        self.route(http, "POST /api/show", {"model": "tiny"}, keys=False)
+        for path in ("version", "tags", "ps"):
+            self.route(http, f"GET /api/{path}")
+
     def prove(self):
         run("engine", "add", "main", "--binary", self.engine)
         setup, short = (self.model, *_SMALL), ("--depth", 32, "--tokens", 4)
-        self.command("verify --json", *setup, names="checks")
+        # Random weights cannot repeat a marker, so the model is the toy's.
+        toy = faulty.program(self.home / "toy")
+        self.command("verify --json", *setup, "--llama-server", toy, names="checks")
         lane = ("--lanes", "greedy", "--prompts", "cold", "--concurrency", 1, "--repeats", 1)
         self.command("bench --json", *setup, *short, *lane, "--spec", "ngram")
+        agents = ("--workload", "agents", "--shapes", "in-turn", "--agents", 2, "--turns", 2, "--unit", 16)
+        self.command("bench --json: agents", *setup, "--ctx-per-slot", 1024, *agents)
         self.command("tune --json", *setup, *short, "--budget", "1ms")
         # The smallest model computes a prompt as fast as it is copied, so the clock would decide what is parked.
         wider = tiny_models.model(width=256, ffn=1024)
