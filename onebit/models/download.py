@@ -3,12 +3,15 @@
 import errno
 import hashlib
 import os
+import re
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import httpx
 
@@ -19,8 +22,11 @@ from onebit.errors import NotNowError, OnebitError, UsageError
 _PAUSES = (0.5, 1, 2, 4)
 """Seconds to wait after each attempt in a row that brought nothing new."""
 _SHORTEST_PATIENCE = 60
+LONGEST_WAIT = 900
+"""Seconds in all that one request waits for a hub that asks it to."""
 LARGEST_RANGE = 8 * GIB
 """The hub's storage answers 400 to a request for more than 50 GB, and to one without a range for such a file."""
+T = TypeVar("T")
 
 
 class DownloadWatcher(Protocol):
@@ -108,12 +114,45 @@ def http_client(headers: Mapping[str, str]) -> httpx.Client:
     return httpx.Client(headers=plain, follow_redirects=True, timeout=httpx.Timeout(patience, connect=30))
 
 
+def _asked_wait(error: Exception) -> float | None:
+    """The hub says when to come back in Retry-After, as seconds or a date, or else in RateLimit."""
+    response = getattr(error, "response", None)
+    if response is None or response.status_code not in (429, 503):
+        return None
+    asked = response.headers.get("Retry-After", "").strip()
+    if date := parsedate_tz(asked):
+        return mktime_tz(date) - time.time()
+    seconds = re.fullmatch(r"(\d{1,9})", asked) or re.search(
+        r"\bt=(\d{1,9})", response.headers.get("RateLimit", "")
+    )
+    return int(seconds[1]) if seconds else None
+
+
+def waiting_as_asked(request: Callable[[], T]) -> T:
+    """Repeats a request for as long as the hub says when to come back."""
+    waited = 0.0
+    while True:
+        try:
+            return request()
+        except Exception as error:  # huggingface_hub's classes differ between its releases.
+            if (asked := _asked_wait(error)) is None:
+                raise
+            waited += (seconds := max(asked, 1))
+            if waited > LONGEST_WAIT:
+                raise NotNowError(
+                    f"The hub asks onebit to wait {waited:.0f} s in all, and it waits {LONGEST_WAIT} at most.",
+                    "Run the same command later: a download resumes. With HF_TOKEN set, the hub allows more.",
+                ) from None
+            print(f"The hub asks onebit to wait {seconds:.0f} s.", file=sys.stderr, flush=True)
+            time.sleep(seconds)
+
+
 def _complete(partial: _Partial, blob: Blob, client: httpx.Client, watcher: DownloadWatcher) -> None:
     failures, furthest = 0, partial.size
     while partial.size < blob.size:
         cause = "the connection closed early"
         try:
-            partial.extend(client, watcher)
+            waiting_as_asked(lambda: partial.extend(client, watcher))
         except httpx.HTTPStatusError as error:  # Its own text would show a signed address.
             cause = f"HTTP {error.response.status_code}"
             if error.response.status_code in (401, 403, 404):

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from contextlib import closing
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -10,15 +11,20 @@ import httpx
 from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from onebit.config.secrets import hide_secret
 from onebit.errors import NotNowError, OnebitError, UsageError
 from onebit.models import folders, names
-from onebit.models.download import Blob, http_client
+from onebit.models.download import Blob, http_client, waiting_as_asked
 from onebit.models.facts import ModelFacts, from_headers
 from onebit.models.remote_header import SeenArrays, read_remote_header
 
 _DEADLINE = 30
 _RANGE_DEADLINE = 120
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,18})-\d+/(\d{1,18})")
+
+
+def _address() -> str | None:
+    return hide_secret("HF_ENDPOINT", constants.ENDPOINT)
 
 
 class UnavailableError(UsageError):
@@ -28,7 +34,7 @@ class UnavailableError(UsageError):
 class NoRangesError(UsageError):
     def __init__(self, repo: str) -> None:
         super().__init__(
-            f"{constants.ENDPOINT} ignores requests for part of a file, so the headers of {repo} "
+            f"{_address()} ignores requests for part of a file, so the headers of {repo} "
             "cannot be read without downloading it.",
             f"Check HF_ENDPOINT and proxies. `onebit pull {repo}` still works.",
         )
@@ -36,6 +42,8 @@ class NoRangesError(UsageError):
 
 def _hub_error(repo: str, error: Exception) -> OnebitError:
     """By status, since the classes that huggingface_hub raises differ between its releases."""
+    if isinstance(error, OnebitError):
+        return error
     status = getattr(getattr(error, "response", None), "status_code", None)
     if status in (401, 403, 404):
         return UnavailableError(
@@ -46,8 +54,7 @@ def _hub_error(repo: str, error: Exception) -> OnebitError:
         return UsageError(f"{repo} cannot be the name of a repository.", "Check the name.")
     cause = f"HTTP {status}" if status else str(error).partition("\n")[0] or type(error).__name__
     return NotNowError(
-        f"Cannot get {repo} from {constants.ENDPOINT}: {cause}.",
-        "Check the network and HTTPS_PROXY, and try again.",
+        f"Cannot get {repo} from {_address()}: {cause}.", "Check the network and HTTPS_PROXY, and try again."
     )
 
 
@@ -58,7 +65,7 @@ class HubRepository:
         if os.environ.get("HF_HUB_OFFLINE", "").upper() in constants.ENV_VARS_TRUE_VALUES:
             raise UsageError(f"HF_HUB_OFFLINE is set, so the hub is not asked for {repo}.", "Unset it.")
         try:
-            info = HfApi().model_info(repo, timeout=_DEADLINE)
+            info = waiting_as_asked(lambda: HfApi().model_info(repo, timeout=_DEADLINE))
         except Exception as error:
             raise _hub_error(repo, error) from None
         if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):
@@ -95,7 +102,7 @@ class HubRepository:
         """Listings may omit sizes and hashes, so each file is asked for its own."""
         url = hf_hub_url(self.name, name, revision=self.revision)
         try:
-            facts = get_hf_file_metadata(url, timeout=_DEADLINE)
+            facts = waiting_as_asked(lambda: get_hf_file_metadata(url, timeout=_DEADLINE))
         except Exception as error:
             raise _hub_error(self.name, error) from None
         if facts.size is None or not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", facts.etag or ""):
@@ -114,17 +121,21 @@ class HubRepository:
         ]
         return from_headers(tuple(map(self.path, shards)), headers)
 
+    def _open(self, url: str, headers: dict[str, str]) -> httpx.Response:
+        response = self.client.send(self.client.build_request("GET", url, headers=headers), stream=True)
+        if response.is_error and response.status_code != httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
+            response.close()
+            response.raise_for_status()
+        return response
+
     def _read_range(self, name: str, start: int, length: int) -> tuple[bytes, int]:
         url = hf_hub_url(self.name, name, revision=self.revision)
-        wanted, deadline = (
-            {"Range": f"bytes={start}-{start + length - 1}"},
-            time.monotonic() + _RANGE_DEADLINE,
-        )
+        wanted = {"Range": f"bytes={start}-{start + length - 1}"}
         try:
-            with self.client.stream("GET", url, headers=wanted) as response:
+            with closing(waiting_as_asked(lambda: self._open(url, wanted))) as response:
+                deadline = time.monotonic() + _RANGE_DEADLINE
                 if response.status_code == httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
                     return b"", 0
-                response.raise_for_status()
                 given = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
                 if not given or int(given[1]) != start:
                     raise NoRangesError(self.name)

@@ -17,7 +17,7 @@ class Removal:
     files: tuple[Path, ...]
     """As the library shows them. Of a link, only the link goes."""
     blobs: tuple[Path, ...] = ()
-    """What those files are links to in the hub's cache, unless another file there is a link to it too."""
+    """What those files lead to in the hub's cache, unless another file there leads to it too."""
     repository: Path | None = None
 
     @property
@@ -52,10 +52,27 @@ def _from_hub_cache(name: str, files: tuple[Path, ...], repository: Path) -> Rem
     if all(map(names.is_projector, staying)):
         going.update(staying)
     removed = tuple(each for each, inside in links.items() if inside in going)
-    shared = {each.resolve() for each, inside in links.items() if inside not in going}
-    blobs = {each.resolve() for each in removed} - shared
+    blobs = {_blob_of(each) for each in removed} - {_blob_of(each) for each in links.keys() - set(removed)}
     own = sorted(each for each in blobs if each.parent == (repository / "blobs").resolve() and each.exists())
-    return Removal(name, removed, tuple(own), repository)
+    return Removal(name, removed, (*own, *_in_shared_store(own, repository.parent)), repository)
+
+
+def _blob_of(file: Path) -> Path:
+    """Follows one link only, since a blob may be a link too."""
+    target = file.parent / file.readlink() if file.is_symlink() else file
+    return target.parent.resolve() / target.name
+
+
+def _in_shared_store(blobs: list[Path], cache: Path) -> list[Path]:
+    """`hf download` keeps the contents in the cache's own blobs/, each with a list of the repositories' links to it."""
+    others = {
+        each.resolve()
+        for each in cache.glob("*--*/blobs/*")
+        if each.parent.resolve() / each.name not in blobs
+    }
+    unshared = sorted({each.resolve() for each in blobs} - others)
+    contents = [each for each in unshared if each.is_relative_to((cache / "blobs").resolve())]
+    return [path for each in contents for path in (each, each.with_suffix(".refs")) if path.exists()]
 
 
 def remove(removal: Removal) -> None:

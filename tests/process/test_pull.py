@@ -158,3 +158,13 @@ def test_a_hub_that_is_down_or_ruled_out_is_named(hub):
     assert "HF_HUB_OFFLINE" in onebit("pull", REPO, env={"HF_HUB_OFFLINE": "1"}, code=2).stderr
     hub.status = 503
     assert "HTTP 503" in refusal(5, REPO, command="pull")
+
+
+@pytest.mark.parametrize("asked", [{"Retry-After": "40"}, {"RateLimit": '"resolvers";r=0;t=40'}])
+def test_a_hub_that_asks_for_a_wait_gets_it_at_every_step(hub, monkeypatch, asked):
+    hub.busy, slept = asked, []
+    monkeypatch.setattr(download.time, "sleep", slept.append)
+    assert Path(pulled(REPO)["path"]).read_bytes() == FILES["Model-Q4_K_M.gguf"]
+    assert slept.count(40) >= 3  # The listing, the file's size and hash, and its contents.
+    hub.busy, hub.turned_away = {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}, set()
+    assert "900 at most" in refusal(5, f"{REPO}:Q8_0", command="pull")

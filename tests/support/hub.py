@@ -26,6 +26,9 @@ class Hub:
     """With `token`: anyone may list the files, as on the real hub."""
     status: int | None = None
     """Answers every request with this."""
+    busy: dict[str, str] | None = None
+    """The first request for each address gets a 429 with these headers."""
+    turned_away: set = field(default_factory=set)
     ranges: bool = True
     largest_answer: int | None = None
     """A request for more than this gets 400, as one for over 50 GB does on the real hub."""
@@ -70,6 +73,9 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
         repo, _, name = path.removeprefix("/storage").removeprefix("/api/models")[1:].partition("/resolve/")
         files, name = hub.repos.get(repo.partition("/revision/")[0]), name.partition("/")[2]
+        if hub.busy and (asked := (self.command, path)) not in hub.turned_away:
+            hub.turned_away.add(asked)
+            return self._send(429, hub.busy)
         if hub.status or files is None or (name and name not in files):
             return self._send(hub.status or 404)
         if path.startswith("/storage"):

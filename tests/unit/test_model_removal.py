@@ -2,6 +2,7 @@
 
 import pytest
 from huggingface_hub import scan_cache_dir
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 from onebit.cli.main import run
 from tests.support import headers
@@ -73,3 +74,20 @@ def test_a_blob_that_another_file_needs_stays(cached):
     cached("M-Q4_K_M.gguf", "same")
     twin = cached("M-latest.gguf", "same")
     assert removed("org/M-GGUF:Q4_K_M")["freed_bytes"] == 0 and twin.exists()
+
+
+def test_what_lies_in_the_hubs_shared_store_is_freed_with_its_last_user(tmp_path):
+    cache, names = tmp_path / "hf/hub", ("org/A-GGUF", "org/B-GGUF")
+    for name in names:
+        repository = cache / f"models--{name.replace('/', '--')}"
+        blob = headers.model(repository / "blobs/etag")
+        size, link = blob.stat().st_size, repository / "snapshots" / ("a" * 40) / "M-Q4_K_M.gguf"
+        link.parent.mkdir(parents=True)
+        link.symlink_to("../../blobs/etag")
+        assert publish_blob_to_shared_store(
+            blob_path=str(blob), xet_hash="f" * 64, cache_dir=cache, expected_size=size
+        )
+    assert removed(f"{names[0]}:Q4_K_M")["freed_bytes"] == 0 and link.exists()
+    assert size <= removed(f"{names[1]}:Q4_K_M")["freed_bytes"] < size + 100
+    left = scan_cache_dir(cache)
+    assert (left.size_on_disk, left.warnings, left.repos) == (0, [], frozenset())
