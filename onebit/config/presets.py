@@ -3,11 +3,13 @@
 import math
 import re
 from collections.abc import Callable, Mapping
+from difflib import get_close_matches
 from typing import Any
 
 from onebit.config import values
 from onebit.config.quoted import Quoted
 from onebit.config.types import Raw, ValueType
+from onebit.errors import UsageError, did_you_mean
 
 Presets = Mapping[str, Mapping[str, Mapping[str, Any]]]
 """By name, the `defaults` and the `force` of each. Their fields are named as in the chat API."""
@@ -54,6 +56,29 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "enable_thinking": values.truth,
     "reasoning_effort": _effort,
 }
+KNOWN_FIELDS = frozenset(
+    """adaptive_decay adaptive_target add_generation_prompt backend_sampling cache_prompt chat_template_kwargs
+    continue_final_message dry_allowed_length dry_base dry_multiplier dry_penalty_last_n dry_sequence_breakers
+    dynatemp_exponent dynatemp_range echo grammar_lazy grammar_triggers ignore_eos json_schema logit_bias logprobs
+    lora metadata min_keep mirostat mirostat_eta mirostat_tau n_cache_reuse n_discard n_indent n_keep n_probs
+    parallel_tool_calls post_sampling_probs preserved_tokens reasoning reasoning_budget_end_tag
+    reasoning_budget_end_tags reasoning_budget_start_tag reasoning_control reasoning_format response_fields
+    response_format return_progress return_tokens samplers sse_ping_interval stop store stream_options
+    t_max_predict_ms t_max_prompt_ms thinking timings_per_token tool_choice top_logprobs top_n_sigma user verbose
+    xtc_probability xtc_threshold""".split()
+).union(_READERS)
+"""What the upstream pin reads of a request, and what clients commonly send that changes no answer."""
+
+
+def check_fields(presets: Presets, only_known: bool) -> None:
+    """An engine ignores a field that it does not know. Any but the pin may have its own, so a near miss must do."""
+    for name, preset in presets.items():
+        for key in (key for fields in preset.values() for key in fields if key not in KNOWN_FIELDS):
+            if only_known or get_close_matches(key[:200], KNOWN_FIELDS, cutoff=0.85):
+                raise UsageError(
+                    f"The preset {name} has the field {key[:60]!r}, which the engine would ignore.",
+                    did_you_mean(key, KNOWN_FIELDS) + "Change it or take it out.",
+                )
 
 
 class _Reader:

@@ -14,6 +14,7 @@ from onebit.errors import UsageError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
+MAX_MERGED_KEYS = 100_000
 _TOO_DEEP = (f"nesting is deeper than the limit of {MAX_DEPTH}", "Flatten it.")
 _BEFORE_VALUE = re.compile(r"^[ \xa0]*(-\xa0+|[\w-]+\xa0*:\xa0*)?", re.MULTILINE)
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -102,7 +103,7 @@ class _Reader:
         self._events: Iterator[Any] = iter(yaml.parse(text, Loader=_LOADER))
         self._path = path
         self._anchors: dict[str, Any] = {}
-        self._last_line = 0
+        self._last_line = self._merged_keys = 0
 
     def _error(self, event: Any, problem: str, hint: str) -> UsageError:
         return UsageError(f"{self._path}, line {event.start_mark.line + 1}: {problem}.", hint)
@@ -121,6 +122,7 @@ class _Reader:
 
     def _mapping(self, depth: int) -> list[Entry]:
         entries: dict[str, Entry] = {}
+        merged: dict[str, Entry] = {}
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             if not isinstance(event, yaml.ScalarEvent):
                 raise self._error(event, "a key must be plain text", "Put quotes around it.")
@@ -130,9 +132,24 @@ class _Reader:
                 raise self._error(event, problem, "Keep one of the two.")
             self._last_line = line
             value = self._value(next(self._events), depth)
-            entries[key] = Entry(key, value, line, self._last_line)
+            if key == "<<" and not event.style:
+                for name, each in self._to_merge(event, value):
+                    merged.setdefault(name, Entry(name, each, line, self._last_line))
+            else:
+                entries[key] = Entry(key, value, line, self._last_line)
         self._passed(event)
-        return list(entries.values())
+        return [*entries.values(), *(each for name, each in merged.items() if name not in entries)]
+
+    def _to_merge(self, event: Any, value: Any) -> Iterator[tuple[str, Any]]:
+        for base in value if isinstance(value, list) else [value]:
+            if not isinstance(base, dict):
+                raise self._error(event, "`<<` takes a map, or a list of maps", "Write it as `<<: *anchor`.")
+            self._merged_keys += len(base) + 1
+            if self._merged_keys > MAX_MERGED_KEYS:
+                raise self._error(
+                    event, f"`<<` merges over the limit of {MAX_MERGED_KEYS:,} keys", "Merge less."
+                )
+            yield from base.items()
 
     def _value(self, event: Any, depth: int) -> Any:
         if depth > MAX_DEPTH:

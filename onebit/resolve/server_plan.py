@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from onebit.config import keys, profiles
 from onebit.config.layers import Layer, Stack
 from onebit.config.listings import shared_listings
+from onebit.config.presets import check_fields
 from onebit.config.schema import OPTIONS, Settings, option_name
 from onebit.config.values import is_loopback, show_bytes
 from onebit.errors import NotNowError, OnebitError, RefusedError, UsageError, did_you_mean
@@ -160,7 +161,7 @@ def plan_server(
         for stack in choice.stacks:
             try:
                 plan = planner(stack)
-                _check_budget(plan, settings)
+                _check_plan(plan, settings)
                 plans.append(plan)
             except OnebitError as error:
                 if stack.profile in named:
@@ -175,7 +176,8 @@ def plan_server(
     return _checked(ServerPlan(settings, plans, found, skipped, on_demand=True))
 
 
-def _check_budget(plan: Plan, settings: Settings) -> None:
+def _check_plan(plan: Plan, settings: Settings) -> None:
+    check_fields(plan.settings.presets or {}, only_known=plan.engine.pin == "upstream")
     needed, budget = plan.memory.demand.total, settings.memory_budget
     if budget is not None and needed > budget << 20:
         raise RefusedError(
@@ -187,7 +189,7 @@ def _check_budget(plan: Plan, settings: Settings) -> None:
 def _checked(server: ServerPlan) -> ServerPlan:
     settings, owners = server.settings, dict[str, Plan]()
     for plan in server.plans:
-        _check_budget(plan, settings)
+        _check_plan(plan, settings)
         for alias in (*plan.aliases, *(plan.settings.presets or ())):
             if owners.setdefault(alias.lower(), plan) is not plan:
                 raise UsageError(
