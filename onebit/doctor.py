@@ -19,13 +19,14 @@ from onebit.engines.trees import changed_files
 from onebit.errors import OnebitError
 from onebit.host import instances, rocm
 from onebit.host.machine import AMD, Gpu, Machine, how_to_raise_gtt, read_machine
-from onebit.kinds.llama.devices import engine_config_files
+from onebit.kinds.llama.config_files import system_config, user_config
 from onebit.plan.command import applied
 from onebit.server import listener
 
 _GROUPS = "Run `sudo usermod -aG render,video $USER`, then log in again."
+_DROPPED = "onebit drops it, but it changes any llama-server that you start yourself."
 _HARMFUL = {
-    "GGML_CUDA_ENABLE_UNIFIED_MEMORY": "It is reported to corrupt output on gfx1151, and even 0 may turn it on.",
+    "GGML_CUDA_ENABLE_UNIFIED_MEMORY": f"It is reported to corrupt output on gfx1151. {_DROPPED}",
     "HSA_OVERRIDE_GFX_VERSION": "It makes ROCm run another chip's kernels, on every GPU.",
     "GGML_VK_VISIBLE_DEVICES": "It hides GPUs from Vulkan engines.",
     "HIP_VISIBLE_DEVICES": "It hides GPUs from HIP engines.",
@@ -175,9 +176,8 @@ def _engines(machine: Machine) -> Iterator[Finding]:
 
 
 def _environment() -> Iterator[Finding]:
-    dropped = "onebit drops it, but it changes any llama-server that you start yourself."
     harmful = {
-        name: _HARMFUL.get(name, dropped)
+        name: _HARMFUL.get(name, _DROPPED)
         for name in os.environ
         if name in _HARMFUL or name.startswith("LLAMA_ARG_")
     }
@@ -188,12 +188,12 @@ def _environment() -> Iterator[Finding]:
             f"{name} is exported. {why}",
             f"Run `unset {name}`, and see your shell's profile.",
         )
-    files = engine_config_files(os.environ)
+    files = sorted(filter(None, {user_config(os.environ), *system_config().values()}))
     for path in files:
         yield Finding(
             "environment",
             "warn",
-            f"{path} changes the engine's defaults.",
+            f"{path} changes any llama-server that you start yourself.",
             "Move its settings into a profile.",
         )
     if not harmful and not files:

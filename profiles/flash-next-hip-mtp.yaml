@@ -15,6 +15,5 @@ spec: mtp
 draft_max: 2
 args: --spec-draft-ngl 99 --spec-draft-p-split 0.10 -fit off --load-mode none --lazy-mode on-direct --metrics
 env:
-  HSA_OVERRIDE_GFX_VERSION: 11.5.1
   GGML_HIP_ENABLE_UNIFIED_MEMORY: "1"
   GGML_CUDA_DISABLE_GRAPHS: "1"

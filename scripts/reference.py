@@ -97,7 +97,7 @@ CONDITIONS = {
     "context_over": "over {} tokens of context",
     "ubatch_over": "a micro-batch over {}",
     "draft_max_over": "over {} drafted tokens",
-    "inherited": "`{}` is exported",
+    "unfit_gfx_override": "an override that does not suit the GPU",
     "variable_set": "`{}` is set",
 }
 
@@ -112,6 +112,8 @@ def rule_row(rule: Rule) -> tuple[object, ...]:
     conditions = [condition_in_words(key, value) for key, value in when.items()]
     actions = [
         rule.verdict,
+        rule.check_long_prompt and "check a long prompt before serving",
+        rule.drop_exported and f"drop an exported `{rule.drop_exported}`",
         rule.args and f"set `{' '.join(rule.args)}`",
         *(f"add `{item}` to `{name}`" for name, item in rule.merge_env.items()),
         *(f"unset `{name}`" if v is None else f"set `{name}={v}`" for name, v in rule.env.items()),
@@ -120,7 +122,9 @@ def rule_row(rule: Rule) -> tuple[object, ...]:
     ]
     return (
         f"`{rule.id}`",
-        " or ".join(f"pin {pin}" for pin in rule.pins) or rule.family or "any",
+        " or ".join(f"pin {pin}" for pin in rule.pins)
+        or rule.family
+        or " but ".join(["any", *(f"pin {pin}" for pin in rule.except_pins)]),
         "; ".join(conditions) or "always",
         "; ".join(filter(None, actions)),
         rule.why,

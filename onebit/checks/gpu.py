@@ -14,6 +14,9 @@ ON_CPU = "The model runs on the CPU."
 _OFFLOADED = re.compile(r"offloaded (\d+)/(\d+) layers to GPU")
 _SPLITS = re.compile(r"(?:graph splits|nodes = [\d /]+, splits) = (\d+)(?:(?: / | \(with bs=\d+\), )(\d+))?")
 _MISPLACED = re.compile(r"is assigned to device \S+ but (?:the )?(.+?) (?:tensor )?is assigned to device CPU")
+_HRX_PLACEMENT = re.compile(r"placement: (\d+) nodes, (\d+) off HRX( \(.*?\))?")
+_NODES_MEANT_FOR_THE_CPU = 3
+"""Such as the lookup in a table of embeddings, and one node of an MTP head."""
 
 
 def judge_scaling(together: float, alone: float, slots: int) -> Check:
@@ -66,7 +69,8 @@ def check_offload(target: Target, log: str | None) -> Check:
     # The engine may load a model several times to size it. The last load of each model counts.
     parts = _OFFLOADED.split(log)
     loads = {int(parts[at + 1]): (int(parts[at]), parts[at + 2]) for at in range(1, len(parts), 3)}
-    if not loads:
+    graphs = _HRX_PLACEMENT.findall(log)
+    if not (loads or graphs):
         return Check("skip", "This engine's log does not say where layers run.")
     facts, faults = [], []
     for total, (placed, text) in loads.items():
@@ -81,6 +85,11 @@ def check_offload(target: Target, log: str | None) -> Check:
         elif counts and max(counts) > max(8, total // 4):
             faults.append("That many splits mean that an operation in most layers runs on the CPU.")
         faults += [f"{name} has no GPU kernel here." for name in dict.fromkeys(_MISPLACED.findall(text))]
+    if graphs:
+        nodes, off, operations = max(graphs, key=lambda each: int(each[1]))
+        facts.append(f"at most {off} of a graph's {nodes} nodes are off HRX{operations if int(off) else ''}")
+        if int(off) > _NODES_MEANT_FOR_THE_CPU:
+            faults.append("Those nodes run on the CPU.")
     detail = " ".join(["; ".join(facts) + ".", *faults])
     if not faults:
         return Check("pass", detail)

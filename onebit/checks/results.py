@@ -27,8 +27,13 @@ def not_applicable(why: str) -> Check:
     return Check("skip", why, applies=False)
 
 
+def judged_answers(checks: Sequence[Check]) -> bool:
+    """The first check judges whether answers make sense at all. Without that, garbage would pass the others."""
+    return checks[0].result != "skip"
+
+
 def passed(checks: Sequence[Check]) -> bool:
-    return all(check.result != "fail" for check in checks)
+    return judged_answers(checks) and all(check.result != "fail" for check in checks)
 
 
 def doubtful(checks: Sequence[Check]) -> list[Check]:

@@ -1,12 +1,14 @@
-"""The quick check for leaks between slots that `serve` runs on its engine before it reports ready."""
+"""The quick checks for leaks between slots, and for corrupt prompts, that `serve` runs before it reports ready."""
 
 import asyncio
+import random
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from onebit.checks import markers
 from onebit.checks.client import CHAT, NATIVE
 from onebit.checks.generation import Generation, Json, dig, is_completion, is_unparsed, text_of
+from onebit.checks.workloads import sentence
 from onebit.errors import OnebitError, RefusedError
 
 Post = Callable[[str, Json], Awaitable[tuple[int, Any]]]
@@ -16,12 +18,13 @@ CopySlot = Callable[[int, int], Awaitable[bool]]
 
 _SHARED_START = "Some notes follow.\n"
 _MOST_PROMPTS = 4
+_TRIES = 3
 _TOKENS_NEEDED = {NATIVE: 96, CHAT: 128}
 
 
-def _body(path: str, marker: str) -> Json:
+def _body(path: str, marker: str, filler: str = "") -> Json:
     prompt, tokens = (
-        markers.recall_prompt(marker, before=_SHARED_START),
+        markers.recall_prompt(marker, before=_SHARED_START, after=filler),
         markers.answer_tokens(native=path == NATIVE),
     )
     if path == NATIVE:
@@ -100,3 +103,37 @@ async def self_check(post: Post, slots: int, ctx_per_slot: int, copy: CopySlot |
         raise _refusal(f"a leak between slots in {len(found)} of {len(own)} answers: {found[0]}")
     if native and copy and await copy(0, 1):
         await _check_copy(post, every, answers[0])
+
+
+async def _filler(post: Post, tokens: int) -> str:
+    """Sentences that come to just over that many tokens. A word is at least one."""
+    rng, words = random.Random(0), list[str]()
+    while len(words) < tokens:
+        words += sentence(rng).split()
+    status, answer = await post("/tokenize", {"content": " ".join(words)})
+    if not (counted := dig(answer, "tokens")):
+        raise _failure(status, answer)
+    return "\n" + " ".join(words[: len(words) * tokens // len(counted)])
+
+
+async def _recalls(post: Post, path: str, filler: str) -> bool:
+    for marker in markers.new_markers(_TRIES):
+        answers = await _ask_at_once(post, path, [_body(path, marker, filler)])
+        if answers and markers.holds(answers[0], marker):
+            return True
+    return False
+
+
+async def long_prompt_fault(post: Post, ubatch: int, context: int) -> str | None:
+    """None once a marker has come back from the start of a prompt that is longer than the micro-batch."""
+    if context <= ubatch:
+        return None
+    length = min(ubatch * 33 // 32 + 32, context - _TOKENS_NEEDED[CHAT])
+    if length < ubatch:
+        return f"A context of {context} tokens leaves no room to check a prompt over the micro-batch of {ubatch}."
+    for path in (NATIVE, CHAT):  # Some models make sense only inside their chat template.
+        if await _recalls(post, path, ""):
+            if await _recalls(post, path, await _filler(post, length)):
+                return None
+            return f"A marker came back from a short prompt, but not from one of about {length} tokens."
+    return "The model repeats no marker even from a short prompt, so this engine cannot be checked with it."

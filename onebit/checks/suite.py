@@ -14,11 +14,11 @@ Probe = Callable[[], Check]
 _LEAST_CONTEXT = 128
 
 
-def probes(target: Target, log: str | None) -> dict[str, Probe]:
+def probes(target: Target, log: Callable[[], str | None]) -> dict[str, Probe]:
     if target.mode != "chat":
         return {
             target.mode: lambda: vectors.check_vectors(target.client, target.mode),
-            "gpu-offload": lambda: gpu.check_offload(target, log),
+            "gpu-offload": lambda: gpu.check_offload(target, log()),
         }
     if not target.has_room_for(_LEAST_CONTEXT):
         return {"output": lambda: Check("skip", f"No probe fits a slot of {target.ctx_per_slot} tokens.")}
@@ -41,7 +41,7 @@ def probes(target: Target, log: str | None) -> dict[str, Probe]:
         "recall": lambda: recall.check_recall(target, ability()),
         "tool-calls": lambda: tools.check_tools(target, ability()),
         "instructions": lambda: instructions.check_instructions(target),
-        "gpu-offload": lambda: gpu.check_offload(target, log),
+        "gpu-offload": lambda: gpu.check_offload(target, log()),
         "gpu-scaling": lambda: gpu.check_scaling(target),
         "draft-acceptance": lambda: draft.check_acceptance(target, ability()),
     }

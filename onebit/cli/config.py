@@ -9,12 +9,19 @@ from onebit.cli import completion, output
 from onebit.cli.output import JsonFlag
 from onebit.config import folders
 from onebit.config.schema import OPTIONS, json_schema
+from onebit.config.secrets import hide_secret, hide_secrets
 from onebit.errors import UsageError
 
 app = typer.Typer(help="Read and change config.yaml, the settings under every profile.")
 _KEY = typer.Argument(
     metavar="KEY", help="A setting, such as default_model.", autocompletion=completion.settings
 )
+
+
+def without_secrets(key: str, value: Any) -> Any:
+    if key == "env" and value:
+        return {name: hide_secret(name, text) for name, text in value.items()}
+    return hide_secrets(value) if key == "args" else value
 
 
 def shown(value: Any) -> str:
@@ -39,7 +46,8 @@ def get(key: Annotated[str | None, _KEY] = None, as_json: JsonFlag = False) -> N
     from onebit.config.layers import known_key
 
     stack = profiles.stack()
-    values = {name: getattr(stack.settings, name) for name in ([known_key(key)] if key else OPTIONS)}
+    names = [known_key(key)] if key else OPTIONS
+    values = {name: without_secrets(name, getattr(stack.settings, name)) for name in names}
     if as_json:
         output.print_json(values)
     elif key:
@@ -65,7 +73,7 @@ def set_(
         raise UsageError(f"{key} takes one value.", "Put quotes around a value that holds spaces.")
     value = from_command_line({key: values if len(values) > 1 else values[0]}, as_options=False).values[key]
     set_key(key, value)
-    output.say(f"{key}: {shown(value)}")
+    output.say(f"{key}: {shown(without_secrets(key, value))}")
 
 
 @app.command()

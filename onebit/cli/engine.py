@@ -7,9 +7,9 @@ import typer
 
 from onebit.cli import completion, output
 from onebit.config.schema import DEVICE, FAMILIES
+from onebit.config.secrets import hide_secrets
 from onebit.engines import store
 from onebit.errors import EngineError, UsageError, did_you_mean
-from onebit.plan.command import hide_secret
 
 app = typer.Typer(help="List, add, switch and remove engines.")
 
@@ -64,14 +64,9 @@ def parse_family(text: str | None) -> str | None:
     return None if family == "unknown" else family
 
 
-def _shown_command(engine: store.EngineRecord) -> list[str]:
-    parts = (word.partition("=") for word in engine.command)
-    return [f"{name}{equals}{hide_secret(name, value)}" for name, equals, value in parts]
-
-
 def describe(engine: store.EngineRecord) -> dict[str, Any]:
     return engine.to_json() | {
-        "command": _shown_command(engine),
+        "command": hide_secrets(engine.command),
         "current_for": store.current_for(engine.name),
     }
 
@@ -123,7 +118,7 @@ def list_engines(as_json: output.JsonFlag = False) -> None:
 
 def _origin(engine: store.EngineRecord) -> str:
     if engine.command:
-        return shlex.join(_shown_command(engine))
+        return shlex.join(hide_secrets(engine.command))
     place = f"pin {engine.pin}" if engine.pin else engine.source or str(engine.binary)
     commit = f" at {engine.commit[:7]}" if engine.commit else ""
     patches = "".join(f" + {patch['name']}" for patch in engine.patches)

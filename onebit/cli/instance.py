@@ -152,8 +152,11 @@ def reload(
     if as_json:
         output.print_json(changes)
     else:
+        cut = changes.pop("cut", ())
         done = [f"{what.capitalize()} {', '.join(names)}." for what, names in changes.items() if names]
         output.say(" ".join(done) or "Reloaded. No engine needed a restart.")
+        if cut:
+            output.warn(f"Running requests of {', '.join(cut)} were cut.", "See --drain-timeout.")
 
 
 def _show_change(change: "Change", as_json: bool, unchanged: str) -> None:

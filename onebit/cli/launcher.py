@@ -20,7 +20,7 @@ def print_entry(profile: Profile, as_json: output.JsonFlag = False) -> None:
     """Print the entry, and write nothing."""
     from onebit.desktop.launcher import install
 
-    text = install.entry_text(profile)
+    text, _ = install.render_entry(profile)
     if as_json:
         output.print_json({"files": {install.entry_path(profile).name: text}})
     else:

@@ -37,7 +37,7 @@ def _render(plan: "Plan") -> None:
     output.say(f"Pools    {'; '.join(pools)}\n")
     output.table(
         ("Flag or variable", "Value", "From", "Why"),
-        ((r.target, "(unset)" if r.value is None else r.value, r.source, r.why) for r in plan.reasons),
+        ((r.target, "(unset)" if r.value is None else r.value, r.source, r.why) for r in plan.shown_reasons),
     )
     output.say(f"\n{plan.command}")
     _warn(plan.warnings)

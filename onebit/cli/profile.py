@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from onebit.cli import completion, output
-from onebit.cli.config import shown
+from onebit.cli.config import shown, without_secrets
 from onebit.cli.options import Given, with_settings
 from onebit.cli.output import JsonFlag
 from onebit.errors import OnebitError
@@ -46,15 +46,13 @@ def list_(as_json: JsonFlag = False) -> None:
 def show(name: Name, as_json: JsonFlag = False) -> None:
     """Show a profile's settings, over config.yaml and what it extends, and where each comes from."""
     from onebit.config import profiles
-    from onebit.plan.command import hide_secret
 
     stack = profiles.stack(name)
     rows = [(key, *given) for key, given in stack.given.items() if key not in ("args", "env", "unset_env")]
     for layer in stack.layers:
-        env = {variable: hide_secret(variable, value) for variable, value in layer.env.items()}
         rows += [
-            (key, value, layer.source)
-            for key, value in (("args", layer.values.get("args")), ("env", env))
+            (key, without_secrets(key, value), layer.source)
+            for key, value in (("args", layer.values.get("args")), ("env", layer.env))
             if value
         ]
     if as_json:
@@ -73,13 +71,21 @@ def save(
     name: Name,
     given: Given,
     description: Annotated[str | None, typer.Option(metavar="TEXT", help="What the profile is for.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace a profile of that name.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace its options, and keep its presets.")
+    ] = False,
 ) -> None:
     """Save serve's options as a profile. With --profile, it extends that one."""
+    from onebit.config.profiles import kept_when_replaced, keys_in, path_to_save
     from onebit.resolve.profile_saving import save_profile
 
+    before = keys_in(path_to_save(name, force))
     path = save_profile(name, given.layer, given.profiles, description, force)
     output.say(f"Saved {path}. Run it with `onebit serve --profile {name}`.")
+    if kept := [key for key in kept_when_replaced(path) if not (key == "description" and description)]:
+        output.note(f"It keeps its {', '.join(kept)}.")
+    if gone := [key for key in before if key not in keys_in(path)]:
+        output.note(f"It no longer sets {', '.join(gone)}.")
 
 
 @app.command()

@@ -17,7 +17,7 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Check that a setup answers correctly: slots, long prompts, the cache, tools, drafts and the GPU."""
-    from onebit.checks.results import passed
+    from onebit.checks.results import judged_answers, passed
     from onebit.prove.subject import at_url
     from onebit.prove.verify import verify_running, verify_setup
 
@@ -37,5 +37,7 @@ def verify(
         output.say(
             "\n" + ", ".join(f"{counts[key]} {word}" for key, word in words.items() if counts[key]) + "."
         )
+    if not judged_answers(checks):
+        output.note("No answer could be judged, so this setup has not passed.")
     if not passed(checks):
         raise typer.Exit(1)

@@ -2,7 +2,17 @@
 
 from onebit.cli.options import Given, with_settings
 
-_SETTINGS = ("device", "gpu", "threads", "engine", "llama_server", "env", "unset_env", "stall_timeout")
+_SETTINGS = (
+    "device",
+    "gpu",
+    "threads",
+    "engine",
+    "llama_server",
+    "env",
+    "unset_env",
+    "ignore_rule",
+    "stall_timeout",
+)
 
 
 @with_settings(

@@ -7,6 +7,9 @@ from pydantic import BaseModel, ConfigDict
 
 from onebit.config import folders, yamlfile
 
+STRICTEST_HRX_PIN = "hrx"
+"""An HRX engine that comes from no pin, or is not built yet, counts as this one."""
+
 
 class _Data(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -30,7 +33,8 @@ class When(_Data):
     context_over: int | None = None
     ubatch_over: int | None = None
     draft_max_over: int | None = None
-    inherited: str | None = None
+    unfit_gfx_override: bool | None = None
+    """For a rule with `drop_exported`, which takes no other condition."""
     variable_set: str | None = None
 
 
@@ -40,10 +44,16 @@ class Rule(_Data):
     why: str
     hint: str = ""
     family: str | None = None
-    """The engine family that it concerns. On an engine of unknown family it only warns."""
+    """The engine family that it concerns."""
     pins: tuple[str, ...] = ()
-    """The pins that it holds on; empty for all. An HRX engine that is no pin counts as the `hrx` pin."""
+    """The pins that it holds on; empty for all."""
+    except_pins: tuple[str, ...] = ()
     verdict: Literal["warn", "refuse"] | None = None
+    silent_fault: bool = False
+    """True where going past it gives wrong answers and no error."""
+    check_long_prompt: bool = False
+    drop_exported: str | None = None
+    """NAME or NAME=VALUE: a variable that reaches the engine only when the settings give it."""
     args: tuple[str, ...] = ()
     merge_env: dict[str, str] = {}
     env: dict[str, str | None] = {}
@@ -74,12 +84,11 @@ class DeviceProfile(_Data):
 
 @cache
 def device_profile(name: str) -> DeviceProfile:
-    """One device's profile, with `common.yaml` merged in. The device's rule replaces a common one of its id."""
+    """One device's profile, with `common.yaml` merged in."""
     common = yamlfile.load(folders.shipped("profiles/devices/common.yaml"))
     own = yamlfile.load(folders.shipped(f"profiles/devices/{name}.yaml"))
     own["build"]["cmake"] = common["cmake"] | own["build"].get("cmake", {})
     own["args"] = own["args"] + common["args"]
     own["why"] = common["why"] | own.get("why", {})
-    replaced = {rule["id"] for rule in own.setdefault("rules", [])}
-    own["rules"] += [rule for rule in common["rules"] if rule["id"] not in replaced]
+    own["rules"] = own.get("rules", []) + common["rules"]
     return DeviceProfile(name=name, **own)

@@ -4,7 +4,7 @@ from typing import Any
 
 from onebit.config import folders, yamlfile
 from onebit.config.files import FORMAT, locked, write_atomic
-from onebit.config.layers import from_entries, normal_key
+from onebit.config.layers import Layer, from_entries, normal_key
 from onebit.config.schema import EITHER_OR
 from onebit.errors import UsageError
 
@@ -40,4 +40,4 @@ def set_key(key: str, value: Any) -> None:
             raise UsageError(
                 f"{path} is laid out in a way that onebit cannot edit safely.", "Edit it by hand."
             )
-        write_atomic(path, edited)
+        write_atomic(path, edited, Layer("", expected).file_mode)

@@ -14,6 +14,7 @@ from onebit.errors import NotNowError, UsageError
 
 FORMAT = 1
 """The version of every record and profile that this release writes."""
+PRIVATE = 0o600
 
 _LOCK_SECONDS = 300
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
@@ -30,11 +31,14 @@ def check_name(name: str, kind: str) -> str:
 
 
 def write_atomic(path: Path, content: str | bytes, mode: int = 0o644) -> None:
-    """Replace a file in one step. A link is followed, a file keeps its mode, and an OSError names `path`."""
+    """Replace a file in one step. A link is followed, and an OSError names `path`.
+
+    A file keeps its mode, unless it is to be private.
+    """
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     with suppress(FileNotFoundError):
-        mode = path.stat().st_mode & 0o777
+        mode = path.stat().st_mode & (0o700 if mode == PRIVATE else 0o777)
     data = content.encode(errors="surrogateescape") if isinstance(content, str) else content
     temporary = path.with_name(f".{os.urandom(6).hex()}.tmp")
     try:

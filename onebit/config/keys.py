@@ -1,7 +1,6 @@
 """API keys, from the environment, a file, or a systemd credential."""
 
 import os
-import re
 from pathlib import Path
 
 from onebit.config.yamlfile import read_text
@@ -10,12 +9,6 @@ from onebit.errors import UsageError
 VARIABLE = "ONEBIT_API_KEY"
 CREDENTIAL = "onebit-api-key"
 """The name under which a unit passes its key file with LoadCredential=."""
-_SECRET = re.compile(r"(^|_)(KEY|APIKEY|TOKEN|SECRET|PASSWD|PASSWORD)(_|$)", re.IGNORECASE)
-
-
-def holds_a_secret(variable: str) -> bool:
-    """Whether an environment variable's value must be kept out of what onebit prints and writes."""
-    return bool(_SECRET.search(variable))
 
 
 def load(key_file: str | None) -> tuple[str, ...]:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from onebit.config import types, yamlfile
-from onebit.config.files import check_format
+from onebit.config.files import PRIVATE, check_format
 from onebit.config.schema import EITHER_OR, OPTIONS, Settings, option_name
+from onebit.config.secrets import secrets_in
 from onebit.errors import UsageError, did_you_mean
 
 COMMAND_LINE = "command line"
@@ -31,6 +32,10 @@ class Layer:
     @property
     def env(self) -> dict[str, str | None]:
         return {**(self.values.get("env") or {}), **dict.fromkeys(self.values.get("unset_env") or ())}
+
+    @property
+    def file_mode(self) -> int:
+        return PRIVATE if secrets_in(self.values.get("args") or (), self.env) else 0o644
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class Stack:
 
     @cached_property
     def settings(self) -> Settings:
-        return Settings(**{key: value for key, (value, _) in self.given.items()})
+        return Settings(**{key: value for key, (value, _) in self.given.items()}, given=frozenset(self.given))
 
     def source(self, key: str) -> str:
         return self.given[key][1] if key in self.given else "default"

@@ -7,12 +7,13 @@ from typing import Any
 
 from onebit.config import folders, yamlfile
 from onebit.config.files import FORMAT, check_name, locked, write_atomic
-from onebit.config.layers import Layer, Stack, from_file
+from onebit.config.layers import Layer, Stack, from_entries, from_file, normal_key
 from onebit.config.listings import listing
 from onebit.errors import OnebitError, UsageError, did_you_mean
 
 MAX_FILES = 32
 _SUFFIXES = (".yml", ".yaml")
+_WITHOUT_AN_OPTION = ("description", "presets", "keep_loaded", "preload", "default_model", "model_dirs")
 
 
 def _in_folder(folder: Path) -> dict[str, Path]:
@@ -115,14 +116,34 @@ def path_to_save(name: str, force: bool = False) -> Path:
     existing = own().get(check_name(name, "a profile"))
     if existing and not force:
         raise UsageError(f"The profile {name} exists: {existing}.", "Pick another name, or add --force.")
+    if existing:
+        kept_when_replaced(existing)  # A mistake is to show before the work whose result is to be saved.
     return existing or folders.profiles_dir() / f"{name}.yaml"
+
+
+def kept_when_replaced(path: Path) -> Mapping[str, Any]:
+    """What was typed into a profile's file, and no option could give again. A mistake in the rest does not matter."""
+    try:
+        entries = [each for each in _entries(path) if normal_key(each.key) in ("format", *_WITHOUT_AN_OPTION)]
+        return from_entries(entries, path, "").values
+    except UsageError as error:
+        raise UsageError(error.message, f"{error.hint} Or remove the profile, to start anew.") from None
+
+
+def _entries(path: Path) -> list[yamlfile.Entry]:
+    return yamlfile.parse(yamlfile.read_text(path), path) if path.exists() else []
+
+
+def keys_in(path: Path) -> list[str]:
+    return [normal_key(each.key) for each in _entries(path)]
 
 
 def save(name: str, values: Mapping[str, Any], force: bool = False) -> Path:
     check_name(name, "a profile")
     with locked(folders.state_dir() / "config.lock"):
         path = path_to_save(name, force)
-        write_atomic(path, yamlfile.dump({"format": FORMAT, **values}))
+        kept = {key: value for key, value in kept_when_replaced(path).items() if key not in values}
+        write_atomic(path, yamlfile.dump({"format": FORMAT, **values, **kept}), Layer("", values).file_mode)
     return path
 
 

@@ -1,5 +1,6 @@
 """Every setting, declared once. The command line, YAML files and the JSON Schema all derive from this."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
@@ -118,7 +119,7 @@ class Settings:
     leak_margin: int | None = _setting(
         None, types.MEMORY, "Replace an engine that outgrows its plan by this much; 0 never does."
     )
-    self_check: bool = _setting(True, types.SWITCH, "Check that slots are isolated before serving.")
+    self_check: bool = _setting(True, types.SWITCH, "Check for mixed or corrupt answers before serving.")
     adapt: bool = _setting(True, types.SWITCH, "Adapt requests that the engine would fail on or cut short.")
     keep_cache: bool = _setting(
         False, types.SWITCH, "Keep conversations on disk, over a swap, stop or crash."
@@ -141,7 +142,7 @@ class Settings:
     max_queue: int = _server(512, types.count(0, 100000), "Requests that may wait; further ones get 429.")
     max_body: int = _server(128, types.MEMORY, "Largest request body.")
     drain_timeout: float = _server(
-        30.0, types.SECONDS, "Time for running requests to end at a stop or reload."
+        30.0, types.SECONDS, "Time for requests to end at a stop. If given, at a reload or restart too."
     )
     memory_budget: int | None = _server(None, types.MEMORY, "Most memory for all resident models together.")
     fallback_model: str | None = _server(
@@ -167,8 +168,18 @@ class Settings:
         (), types.several(types.TEXT, commas=False), "What `onebit tune` could not verify about this profile."
     )
 
+    given: frozenset[str] = field(default=frozenset(), compare=False)
+    """The keys that somebody set. It is no setting itself."""
 
-OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Settings)}
+    @property
+    def answer_seconds(self) -> float:
+        """How long a running answer may keep its engine, when onebit itself goes on."""
+        return self.drain_timeout if "drain_timeout" in self.given else math.inf
+
+
+OPTIONS: dict[str, Option] = {
+    each.name: each.metadata["option"] for each in fields(Settings) if each.metadata
+}
 
 EITHER_OR = (("ctx_size", "ctx_per_slot"), ("engine", "llama_server"))
 """Pairs that are one setting: the stronger layer's choice removes the weaker's."""

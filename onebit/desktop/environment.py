@@ -5,7 +5,7 @@ import pwd
 import sys
 from pathlib import Path
 
-from onebit.config.keys import holds_a_secret
+from onebit.config.secrets import holds_a_secret
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _OWN_FOLDERS = ("ONEBIT_HOME", "ONEBIT_SYSROOT")

@@ -1,13 +1,14 @@
 """What a unit or a launcher entry is to serve, and what must be known of it to write one."""
 
 import os
+import shlex
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from onebit.config import folders, profiles
+from onebit.config import folders, keys, profiles
 from onebit.config.layers import COMMAND_LINE, Layer, Stack
 from onebit.desktop.environment import DEFAULT_PATH
 from onebit.errors import UsageError
@@ -101,6 +102,23 @@ def summarise(selection: Selection, plan: bool) -> Summary:
         written_folders=[str(folders.cache_dir()), str(folders.state_dir())],
         engine_programs=list(dict.fromkeys(filter(None, programs))),
         cautions=list(dict.fromkeys(_planned_cautions(selection, stacks))) if plan else [],
+    )
+
+
+def check_key(summary: Summary) -> list[Caution]:
+    """No key is written into a unit or an entry. One that only this shell has must not leave the server open."""
+    if not os.environ.get(keys.VARIABLE, "").strip():
+        return []
+    if summary.api_key_file:
+        message = (
+            f"{keys.VARIABLE} is not carried over, so only the keys in {summary.api_key_file} will work."
+        )
+        return [Caution(message, "Add it to that file if clients use it.")]
+    folder, path = (shlex.quote(str(folders.config_file().parent / name)) for name in ("", "keys"))
+    raise UsageError(
+        f"{keys.VARIABLE} is never written into a unit or an entry, so this server would ask for no key.",
+        f"Run `(umask 077; mkdir -p {folder}; printenv {keys.VARIABLE} >> {path})` and "
+        f"`onebit config set api_key_file {path}`. For a server without a key, unset {keys.VARIABLE}.",
     )
 
 

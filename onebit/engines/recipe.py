@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from onebit.config.devices import device_profile
+from onebit.config.devices import STRICTEST_HRX_PIN, device_profile
 from onebit.config.files import check_name
 from onebit.engines import cmake_options, store
 from onebit.engines.packages import Missing
@@ -20,6 +20,7 @@ from onebit.engines.steps import output_of
 from onebit.engines.toolchain import Toolchain, add_hip_kernels, find_toolchain
 from onebit.errors import RefusedError, UsageError
 from onebit.host.machine import read_machine
+from onebit.host.rocm import can_run, overridden_gfx
 
 RUNTIME_FOLDER = "hrx-system"
 _BUILD_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
@@ -189,7 +190,7 @@ def _source(request: BuildOptions) -> tuple[Pin | None, GitSource | LocalSource]
 def _runtime(request: BuildOptions, pin: Pin | None) -> GitSource | None:
     if request.device != "hrx":
         return None
-    repository = (pin or get_pin(device_profile("hrx").build.pin)).runtime
+    repository = (pin or get_pin(STRICTEST_HRX_PIN)).runtime
     if repository and request.runtime_commit is not None:
         commit = _commit_id(request.runtime_commit, "--runtime-commit")
         repository = repository.model_copy(update={"commit": commit, "caveat": None})
@@ -203,24 +204,17 @@ def _patch(path: Path) -> Patch:
         raise UsageError(f"Cannot read the patch {path}: {error.strerror}.", "Check the path.") from None
 
 
-def _overridden_target() -> str | None:
-    """Under HSA_OVERRIDE_GFX_VERSION=11.0.0, ROCm runs the kernels of gfx1100 on any GPU."""
-    parts = re.fullmatch(
-        r"(\d{1,2})\.(\d)\.(\d{1,2})", os.environ.get("HSA_OVERRIDE_GFX_VERSION", "").strip()
-    )
-    return f"gfx{parts[1]}{parts[2]}{int(parts[3]):x}" if parts else None
-
-
 def _targets(request: BuildOptions) -> list[str]:
     """Those given, or that of the best GPU that the device has kernels for."""
     if request.device not in ("hip", "hrx"):
         return []
     able = device_profile(request.device).build.gfx
-    if request.gfx is None and request.device == "hip" and (overridden := _overridden_target()):
-        targets = [overridden]
-    elif request.gfx is None:
+    if request.gfx is None:
         present = [gpu.gfx for gpu in read_machine().gpus if gpu.gfx]
         targets = ([gfx for gfx in present if gfx in able] or present)[:1]
+        override = overridden_gfx(os.environ) if request.device == "hip" else None
+        if override and all(can_run(gfx, override) for gfx in targets):
+            targets = [override]
     else:
         targets = list(dict.fromkeys(re.split(r"[,;\s]+", request.gfx.strip().lower())))
         if not all(re.fullmatch(r"gfx[0-9a-f]{3,4}|gfx[\d-]+-generic", each) for each in targets):

@@ -11,6 +11,7 @@ from pathlib import Path
 from onebit.config.devices import device_profile
 from onebit.engines import cmake_options
 from onebit.engines.packages import Missing, from_distribution
+from onebit.engines.pins import get_pin
 from onebit.engines.rocm_search import Rocm, find_rocm
 from onebit.engines.steps import output_of, version_in
 from onebit.host import rocm
@@ -145,4 +146,5 @@ def find_toolchain(
 
 
 def missing_tools(device: str) -> list[Missing]:
-    return find_toolchain(cmake_options.backends(device_profile(device).build.cmake, device)).missing
+    build = device_profile(device).build
+    return find_toolchain(cmake_options.backends(build.cmake | get_pin(build.pin).cmake, device)).missing

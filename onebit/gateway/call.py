@@ -4,7 +4,9 @@ import codecs
 import mmap
 import re
 import time
+from contextlib import suppress
 from dataclasses import dataclass
+from email.parser import BytesHeaderParser
 from typing import Any
 
 import orjson
@@ -18,8 +20,6 @@ MAX_HEADER_BYTES = 16384
 MAX_HEADERS = 128
 MAX_JSON_DEPTH = 1024  # The parser's own limit.
 MAX_JSON_VALUES = 2_000_000
-MAX_MESSAGES = 8192
-MAX_TOOLS = 1024
 BODY_SILENCE_SECONDS = 60
 SLOWEST_BODY_BYTES_PER_SECOND = 8192
 BODIES_AT_ONCE = 4
@@ -30,7 +30,8 @@ MAX_ENGINE_HEADER_BYTES = 8000
 _NEVER_PASSED_ON = (b"cookie", b"authorization")
 _LARGE_BODY_BYTES = 1 << 20
 _OBJECT_START = re.compile(rb"\s*\{")
-_FORM_MODEL = re.compile(rb'name="model"\r\n(?:[^\r\n]+\r\n)*\r\n([^\r]{1,500})\r\n--')
+_MOST_FORM_PARTS, _FORM_HEAD_BYTES = 64, 1024
+_PARSED_BYTES_A_VALUE = 300
 
 
 @dataclass(slots=True)
@@ -40,6 +41,8 @@ class Call:
     body: bytes
     document: dict[str, Any]
     record: Record
+    held_bytes: int = 0
+    """The most memory that it takes while it waits."""
 
     @property
     def streams(self) -> bool:
@@ -48,9 +51,23 @@ class Call:
     @property
     def model(self) -> str | None:
         named = self.document.get("model") or self.request.query.get("model")
-        if not named and not self.document and (field := _FORM_MODEL.search(self.body)):
-            return field[1].decode(errors="replace")
+        if not (named or self.document) and self.request.content_type == "multipart/form-data":
+            return _form_field(self.request.headers["Content-Type"], self.body, "model")
         return None if named is None else str(named)
+
+
+def _form_field(content_type: str, body: bytes, name: str) -> str | None:
+    """Only the heads are parsed, since the other parts are recordings of many megabytes."""
+    parse = BytesHeaderParser().parsebytes
+    with suppress(TypeError):  # The parser's answer to some malformed parameters.
+        boundary = parse(
+            f"Content-Type: {content_type[:_FORM_HEAD_BYTES]}".encode(errors="replace")
+        ).get_boundary("")
+        for part in body.split(f"--{boundary}".encode(errors="replace"), _MOST_FORM_PARTS)[1:]:
+            head, _, value = part[:_FORM_HEAD_BYTES].lstrip().partition(b"\r\n\r\n")
+            if parse(head).get_param("name", header="Content-Disposition") == name:
+                return value.removesuffix(b"\r\n").decode(errors="replace")
+    return None
 
 
 class BodyReader:
@@ -108,13 +125,23 @@ def _too_large(limit: int) -> ApiError:
     return ApiError(413, f"The request's body is over the limit of {limit >> 20} MiB. See --max-body.")
 
 
+def _count_values(body: bytes) -> int:
+    return body.count(b",") + body.count(b"[") + body.count(b"{")
+
+
+def size_when_held(body: bytes) -> int:
+    """As it came, as objects, and as it is sent on. One wide character makes a string take 4 bytes for each."""
+    width = 1 if body.isascii() and b"\\u" not in body else 4
+    return (2 + width) * len(body) + _PARSED_BYTES_A_VALUE * _count_values(body)
+
+
 def _check_parsing_cost(body: bytes) -> None:
     """The parser crashes when an allocation fails, so the memory that it may need is tried for first."""
-    values = body.count(b",") + body.count(b"[") + body.count(b"{")
+    values = _count_values(body)
     if values > MAX_JSON_VALUES:
         raise ApiError(413, f"The JSON has more than the limit of {MAX_JSON_VALUES:,} commas and brackets.")
     # 12 bytes for each of the body's as working space, up to 4 as a string, and an object for each value.
-    needed = 16 * len(body) + 300 * values
+    needed = 16 * len(body) + _PARSED_BYTES_A_VALUE * values
     try:
         mmap.mmap(-1, needed, flags=mmap.MAP_PRIVATE).close()
     except OSError:
@@ -143,34 +170,6 @@ def parse_object(body: bytes, required: bool) -> dict[str, Any]:
             raise ApiError(400, f"The body is not valid JSON: {error}.") from None
         return {}
     return document
-
-
-def _list_at(holder: Any, key: str) -> list[Any]:
-    value = holder.get(key) if isinstance(holder, dict) else None
-    return value if isinstance(value, list) else []
-
-
-def check_size(call: Call) -> None:
-    """Refuses a conversation that would stall the engine, whose cost grows with the square of the messages.
-
-    A message with several parts or calls counts as that many, since the engine may make a message of each.
-    """
-    document = call.document
-    messages = _list_at(document, "messages")
-    if not messages and "/responses" in call.request.path:
-        messages = _list_at(document, "input")
-    count = len(messages)
-    if count <= MAX_MESSAGES:
-        count = sum(
-            max(len(_list_at(each, "content")), len(_list_at(each, "tool_calls")), 1) for each in messages
-        )
-    if count > MAX_MESSAGES:
-        raise ApiError(
-            400,
-            f"The request has {count:,} messages and parts of messages, and the limit is {MAX_MESSAGES:,}.",
-        )
-    if (tools := len(_list_at(document, "tools"))) > MAX_TOOLS:
-        raise ApiError(400, f"The request has {tools:,} tools, and the limit is {MAX_TOOLS:,}.")
 
 
 def check_engine_headers(request: web.BaseRequest) -> None:

@@ -33,18 +33,18 @@ class ApiError(Exception):
         return cls(503, error.message, 5, hint=error.hint, exit_code=error.exit_code)
 
     @classmethod
-    def from_engine(cls, status: int, body: bytes) -> "ApiError":
-        """Keeps every field that the engine gave."""
+    def from_engine(cls, status: int | None, body: bytes) -> "ApiError":
+        """Keeps every field that the engine gave. An error within a stream has no status, so its code may be one."""
         try:
             found = orjson.loads(body)
         except orjson.JSONDecodeError:
-            unexplained = _TOO_LARGE if status == 413 else f"The engine answered with status {status}."
+            unexplained = _TOO_LARGE if status == 413 else f"The engine answered with status {status or 500}."
             found = body.decode(errors="replace")[:1000] or unexplained
         found = found.get("error", found) if isinstance(found, dict) else found
         fields = dict(found) if isinstance(found, dict) else {"message": found}
-        error = cls(
-            fields["code"] if isinstance(fields.get("code"), int) else status, str(fields.pop("message", ""))
-        )
+        code = fields.get("code")
+        status = status or (code if isinstance(code, int) and 400 <= code < 600 else 500)
+        error = cls(status, str(fields.pop("message", "")))
         error.fields, error.from_the_engine = fields, True
         return error
 

@@ -6,12 +6,13 @@ from aiohttp import web
 
 from onebit.errors import OnebitError
 from onebit.gateway.accounts import Accounts
-from onebit.gateway.call import BodyReader, Call, check_engine_headers, check_size, parse_object
+from onebit.gateway.call import BodyReader, Call, check_engine_headers, parse_object, size_when_held
 from onebit.gateway.connections import Connections
 from onebit.gateway.dialects.ollama.api import OllamaApi
 from onebit.gateway.dialects.ollama.dialect import OLLAMA
 from onebit.gateway.errors import ApiError
 from onebit.gateway.guard import Guard, cors_headers
+from onebit.gateway.limits import check_size
 from onebit.gateway.own_routes import Controls, OwnRoutes
 from onebit.gateway.records import HUNG_UP, ID_HEADER, Record, clipped
 from onebit.gateway.reply import Reply, json_response
@@ -154,7 +155,8 @@ class Front:
 
     async def _read(self, request: web.BaseRequest, route: Route, record: Record) -> Call:
         body = await self._bodies.read(request, self._fleet.server.max_body << 20)
-        call = Call(request, route, body, parse_object(body, required=bool(route.limit_keys)), record)
+        document = parse_object(body, required=bool(route.limit_keys))
+        call = Call(request, route, body, document, record, size_when_held(body) if document else len(body))
         record.streams = call.streams
         if isinstance(asked := call.document.get("model"), str):
             record.asked_model = clipped(asked)

@@ -38,8 +38,8 @@ class History:
                 "completion_tokens": usage.completion_tokens,
             }
         )
-        if drafted := int(usage.figure(b"draft_n")):
-            self._drafts[depth_of(prompt)].append((drafted, int(usage.figure(b"draft_n_accepted"))))
+        if drafted := int(usage.figure("draft_n")):
+            self._drafts[depth_of(prompt)].append((drafted, int(usage.figure("draft_n_accepted"))))
             self._set("acceptance-collapse", self._collapse())
         if prompt >= _LONG_TURN and usage.tells_of_cache:
             self._uncached_turns = self._uncached_turns + 1 if cached < prompt // 20 else 0

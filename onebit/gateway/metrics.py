@@ -101,10 +101,10 @@ class Metrics:
         for key, histogram in self._spreads.items():
             if figures[key] is not None:
                 histogram.labels(model).observe(figures[key])
-        if drafted := usage.figure(b"draft_n"):
+        if drafted := usage.figure("draft_n"):
             depth = depth_of(figures["prompt_tokens"])
             self._drafted.labels(model, depth).inc(drafted)
-            self._accepted.labels(model, depth).inc(usage.figure(b"draft_n_accepted"))
+            self._accepted.labels(model, depth).inc(usage.figure("draft_n_accepted"))
 
     async def render(self, fleet: Fleet, models: Sequence[Mapping[str, Any]]) -> bytes:
         """Asks only engines that are ready, and takes no lease: a poll neither wakes a model nor holds it."""

@@ -91,7 +91,7 @@ class Record:
         if usage.first_token_at is not None:
             prefill = usage.first_token_at - usage.sent_at
             return prefill, engine_seconds - prefill
-        if decode := min(usage.figure(b"predicted_ms") / 1000, engine_seconds):
+        if decode := min(usage.figure("predicted_ms") / 1000, engine_seconds):
             return engine_seconds - decode, decode
         wrote_nothing = usage.prompt_tokens and usage.completion_tokens <= 1
         if self.streams or wrote_nothing or not usage.reached_engine:

@@ -125,7 +125,7 @@ class Relay:
                 raise error
         else:
             if route.uses_slot:
-                self.usage.read_whole(body)
+                (self.usage.read_whole if route.limit_keys else self.usage.read_beside_vectors)(body)
                 self.usage.succeeded = True
             body = self._answer.whole(body)
         if reply.stream is not None:
@@ -197,7 +197,7 @@ class Relay:
             if event.startswith(_ERROR_STARTS):
                 if before := self._answer.events(data[:at]):
                     await self.reply.send(before)
-                error = ApiError.from_engine(500, event[max(event.find(b"{"), 0) :])
+                error = ApiError.from_engine(None, event[max(event.find(b"{"), 0) :])
                 if error.status >= 500:
                     self.engine.suspect.set()
                 raise self._answer.explained(error)

@@ -19,25 +19,18 @@ class Route:
     """The fields that limit the output, strongest first. Empty for a route that generates no text."""
     last_event: re.Pattern[bytes] | None = None
     """Matches in the last event of a whole stream. A model's text cannot, since quotes and line ends are escaped."""
+    gives_vectors: bool = False
 
 
 _DONE = re.compile(rb"^data: \[DONE\]", re.MULTILINE)
 _CHAT = Route(CHAT, True, CHAT_LIMIT_KEYS, _DONE)
 _NATIVE = Route(COMPLETION, True, CHAT_LIMIT_KEYS, re.compile(rb'"stop": ?true'))
 _RESPONSE_ENDS = re.compile(rb'"type": ?"response\.(completed|incomplete|failed)"')
-_COMPUTING_PATHS = (
-    "/embedding",
-    "/embeddings",
-    "/rerank",
-    "/reranking",
-    "/audio/transcriptions",
-    "/audio/speech",
-    "/tts",
-    "/systemone",
-)
+_COMPUTING_PATHS = ("/rerank", "/reranking", "/audio/transcriptions", "/audio/speech", "/tts", "/systemone")
 # A prompt is counted and rendered as it would be sent, so those routes have the same dialect.
 _WITH_OR_WITHOUT_V1 = {
     **dict.fromkeys(_COMPUTING_PATHS, Route(uses_slot=True)),
+    **dict.fromkeys(("/embedding", "/embeddings"), Route(uses_slot=True, gives_vectors=True)),
     "/chat/completions": _CHAT,
     "/chat/completions/input_tokens": Route(CHAT),
     "/responses": Route(RESPONSES, True, RESPONSES_LIMIT_KEYS, _RESPONSE_ENDS),

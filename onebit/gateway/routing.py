@@ -46,22 +46,25 @@ def member_named(fleet: Fleet, name: str) -> Member | None:
     return None
 
 
-def find_member(fleet: Fleet, name: str | None, fall_back: bool = True) -> Member:
-    """A server with one model answers to any name."""
-    members = fleet.members
+def find_member(fleet: Fleet, name: str | None, fall_back: bool = True, for_vectors: bool = False) -> Member:
+    """A lone model, or the fallback, takes any name. Vectors do not: another model's would spoil an index."""
+    members, fallback = fleet.members, fleet.server.fallback_model
+    if name and (member := members.get(name) or member_named(fleet, name)):
+        return member
     if fleet.takes_any_name or (len(members) == 1 and not name):
-        return next(iter(members.values()))
-    if name in members:
-        return members[name]
-    for wanted in (name, fleet.server.fallback_model if fall_back else None):
-        if wanted and (member := member_named(fleet, wanted)):
-            return member
+        other: Member | None = next(iter(members.values()))
+    else:
+        other = member_named(fleet, fallback) if fallback and fall_back else None
+    is_for_vectors = for_vectors or (other is not None and other.plan.mode == "embedding")
+    if other and not (name and is_for_vectors):
+        return other
     choices = [
         each for member in members.values() for each in (member.name, *(member.settings.presets or ()))
     ]
     problem = f"There is no model {name[:200]!r}" if name else "The request names no model"
+    advice = " Vectors go only by their model's own names. If this is one, serve it with --alias."
     raise ApiError(
         404 if name else 400,
-        f"{problem}. The choices: {', '.join(dict.fromkeys(choices))}.",
+        f"{problem}. The choices: {', '.join(dict.fromkeys(choices))}.{advice if name and is_for_vectors else ''}",
         code="model_not_found",
     )

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from onebit.gateway.call import Call
 from onebit.gateway.errors import ApiError, EngineGoneError
+from onebit.gateway.limits import check_prompt_length
 from onebit.gateway.relay import Relay
 from onebit.gateway.reply import Reply
 from onebit.gateway.routing import find_member
@@ -60,21 +61,22 @@ class Traffic:
                 await reply.tend(now)
 
     async def serve(self, call: Call, reply: Reply) -> web.StreamResponse:
-        member = find_member(self._fleet, None if self._fleet.takes_any_name else call.model)
+        member = find_member(self._fleet, call.model, for_vectors=call.route.gives_vectors)
         line, uses_slot = self._line(member), call.route.uses_slot
+        check_prompt_length(call, member.plan.limits.longest_context)
         call.record.model = member.name
         full = uses_slot and len(line.tickets) >= member.plan.limits.slots + self._fleet.server.max_queue
-        if full or self._held_bytes > MAX_HELD_BYTES:
+        if full or (self._held_bytes and self._held_bytes + call.held_bytes > MAX_HELD_BYTES):
             raise ApiError(429, f"The queue is full, with {line.waiting} requests waiting.", 2)
         reply.is_events = call.streams
         self._replies.add(reply)
-        self._held_bytes += len(call.body)
+        self._held_bytes += call.held_bytes
         try:
             async with Ticket(self._fleet, member, line, call.record, uses_slot) as ticket:
                 return await self._until_sent(call, reply, ticket)
         finally:
             self._replies.discard(reply)
-            self._held_bytes -= len(call.body)
+            self._held_bytes -= call.held_bytes
 
     async def _until_sent(self, call: Call, reply: Reply, ticket: Ticket) -> web.StreamResponse:
         """Tries again only while the request is known not to have reached an engine."""
@@ -102,13 +104,21 @@ class Traffic:
         self, call: Call, reply: Reply, request: EngineRequest, ticket: Ticket, scheduler: Scheduler
     ) -> web.StreamResponse:
         engine = scheduler.engine
-        scheduler.let_through(call.request.method, call.request.path, call.request.query)
+        method, path, ability = call.request.method, call.request.path, engine.kind.slots
+        scheduler.let_through(method, path, call.request.query)
+        sets_scales = bool(ability and ability.adapters(engine.plan) and ability.sets_scales(method, path))
         with ticket.at(engine):
             if call.request.headers.get("Upgrade", "").lower() == "websocket":
                 return await relay_websocket(
                     call.request, engine, self._fleet.server.max_body << 20, self._log_path
                 )
-            return await Relay(call, reply, engine, ticket.work, self._log_path).run(request)
+            engine.scale_changes += sets_scales
+            response = await Relay(call, reply, engine, ticket.work, self._log_path).run(request)
+        if sets_scales and response.status == 200:
+            ticket.member.supervisor.scales.remember(engine, request)
+        elif sets_scales:
+            engine.scale_changes -= 1
+        return response
 
     async def _in_a_slot(
         self, call: Call, reply: Reply, request: EngineRequest, ticket: Ticket, scheduler: Scheduler

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from onebit.host.machine import sysroot
@@ -13,6 +13,17 @@ LIBHSA = "libhsa-runtime64.so.1"
 LIBHSA_VARIABLE = "IREE_HAL_AMDGPU_LIBHSA_PATH"
 USUAL_FOLDER = "/opt/rocm-therock"
 _DEEPEST = 6
+
+
+def overridden_gfx(env: Mapping[str, str]) -> str | None:
+    """Under HSA_OVERRIDE_GFX_VERSION=11.0.0, ROCm runs the kernels of gfx1100 on any GPU."""
+    parts = re.fullmatch(r"(\d{1,2})\.(\d)\.(\d{1,2})", env.get("HSA_OVERRIDE_GFX_VERSION", "").strip())
+    return f"gfx{parts[1]}{parts[2]}{int(parts[3]):x}" if parts else None
+
+
+def can_run(gfx: str, kernels_of: str) -> bool:
+    """An override is how a chip runs the kernels of an earlier one of its own generation, as gfx1031 gfx1030's."""
+    return kernels_of[:-2] == gfx[:-2] and kernels_of[-2:] <= gfx[-2:]
 
 
 def _newest_first(folders: Iterable[Path]) -> list[Path]:

@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from onebit.config import types
-from onebit.config.keys import holds_a_secret
+from onebit.config.devices import device_profile
 from onebit.config.layers import Layer, Stack, read_value
+from onebit.config.secrets import names_a_key, secrets_in
 from onebit.errors import UsageError
+from onebit.host.machine import read_machine
 from onebit.importers.commands import LlamaCommand
-from onebit.importers.entries import KEY_FLAGS, UNKNOWN, Difference, UnreadableError, names_a_key
+from onebit.importers.entries import KEY_FLAGS, UNKNOWN, Difference, UnreadableError
 from onebit.models import names
+from onebit.planning.environment import harmful_exports
 from onebit.planning.flags import LOOKS_LIKE_FLAG, Flag, Flags, lookup, parse
 from onebit.planning.request import lift, variable_as_words
 from onebit.planning.settings_table import SETTING_OF_FLAG
@@ -96,10 +99,14 @@ class _Converter:
 
     def variables(self, env: dict[str, str]) -> list[str]:
         """Gives the arguments that LLAMA_ARG_* variables stand for."""
-        words = []
+        words, gfx = [], next((gpu.gfx for gpu in read_machine().gpus), None) if env else None
+        harmful = harmful_exports(device_profile("hip").rules, Stack(()), env, gfx)
+        why_not = {reason.target: reason.why for reason, _ in harmful}
         for name, value in env.items():
-            if holds_a_secret(name):
+            if secrets_in((), {name: value}):
                 self._leave_out(name, _NO_KEYS)
+            elif name in why_not:
+                self._leave_out(name, f"Left out. {why_not[name]}")
             elif (as_words := variable_as_words(name, value, self._engine)) is not None:
                 words += as_words
             elif name in _LOADER_VARIABLES and not self._own_binary:

@@ -13,13 +13,7 @@ LONGEST_COMMAND = 64 * 1024
 PORT = "${PORT}"
 UNKNOWN = re.compile(r"\$\{[^{}]*\}")
 """How a reader writes a variable whose value it does not know, or must not copy."""
-_SECRET = re.compile(r"(^|[-_])(token|key|api[-_]?keys?|secret|passwd|password)[-_]?\d*$", re.IGNORECASE)
 KEY_FLAGS = ("--api-key", "--api_key", "--hf-token", "-hft", "--token")
-
-
-def names_a_key(name: str) -> bool:
-    """For a flag, a macro or a script's variable. Only the last word counts, since `key_cache_type` is no secret."""
-    return bool(_SECRET.search(name))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onebit.config import values, yamlfile
+from onebit.config.secrets import names_a_key
 from onebit.errors import UsageError, did_you_mean
 from onebit.importers.entries import (
     LONGEST_COMMAND,
@@ -16,7 +17,6 @@ from onebit.importers.entries import (
     Difference,
     ImportEntry,
     UnreadableError,
-    names_a_key,
 )
 from onebit.importers.swap_filters import add_presets
 
@@ -48,21 +48,14 @@ def _plain(key: str) -> str:
     return re.sub(r"[-_ ]", "", key).lower()
 
 
-def _merged(value: Any) -> dict[str, Any]:
-    """A mapping with YAML's `<<` applied. Anything else counts as an empty one."""
-    found: dict[str, Any] = {}
-    waiting, seen = [value], set()
-    while waiting:
-        if isinstance(each := waiting.pop(), dict) and id(each) not in seen:
-            seen.add(id(each))
-            found |= {key: item for key, item in each.items() if key != "<<" and key not in found}
-            waiting += reversed(bases) if isinstance(bases := each.get("<<"), list) else [bases]
-    return found
+def _mapping(value: Any) -> dict[str, Any]:
+    """Anything else counts as an empty one."""
+    return value if isinstance(value, dict) else {}
 
 
 def _fields(value: Any) -> dict[str, Any]:
     """A mapping of llama-swap's own keys, which have been spelt both as stripParams and as strip_params."""
-    return {_plain(key): each for key, each in _merged(value).items()}
+    return {_plain(key): each for key, each in _mapping(value).items()}
 
 
 def _at(fields: dict[str, Any], *keys: str) -> Any:
@@ -120,13 +113,13 @@ class _Macros:
         if self._parameters > _MOST_PARAMETERS or depth > _DEEPEST_PARAMETER:
             raise UnreadableError(f"Its filters are nested too deep, or have over {_MOST_PARAMETERS} values.")
         if isinstance(value, dict):
-            return {name: self._expand_within(each, depth + 1) for name, each in _merged(value).items()}
+            return {name: self._expand_within(each, depth + 1) for name, each in _mapping(value).items()}
         if isinstance(value, list):
             return [self._expand_within(each, depth + 1) for each in value]
         return self.expand(value) if value and _MACRO.search(value) else value
 
     def expand_fields(self, fields: Any) -> dict[str, Any]:
-        return dict(self._expand_within(_merged(fields), 0))
+        return dict(self._expand_within(_mapping(fields), 0))
 
 
 def _without_comments(text: str) -> str:
@@ -153,7 +146,7 @@ def _add_filters(entry: ImportEntry, filters: dict[str, Any], macros: _Macros) -
         macros.expand_fields(filters.get("setparams")),
         {
             macros.expand(name): macros.expand_fields(fields)
-            for name, fields in _merged(filters.get("setparamsbyid")).items()
+            for name, fields in _mapping(filters.get("setparamsbyid")).items()
         },
     )
 
@@ -175,24 +168,24 @@ def _add_idle_time(entry: ImportEntry, own: Any, for_all: Any) -> None:
 
 def _read_model(entry: ImportEntry, model: Any, file: dict[str, Any], environment: Mapping[str, str]) -> None:
     fields = _fields(model)
-    defined = _merged(file.get("macros")) | _merged(fields.get("macros")) | {"MODEL_ID": entry.names[0]}
+    defined = _mapping(file.get("macros")) | _mapping(fields.get("macros")) | {"MODEL_ID": entry.names[0]}
     macros = _Macros(defined, environment)
     aliases = _aliases(fields.get("aliases"))
-    if len(aliases) + len(_merged(_fields(fields.get("filters")).get("setparamsbyid"))) > _MOST_NAMES:
+    if len(aliases) + len(_mapping(_fields(fields.get("filters")).get("setparamsbyid"))) > _MOST_NAMES:
         raise UnreadableError(f"It has more than the limit of {_MOST_NAMES} names.")
     entry.names += map(macros.expand, aliases)
     entry.upstream_name = next(map(macros.expand, _texts(fields.get("usemodelname"))), None)
     if described := _texts(fields.get("description")) or _texts(fields.get("name")):
         entry.settings["description"] = " ".join(macros.expand(described[0]).split())
     as_mapping = [
-        f"{name}={value}" for name, value in _merged(fields.get("env")).items() if isinstance(value, str)
+        f"{name}={value}" for name, value in _mapping(fields.get("env")).items() if isinstance(value, str)
     ]
     for assignment in map(macros.expand, _texts(fields.get("env")) + as_mapping):
         name, _, value = assignment.partition("=")
         entry.env[name.strip()] = value
     _add_idle_time(entry, fields.get("ttl"), file.get("globalttl"))
     _add_filters(entry, _fields(fields.get("filters")), macros)
-    for key in _merged(model):
+    for key in _mapping(model):
         if _plain(key) in _MODEL_LEFT_OUT and _is_on(fields[_plain(key)]):
             entry.changes.append(Difference(key, f"Left out. {_MODEL_LEFT_OUT[_plain(key)]}"))
         elif _plain(key) not in (*map(_plain, _MODEL_KEYS), *_MODEL_NOT_NEEDED.split(), *_MODEL_LEFT_OUT):
@@ -215,7 +208,7 @@ def _mark(contents: Contents, names: list[str], setting: str, where: str) -> Non
 def read(text: str, path: Path, environment: Mapping[str, str]) -> Contents:
     document = {each.key: each.value for each in yamlfile.parse(text, path)}
     file, contents = _fields(document), Contents("a llama-swap file")
-    if not (models := _merged(file.get("models"))):
+    if not (models := _mapping(file.get("models"))):
         raise UsageError(f"{path} has no `models`, so it is not a llama-swap file.", "Check the path.")
     for name, model in models.items():
         contents.add(entry := ImportEntry([str(name)], [], path.parent))
@@ -225,7 +218,7 @@ def read(text: str, path: Path, environment: Mapping[str, str]) -> Contents:
             entry.problem = str(error)
     _mark(contents, _texts(_at(file, "hooks", "onstartup", "preload")), "preload", "preload")
     groups = file.get("groups") or _at(file, "routing", "router", "settings", "groups")
-    for group in map(_fields, _merged(groups).values()):
+    for group in map(_fields, _mapping(groups).values()):
         if _is_on(group.get("persistent")):
             _mark(contents, _texts(group.get("members")), "keep_loaded", "members")
     for key in document:

@@ -6,8 +6,8 @@ import shlex
 from itertools import pairwise
 from pathlib import PurePosixPath
 
-from onebit.config.keys import holds_a_secret
-from onebit.importers.entries import KEY_FLAGS, PORT, UNKNOWN, ImportEntry, UnreadableError, names_a_key
+from onebit.config.secrets import names_a_key, secrets_in
+from onebit.importers.entries import KEY_FLAGS, PORT, UNKNOWN, ImportEntry, UnreadableError
 
 LUCEBOX = ("luce_server", "dflash_server")
 _WITHOUT_CHAT = ("sd-server", "whisper-server", "audiocpp_server")
@@ -24,10 +24,10 @@ def _without_keys(command: list[str]) -> list[str]:
     """A secret variable of a container stays by its name, which passes it on from the environment."""
     kept: list[str] = []
     for before, word in zip(["", *command], command, strict=False):
-        name, equals, _ = word.removeprefix("--env=").partition("=")
+        name, equals, value = word.removeprefix("--env=").partition("=")
         if before in KEY_FLAGS or name in KEY_FLAGS:
             continue
-        if not (equals and name.isidentifier() and holds_a_secret(name)):
+        if not (equals and name.isidentifier() and secrets_in((), {name: value})):
             kept.append(word)
         elif before in ("-e", "--env"):
             kept.append(name)

@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 
+from onebit.config.secrets import names_a_key
 from onebit.errors import UsageError
-from onebit.importers.entries import LONGEST_COMMAND, names_a_key
+from onebit.importers.entries import LONGEST_COMMAND
 
 Variables = Mapping[str, list[str]]
 """Each holds its elements. A plain variable has one."""

@@ -172,9 +172,9 @@ class Kind(ABC):
     def command(self, plan: Plan, address: Address) -> list[str]:
         """The plan's argv, with the address to listen on."""
 
-    def placement_log_args(self, plan: Plan) -> tuple[str, ...]:
-        """Further arguments that make the engine print what it put on the GPU."""
-        return ()
+    def settings_to_log_placement(self, plan: Plan) -> dict[str, Any]:
+        """Further settings that make the engine print what it put on the GPU."""
+        return {}
 
     def log_filter(self) -> Callable[[str], str | None]:
         """Makes a filter for one process's output, which takes out what it quotes of requests."""

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onebit.plan.values import Plan
+
 if TYPE_CHECKING:
     from onebit.kinds.base import Caller, EngineRequest
 
@@ -85,15 +87,19 @@ class SlotAbility(ABC):
     async def erase(self, engine: "Caller", slot: int) -> None: ...
 
     @abstractmethod
-    async def text_of(self, engine: "Caller", file: Path) -> tuple[str, int]:
-        """The text in a slot's file, and its number of tokens. Empty if it cannot be read."""
-
-    @abstractmethod
     def action_in(self, method: str, path: str, query: Mapping[str, str]) -> SlotAction | None: ...
 
     @abstractmethod
-    def spoils_files(self, method: str, path: str) -> bool:
-        """Whether a client's request changes what the model computes, in a way that no file records."""
+    def sets_scales(self, method: str, path: str) -> bool:
+        """Whether a client's request sets the scales of the model's adapters."""
+
+    @abstractmethod
+    def adapters(self, plan: Plan) -> list[str]:
+        """The words of the command that give the model adapters."""
+
+    @abstractmethod
+    def words_shaping_cache(self, plan: Plan) -> list[str]:
+        """The words of the command, less only those that are known to change nothing in a slot."""
 
     async def copy(self, engine: "Caller", from_slot: int, to_slot: int) -> bool:
         """Copies one slot to another through memory. False when the engine cannot."""

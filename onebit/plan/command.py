@@ -1,16 +1,10 @@
 """A command and its environment, as they are run and as they are shown."""
 
 import shlex
-from collections.abc import Mapping
-
-from onebit.config.keys import holds_a_secret
+from collections.abc import Mapping, Sequence
 
 
-def hide_secret(name: str, value: str | None) -> str | None:
-    return "***" if value and holds_a_secret(name) else value
-
-
-def shell_command(argv: tuple[str, ...], env: Mapping[str, str | None]) -> str:
+def shell_command(argv: Sequence[str], env: Mapping[str, str | None]) -> str:
     """A line to paste into a shell."""
     unset = [word for name, value in env.items() if value is None for word in ("-u", name)]
     assigned = [f"{name}={value}" for name, value in env.items() if value is not None]

@@ -1,14 +1,16 @@
 """The plan of one model: what to start, what it can take, and the reason for each part."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from onebit.config.devices import Rule
 from onebit.config.layers import Stack
 from onebit.config.schema import Settings
+from onebit.config.secrets import hide_secret, hide_secrets
 from onebit.models.facts import ModelFacts
-from onebit.plan.command import hide_secret, shell_command
+from onebit.plan.command import shell_command
 from onebit.plan.parking import Parking
 from onebit.plan.placement import Placement
 from onebit.plan.pools import Accelerator, Memory
@@ -93,6 +95,8 @@ class Plan:
     speculation: str | None = None
     repeatable: bool = True
     """False where identical requests may get different answers."""
+    long_prompt_rule: Rule | None = None
+    """The rule, if any, by which the engine must read a long prompt rightly before it serves."""
     parking: Parking = field(default_factory=Parking)
     kept_cache_dir: Path | None = None
     reasons: tuple[Reason, ...] = ()
@@ -113,15 +117,23 @@ class Plan:
         return {name: hide_secret(name, value) for name, value in self.env.items()}
 
     @property
+    def shown_argv(self) -> list[str]:
+        return hide_secrets(self.argv)
+
+    @property
+    def shown_reasons(self) -> list[Reason]:
+        return [replace(each, value=hide_secret(each.target, each.value)) for each in self.reasons]
+
+    @property
     def command(self) -> str:
-        return shell_command(self.argv, self.shown_env)
+        return shell_command(self.shown_argv, self.shown_env)
 
     def to_json(self) -> dict[str, Any]:
         limits, engine = self.limits, self.engine
         return {
             "name": self.name,
             "aliases": self.aliases,
-            "argv": self.argv,
+            "argv": self.shown_argv,
             "device": self.device,
             "mode": self.mode,
             "slots": limits.slots,
@@ -151,6 +163,6 @@ class Plan:
             },
             "placement": self.placement.to_json() if self.placement else None,
             "memory": self.memory.to_json(),
-            "reasons": [asdict(reason) for reason in self.reasons],
+            "reasons": [asdict(reason) for reason in self.shown_reasons],
             "warnings": [asdict(notice) for notice in self.warnings],
         }

@@ -1,11 +1,13 @@
 """The engine's environment: what onebit sets and unsets on top of what it inherited."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from onebit.config import keys
+from onebit.config.devices import Rule
 from onebit.config.layers import Stack
-from onebit.host.rocm import LIBHSA_VARIABLE, USUAL_FOLDER
+from onebit.host.rocm import LIBHSA_VARIABLE, USUAL_FOLDER, can_run, overridden_gfx
 from onebit.plan.values import Notice, Reason
 from onebit.planning.facts import Facts
 from onebit.planning.request import variable_as_words
@@ -13,6 +15,24 @@ from onebit.planning.vocabulary import Vocabulary
 
 # Split on commas only, with nothing trimmed, so every source's entries are merged and tidied.
 _LISTS = ("GGML_HRX_DISABLE_DISPATCH",)
+
+
+def harmful_exports(
+    rules: Iterable[Rule], stack: Stack, inherited: Mapping[str, str], gfx: str | None
+) -> Iterator[tuple[Reason, Notice]]:
+    """The exported variables that must not reach the engine. What the settings give or hide is left to them."""
+    override = overridden_gfx(inherited)
+    is_unfit = bool(override and gfx and not can_run(gfx, override))
+    for rule in rules:
+        name, _, harmful = (rule.drop_exported or "").partition("=")
+        is_set = name in inherited and harmful in ("", inherited[name].strip())
+        is_asked_for = rule.id in stack.settings.ignore_rule or any(name in each.env for each in stack.layers)
+        if is_set and not is_asked_for and rule.when.unfit_gfx_override in (None, is_unfit):
+            message, hint = (
+                f"The exported {name} is dropped. {rule.why}",
+                f"To use it, give --env {name}=VALUE.",
+            )
+            yield Reason(name, None, f"rule {rule.id}", rule.why), Notice(rule.id, message, hint)
 
 
 class Environment:
@@ -58,6 +78,24 @@ class Environment:
         merged = (item.strip() for item in f"{self.get(name) or ''},{items}".split(","))
         self.set(name, ",".join(dict.fromkeys(filter(None, merged))), source, why)
 
+    def drop_harmful(self, rules: Iterable[Rule], stack: Stack, gfx: str | None) -> None:
+        for reason, notice in harmful_exports(rules, stack, self.inherited, gfx):
+            self.entries[reason.target] = reason
+            self.notices.append(notice)
+
+    def hide_config_file(self, path: Path) -> None:
+        """A folder that the settings give wins."""
+        if "XDG_CONFIG_HOME" in self.entries:
+            return
+        why = f"Hides {path}, which would change the engine's settings behind the plan's back."
+        self.set("XDG_CONFIG_HOME", os.devnull, "onebit", why)
+        folders = f"{path.parent.parent}:{self.get('XDG_CONFIG_DIRS') or '/etc/xdg'}"
+        self.set("XDG_CONFIG_DIRS", folders, "onebit", "Lets Vulkan's loader find your drivers all the same.")
+        message = f"{path} is hidden from the engine, because it would bypass the plan."
+        self.notices.append(
+            Notice("engine-config-file", message, "Put its settings under `args` in a profile.")
+        )
+
     def point_to_libhsa(self, found: Path | None) -> None:
         """A value that the user gave or exported wins."""
         why = "HRX needs TheRock's HSA runtime; with the distribution's copy it finds no device."
@@ -78,6 +116,9 @@ class Environment:
 
 def environment_for(facts: Facts) -> Environment:
     env = Environment(facts.stack, facts.inherited, facts.engine.vocabulary)
+    env.drop_harmful(facts.rules, facts.stack, facts.gpu.gfx if facts.gpu else None)
+    if facts.user_config:
+        env.hide_config_file(facts.user_config)
     if facts.device.name == "hrx":
         env.point_to_libhsa(facts.libhsa)
     return env

@@ -10,7 +10,7 @@ from onebit.errors import UsageError
 from onebit.planning.vocabulary import BUILT_IN, FlagSpec, Vocabulary, normal_name
 
 # The engine adds these up when they are repeated, and reads each as a list with commas.
-_JOINED = (
+JOINED = (
     "--override-kv",
     "-ot",
     "--spec-draft-override-tensor",
@@ -83,7 +83,7 @@ class Flags:
 
     def set(self, new: Flag) -> None:
         old = self.get(new.key)
-        if old and new.key in _JOINED:
+        if old and new.key in JOINED:
             new = replace(new, values=(_joined(new.key, old, new),))
         elif old and new.key == "--chat-template-kwargs":
             new = replace(new, values=(_merged_objects(old.value, new.value),))

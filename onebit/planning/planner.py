@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from onebit.errors import UsageError
+from onebit.config.devices import STRICTEST_HRX_PIN
+from onebit.errors import RefusedError, UsageError
 from onebit.models.facts import ModelFacts
 from onebit.models.projector import output_width
-from onebit.plan.command import hide_secret
 from onebit.plan.naming import public_names
 from onebit.plan.placement import Placement
 from onebit.plan.values import Limits, Notice, Plan, Reason
@@ -16,16 +16,17 @@ from onebit.planning.checkpoints import limit_checkpoints, widen_checkpoints
 from onebit.planning.device_flags import add_device_defaults, add_layout
 from onebit.planning.environment import environment_for
 from onebit.planning.facts import Facts
-from onebit.planning.flags import Flags, flag
+from onebit.planning.flags import JOINED, Flags, flag, lookup
 from onebit.planning.layout import given_shares
 from onebit.planning.memory import Estimator, context_of
 from onebit.planning.placing import engine_fits, shares_out_devices
 from onebit.planning.prompt_cache import add_prompt_cache
 from onebit.planning.request import requested_flags
-from onebit.planning.rules import apply_rules, check_ignored, standing_rules
+from onebit.planning.rules import apply_rules, check_ignored, matching_rules, standing_rules
 from onebit.planning.sizing import Sizer
 from onebit.planning.speculation import add_speculation, speculation_notices
 from onebit.planning.spelling import spell
+from onebit.planning.vocabulary import BUILT_IN
 from onebit.planning.ways_out import WaysOut
 
 # --rpc must come before any flag that names a device.
@@ -65,6 +66,7 @@ def plan(facts: Facts) -> Plan:
 
     context = context_of(flags)
     _check_context(context)
+    _check_system_config(facts, flags)
     memory = prompt_cache.counted_in(estimator.estimate(flags), facts.machine.ram_total)
     if not memory.fits:
         misfit = ways_out.refusal(memory)
@@ -80,6 +82,7 @@ def plan(facts: Facts) -> Plan:
     notices += speculation_notices(facts, flags)
     notices += _cautions(facts, flags, longest if share > anatomy.padded(longest) else None)
 
+    in_force = [rule for rule in matching_rules(facts, flags, env) if rule.id not in settings.ignore_rule]
     limits = Limits(
         slots=context.slots,
         ctx_size=total,
@@ -111,12 +114,13 @@ def plan(facts: Facts) -> Plan:
         kv_types=(context.type_k, context.type_v),
         speculation=flags.text("--spec-type") or None,
         repeatable=all(rule.repeatable for rule in standing_rules(facts)),
+        long_prompt_rule=next((rule for rule in in_force if rule.check_long_prompt), None),
         parking=prompt_cache.parking,
         kept_cache_dir=facts.kept_cache_dir,
         reasons=(
             *(Reason(each.spelling, each.value, each.source, each.why) for each in spelled),
             *prompt_cache.reasons,
-            *(replace(each, value=hide_secret(name, each.value)) for name, each in env.entries.items()),
+            *env.entries.values(),
         ),
         warnings=tuple(notices),
         gathered_at=facts.gathered_at,
@@ -157,7 +161,7 @@ def _add_model(facts: Facts, flags: Flags, mode: str, aliases: tuple[str, ...]) 
         if projector.role != "projector":
             raise UsageError(f"{projector.path.name} is not a projector.", "Name the model's mmproj file.")
         flags.set(flag("--mmproj", projector.path, source("mmproj", "library"), "This model's projector."))
-        if not flags.get("-b") and facts.engine.family != "hrx" and facts.device.name != "hrx":
+        if not flags.get("-b") and facts.engine.pin_for_rules(facts.device.name) != STRICTEST_HRX_PIN:
             _fit_an_image(projector, flags)
     if flags.number("-ub", 0) > _ENGINE_BATCH:
         flags.default(
@@ -212,6 +216,21 @@ def _check_context(context: anatomy.Context) -> None:
         raise UsageError(
             f"A {context.type_v} V cache needs flash attention.", "Use --flash-attn on, or --cache-type f16."
         )
+
+
+def _check_system_config(facts: Facts, flags: Flags) -> None:
+    """A flag beats the file, unless the engine adds the two up. The rest would apply unseen by the rules."""
+    vocabulary = facts.engine.vocabulary or BUILT_IN
+    stated = {"--host", "--port", *(each.key for each in flags if each.key not in JOINED)}
+    for key, path in facts.system_config.items():
+        spec = (
+            vocabulary.find(f"--{key}") or vocabulary.find(f"-{key}") or vocabulary.for_variable(key.upper())
+        )
+        if spec and lookup(spec.names[0], vocabulary)[0] not in stated:
+            raise RefusedError(
+                f"{path} sets {key}, which the engine would apply behind the plan's back.",
+                "Take it out of that file. The engine's settings go under `args`, in a profile or config.yaml.",
+            )
 
 
 def _cautions(facts: Facts, flags: Flags, capped_at: int | None) -> Iterator[Notice]:

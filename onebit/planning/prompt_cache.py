@@ -13,6 +13,9 @@ from onebit.planning.memory import Estimator
 
 _LEAST_MIB, _MOST_MIB = 512, 8192
 _NOT_IDLE_SLOTS = "Otherwise each request would copy every idle slot, and on a shared pool empty it."
+_NOT_WITH_EAGLE = (
+    "With an EAGLE draft, a conversation that returns from the engine's own cache fails all requests."
+)
 
 
 @dataclass(frozen=True)
@@ -63,10 +66,12 @@ def add_prompt_cache(facts: Facts, flags: Flags, estimator: Estimator, mode: str
     usual, saved = _usual_mib(estimator.estimate(flags)), estimator.saved_state(flags)
     sizes = Parking(token_bytes=saved.per_token, fixed_bytes=saved.fixed, checkpoint_bytes=saved.checkpoints)
     default("--no-cache-idle-slots", None, _NOT_IDLE_SLOTS)
+    size, source, why = _parking_mib(facts, flags, usual)
+    if "draft-eagle3" in flags.text("--spec-type"):
+        flags.set(flag("--cache-ram", 0, "onebit", _NOT_WITH_EAGLE, optional=True))
     if not facts.engine.accepts("--slot-save-path"):
         default("--cache-ram", usual, "MiB for the engine's own prompt cache, since it cannot save a slot.")
         return PromptCache(sizes)
-    size, source, why = _parking_mib(facts, flags, usual)
     default(
         "--cache-ram", 0, "onebit parks conversations itself, so the engine's own copies would be wasted."
     )

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
 
 from onebit.config.devices import Rule, When, device_profile
 from onebit.config.schema import DEVICES
@@ -15,18 +14,6 @@ from onebit.planning.flags import Flags, parse
 
 class RuleRefusalError(RefusedError):
     """Another device may have no such rule."""
-
-
-def _reach(rule: Rule, facts: Facts) -> Literal["yes", "perhaps", "no"]:
-    """Whether a rule concerns this engine. It is "perhaps" when only the unknown family could tell."""
-    engine = facts.engine
-    has_hrx = facts.device.name == "hrx" or engine.family == "hrx" or "hrx" in engine.backends
-    pin = engine.pin or (device_profile("hrx").build.pin if has_hrx else None)
-    if rule.pins and pin not in rule.pins:
-        return "no"
-    if rule.family in (None, engine.family):
-        return "yes"
-    return "perhaps" if engine.family is None else "no"
 
 
 def _mode(flags: Flags) -> str:
@@ -63,8 +50,6 @@ def _conditions(when: When, facts: Facts, flags: Flags, env: Environment) -> Ite
         (when.draft_max_over, flags.number("--spec-draft-n-max", 0)),
     )
     yield from (found > limit for limit, found in over if limit is not None)
-    if when.inherited:
-        yield when.inherited in env.inherited and when.inherited not in env.entries
     if when.variable_set:
         name, _, value = when.variable_set.partition("=")
         yield env.get(name) == (value or "1")
@@ -85,30 +70,28 @@ def standing_rules(facts: Facts, mode: str = "chat") -> list[Rule]:
     ignored = facts.stack.settings.ignore_rule
     return [
         rule
-        for rule in facts.device.rules
+        for rule in facts.rules
         if rule.when == When(mode=rule.when.mode)
         and mode in (rule.when.mode or (mode,))
-        and _reach(rule, facts) != "no"
         and rule.id not in ignored
     ]
+
+
+def matching_rules(facts: Facts, flags: Flags, env: Environment) -> Iterator[Rule]:
+    """Each is matched when it is reached, so it sees what earlier ones have changed."""
+    for rule in facts.rules:
+        if not rule.drop_exported and all(_conditions(rule.when, facts, flags, env)):
+            yield rule
 
 
 def apply_rules(facts: Facts, flags: Flags, env: Environment) -> list[Notice]:
     """Changes flags and env, and raises the first refusal."""
     notices = []
-    for rule in facts.device.rules:
-        reach = _reach(rule, facts)
-        if reach == "no" or not all(_conditions(rule.when, facts, flags, env)):
-            continue
+    for rule in matching_rules(facts, flags, env):
         if rule.id in facts.stack.settings.ignore_rule:
             notices.append(
                 Notice(rule.id, f"Rule {rule.id} is ignored, as asked. {rule.why}", "Run `onebit verify`.")
             )
-        elif reach == "perhaps":
-            if rule.verdict:
-                notices.append(
-                    Notice(rule.id, f"If this engine is of the {rule.family} family: {rule.why}", rule.hint)
-                )
         elif rule.verdict == "refuse":
             raise _refusal(rule, facts)
         else:
@@ -123,6 +106,8 @@ def _refusal(rule: Rule, facts: Facts) -> RuleRefusalError:
             " This engine was not built from a pin, so it gets the strictest rules."
             f" If it has the fix, add --ignore-rule {rule.id} and run `onebit verify`."
         )
+    elif rule.pins and not facts.engine.pin:
+        hint += " Until an engine is built, a plan gets the strictest rules."
     return RuleRefusalError(f"Refused by rule {rule.id}. {rule.why}", hint)
 
 

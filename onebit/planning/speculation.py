@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from onebit.config.devices import When
 from onebit.config.speculation import NGRAM_KINDS
 from onebit.errors import UsageError
 from onebit.models.facts import ModelFacts
@@ -33,7 +34,9 @@ def add_speculation(facts: Facts, flags: Flags) -> None:
 
 def speculation_notices(facts: Facts, flags: Flags) -> Iterator[Notice]:
     chosen = "spec" in facts.stack.given or "draft-" in flags.text("--spec-type")
-    if facts.model.can_draft_for_itself and not chosen and facts.engine.accepts("--spec-type", "draft-mtp"):
+    is_faulty = any(rule.when == When(speculation=("draft-mtp",)) for rule in facts.rules)
+    is_usable = facts.engine.accepts("--spec-type", "draft-mtp") and not is_faulty
+    if facts.model.can_draft_for_itself and is_usable and not chosen:
         yield Notice(
             "unused-mtp-head",
             "This model has an MTP head, which can speed up its answers, and the head is not used.",

@@ -14,13 +14,13 @@ from onebit.checks.target import Target
 from onebit.config import folders
 from onebit.config.files import read_cache, write_cache
 from onebit.config.hashing import sha256_file
+from onebit.config.secrets import hide_secrets
 from onebit.config.values import is_loopback
 from onebit.engines import store
 from onebit.engines.steps import output_of
 from onebit.host.machine import read_machine, sysroot
 
 _LIBRARIES = ("llama", "ggml", "mtmd", "hrx")
-_SECRET_FLAGS = ("--api-key", "-hft", "--hf-token", "--connect-code")
 _DRIVER_FILES = {
     "amdgpu": "sys/module/amdgpu/version",
     "nvidia": "sys/module/nvidia/version",
@@ -105,9 +105,7 @@ def _command_of(pid: int | None) -> tuple[list[str] | None, str | None]:
     """Gives a bare llama-server's arguments, less its keys, and its binary. A proxy before one gives nothing."""
     with suppress(psutil.Error):
         if pid and "llama" in Path(binary := psutil.Process(pid).exe()).name:
-            words = psutil.Process(pid).cmdline()
-            secret = [word.replace("_", "-") in _SECRET_FLAGS for word in ["", *words]]
-            return ["***" if hide else word for word, hide in zip(words, secret, strict=False)], binary
+            return hide_secrets(psutil.Process(pid).cmdline()), binary
     return None, None
 
 

@@ -22,7 +22,7 @@ def _same_for_both(check: Check) -> list[Check]:
 
 
 def verify_running(target: Target, progress: Progress) -> list[Check]:
-    checks = suite.run(suite.probes(target, None), progress)
+    checks = suite.run(suite.probes(target, lambda: None), progress)
     if target.mode != "chat":
         return checks
     if not any(check.applies for check in checks if check.name == "draft-acceptance"):
@@ -65,10 +65,9 @@ def verify_setup(stack: Stack, progress: Progress, only: Collection[str] | None 
     compared = [name for name in _AGAINST_CONTROL if plan.mode == "chat" and (only is None or name in only)]
     evidence, rest = None, _same_for_both(not_applicable(draft.NO_DRAFT))
     progress(f"Starting {plan.name} on {plan.device}")
-    log_args = kind_of(plan).placement_log_args(plan)
-    logged = stack.over("verify", args=log_args) if log_args else stack
+    logged = stack.over("verify", **kind_of(plan).settings_to_log_placement(plan))
     with started(logged) as (running, target):
-        checks = suite.run(suite.probes(target, running.log()), progress, only)
+        checks = suite.run(suite.probes(target, running.log), progress, only)
         if plan.speculation and compared:
             progress("Collecting output with the draft")
             try:

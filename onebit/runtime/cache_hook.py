@@ -1,49 +1,27 @@
 """What the scheduler's parked conversations need from one life of an engine."""
 
 import hashlib
-import re
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+import os
+from collections.abc import Awaitable, Callable
 
+from onebit.kinds.registry import kind_of
+from onebit.plan.command import applied
 from onebit.plan.values import Plan
+from onebit.runtime.launch import stamps_of_files
 
-# Flags that change what a prompt's KV cache holds.
-_NAMING_FILES = ("--lora", "--control-vector", "--mmproj")
-_SHAPING = (*_NAMING_FILES, "--rope", "--yarn", "--override-kv", "--swa-full")
-
-
-@dataclass(frozen=True)
-class CacheKey:
-    """Equal for two launches whose saved slots fit each other."""
-
-    name: str
-    """Stored files are named by it, so how it is made must not change."""
-    adapters: str = ""
-    """A digest of the sizes and times of the adapters, control vectors and projector."""
+_ENGINE_VARIABLES = ("GGML_", "LLAMA_", "MTMD_", "HSA_")
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
-
-
-def _stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
-    stamps = []
-    for file in files:
-        with suppress(OSError):
-            stamps.append((str(file), file.stat().st_size, file.stat().st_mtime_ns))
-    return stamps
-
-
-def cache_key(plan: Plan) -> CacheKey:
-    shaping = [(each.target, each.value) for each in plan.reasons if each.target.startswith(_SHAPING)]
-    engine = plan.engine.identity or str(plan.engine.path)
-    name = _digest((plan.name, _stamps(plan.model.files), engine, plan.kv_types, shaping))
-    # Such a value is FILE,FILE or FILE:SCALE.
-    named = [value or "" for flag, value in shaping if flag.startswith(_NAMING_FILES)]
-    parts = {part for value in named for part in (value, *re.split("[,:]", value)) if part}
-    return CacheKey(name, _digest(_stamps(map(Path, sorted(parts)))))
+def cache_key(plan: Plan) -> str:
+    """Equal for two launches whose saved slots fit each other. What is not known to be harmless counts."""
+    ability = kind_of(plan).slots
+    words = ability.words_shaping_cache(plan) if ability else plan.argv
+    env = applied(plan.env, os.environ)
+    variables = sorted(
+        each for each in env.items() if each[0] in plan.env or each[0].startswith(_ENGINE_VARIABLES)
+    )
+    shaping = (plan.name, plan.device, plan.engine.identity, words, variables, stamps_of_files(plan))
+    return hashlib.sha256(repr(shaping).encode()).hexdigest()[:24]
 
 
 class CacheHook:

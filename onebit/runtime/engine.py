@@ -1,6 +1,7 @@
 """One life of an engine: its process, the connections to it, and the requests that it is working on."""
 
 import asyncio
+import signal
 import time
 from collections import deque
 from contextlib import closing, suppress
@@ -71,6 +72,8 @@ class Engine:
         """What its start showed that it does otherwise than planned."""
         self.workers: dict[str, Peer] = {}
         """The RPC workers that hold a part of its model."""
+        self.scale_changes = 0
+        """Requests to scale its adapters that it took, or may yet. No slot's file records a scale."""
         self.answered = 0
         self.progressed_at = time.monotonic()
         self.prefill_speeds: deque[float] = deque(maxlen=64)
@@ -81,6 +84,7 @@ class Engine:
         self.template_tokens: int | None = None
         self.suspect = asyncio.Event()
         """Set when a request met a server error, so that the watchdog tries one of its own."""
+        self.condemned_for: Failure | None = None
         self.ended: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
 
     @property
@@ -216,6 +220,12 @@ class Engine:
         return (
             self.ended.result() if self.ended.done() else Failure("broken", "The engine broke off its answer")
         )
+
+    async def condemn(self, failure: Failure) -> None:
+        """Kills an engine that must not compute another token, and waits until its supervisor knows."""
+        self.condemned_for = failure
+        self.child.send(signal.SIGKILL)
+        await asyncio.wait([self.ended])
 
     async def end(self, failure: Failure) -> None:
         if not self.ended.done():

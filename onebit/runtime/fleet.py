@@ -22,15 +22,6 @@ from onebit.runtime.tasks import Tasks, as_onebit_error
 from onebit.runtime.work import Work
 
 T = TypeVar("T")
-_FINISH_SECONDS = 600
-"""How long answers may go on before an engine that leaks is replaced."""
-
-
-async def _let_answers_finish(member: Member, why: str) -> None:
-    deadline = time.monotonic() + _FINISH_SECONDS
-    while time.monotonic() < deadline and any(work.slots and work.at_engine for work in member.leases):
-        member.supervisor.show_draining(f"Finishing its answers, then unloading {why}.")
-        await asyncio.sleep(0.02)
 
 
 class Fleet:
@@ -160,16 +151,14 @@ class Fleet:
                 if member.wanted and not (member.staying or self.refusal) and member in self.members.values():
                     self._send_for(member)
 
-    async def restart(self, member: Member, why: str = "to restart it", let_finish: bool = False) -> None:
-        """Running requests get the drain timeout, or with `let_finish` the time that they need."""
-
+    async def restart(
+        self, member: Member, why: str = "to restart it", answer_seconds: float | None = None
+    ) -> None:
         async def work() -> None:
             if not member.staying:
                 return
             with self.holding([member]):
-                if let_finish:
-                    await _let_answers_finish(member, why)
-                await asyncio.wait([self.room.retire(member, why)])
+                await asyncio.wait([self.room.retire(member, why, answer_seconds)])
                 member.supervisor.resume_at_next_start()
 
         await self.change(work)
@@ -181,7 +170,7 @@ class Fleet:
 
         async def work() -> list[Member]:
             resident = [member for member in self.members.values() if member.staying]
-            await self._stop_all(self.server.drain_timeout, refusal)
+            await self._stop_all(self.server.drain_timeout, refusal, True, self.server.answer_seconds)
             return resident
 
         return await self.change(work)
@@ -191,9 +180,9 @@ class Fleet:
 
     async def close(self, drain: float, refusal: OnebitError, saves: bool = True) -> None:
         self._tasks.cancel()
-        await self._stop_all(drain, refusal, saves)
+        await self._stop_all(drain, refusal, saves, answer_seconds=0)
 
-    async def _stop_all(self, drain: float, refusal: OnebitError, saves: bool = True) -> None:
+    async def _stop_all(self, drain: float, refusal: OnebitError, saves: bool, answer_seconds: float) -> None:
         self.refusal = refusal
         everyone = {*self.members.values(), *self.room.residents}
         for member in everyone:
@@ -201,4 +190,6 @@ class Fleet:
             if member.departure:
                 member.departure.cancel()
                 member.departure = None
-        await asyncio.gather(*(member.supervisor.stop(drain, refusal, saves) for member in everyone))
+        await asyncio.gather(
+            *(member.supervisor.stop(drain, refusal, saves, answer_seconds) for member in everyone)
+        )

@@ -1,22 +1,25 @@
 """What an engine was started from, to tell whether another plan would start the same thing."""
 
 import os
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from onebit.errors import NotNowError
 from onebit.plan.values import Plan
 
-# Arguments that name a file which an engine reads, such as an adapter or a template, and not one that it writes.
-_INPUT_SUFFIXES = (".gguf", ".safetensors", ".jinja", ".gbnf", ".json")
+_WRITES_A_FILE = re.compile(r"-lcd|--.*(\blog|\bpid|dynamic).*")
+Stamp = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
 class Launch:
     command: tuple[Any, ...]
-    files: tuple[tuple[int, int, int] | None, ...]
+    files: tuple[Stamp | None, ...]
     """Changes when the program or one of its inputs is replaced, or a link to it is repointed."""
 
 
@@ -31,16 +34,28 @@ def _needed_files(plan: Plan) -> list[Path]:
     return [path for path in named if path.is_absolute()]
 
 
-def _stamp(path: Path | str) -> tuple[int, int, int] | None:
+def _stamp(path: Path | str) -> Stamp | None:
     with suppress(OSError):
         found = os.stat(path)
         return found.st_ino, found.st_size, found.st_mtime_ns
     return None
 
 
+def _named_files(argv: tuple[str, ...]) -> Iterator[str]:
+    """Every file that a command reads, by any name: alone, after `=`, in a list, or with a `:SCALE`."""
+    for before, word in pairwise(argv):
+        flag, _, value = word.partition("=") if word.startswith("-") else (before, "", word)
+        items = [value, *re.split("[,=]", value)]
+        names = dict.fromkeys(name for item in items for name in (item, item.rpartition(":")[0]))
+        yield from () if _WRITES_A_FILE.fullmatch(flag) else filter(os.path.isfile, names)
+
+
+def stamps_of_files(plan: Plan) -> tuple[Stamp | None, ...]:
+    return (*map(_stamp, _needed_files(plan)), *map(_stamp, _named_files(plan.argv)))
+
+
 def launch_of(plan: Plan) -> Launch:
-    inputs = [part for word in plan.argv for part in word.split(",") if part.endswith(_INPUT_SUFFIXES)]
-    return Launch(command_of(plan), (*map(_stamp, _needed_files(plan)), *map(_stamp, inputs)))
+    return Launch(command_of(plan), stamps_of_files(plan))
 
 
 def check_files(plan: Plan) -> None:

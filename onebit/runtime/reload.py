@@ -25,7 +25,10 @@ def _needs_new_engine(member: Member, plan: Plan) -> bool:
 async def reload(
     fleet: Fleet, plans: Sequence[Plan], server: Settings, on_commit: Callable[[], None]
 ) -> dict[str, list[str]]:
-    """Gives the names that were restarted, added and removed. `on_commit` runs within the one step."""
+    """Gives the names that were restarted, added and removed, and those of which it cut requests.
+
+    `on_commit` runs within the one step.
+    """
     return await fleet.change(lambda: _Reload(fleet, plans, server).run(on_commit))
 
 
@@ -55,6 +58,7 @@ class _Reload:
 
     async def run(self, on_commit: Callable[[], None]) -> dict[str, list[str]]:
         fleet, failure = self._fleet, None
+        cut_before = {member: member.supervisor.requests_cut for member in self._before.values()}
         with fleet.holding({*self._added, *self._changed, *self._tried}):
             try:
                 await self._try_new_engines()
@@ -69,7 +73,8 @@ class _Reload:
             raise error_for_exit(failure.exit_code)(f"{outcome} {failure.message}", failure.hint)
         if leaving := [member.departure for member in fleet.room.residents if member.departure]:
             await asyncio.wait(leaving, timeout=self._server.drain_timeout)
-        groups = {"restarted": self._restarted, "added": self._added, "removed": self._removed}
+        cut = [member for member, count in cut_before.items() if member.supervisor.requests_cut > count]
+        groups = {"restarted": self._restarted, "added": self._added, "removed": self._removed, "cut": cut}
         return {what: [member.name for member in members] for what, members in groups.items()}
 
     async def _stop(self, members: Sequence[Member], why: str) -> None:

@@ -142,14 +142,16 @@ class Room:
                 staying.remove(member)
                 self.retire(member, "to keep within the memory budget")
 
-    def retire(self, member: Member, why: str) -> "asyncio.Task[None]":
+    def retire(self, member: Member, why: str, answer_seconds: float | None = None) -> "asyncio.Task[None]":
         """The model takes no new requests, finishes those that it has, and stops."""
         if not member.departure:
             self._log.info(f"[{member.name}] Unloading {why}.")
-            member.departure = self._tasks.spawn(self._depart(member, why))
+            member.departure = self._tasks.spawn(
+                self._depart(member, why, answer_seconds or self.limits.answer_seconds)
+            )
         return member.departure
 
-    async def _depart(self, member: Member, why: str) -> None:
+    async def _depart(self, member: Member, why: str, answer_seconds: float) -> None:
         """The watchdog bounds the wait: every request for a slot ends in an answer or a failure."""
         supervisor = member.supervisor
         try:
@@ -157,7 +159,7 @@ class Room:
                 requests = "1 request" if count == 1 else f"{count} requests"
                 supervisor.show_draining(f"Finishing {requests}, then unloading {why}.")
                 await asyncio.sleep(_POLL_SECONDS)
-            await supervisor.stop(self.limits.drain_timeout)
+            await supervisor.stop(self.limits.drain_timeout, answer_seconds=answer_seconds)
             if not (supervisor.held or member.waiting):
                 member.keep_alive = None
         finally:

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+from onebit.config.secrets import hide_known, secrets_in
 from onebit.errors import NotNowError, OnebitError, RefusedError
 from onebit.kinds.faults import EngineFaultError, Failure, needs_gpu_to_drain
 from onebit.kinds.registry import kind_of
 from onebit.plan.command import applied
 from onebit.plan.values import Plan
 from onebit.runtime import startup
+from onebit.runtime.adapter_scales import AdapterScales
 from onebit.runtime.cache_hook import CacheHook
 from onebit.runtime.child import Child
 from onebit.runtime.engine import Engine
@@ -76,6 +78,9 @@ class Supervisor:
         self.failed_at: float | None = None
         """When that was, in seconds since the epoch."""
         self.restarts: Counter[str] = Counter()
+        self.requests_cut = 0
+        """How many were still running when an engine was stopped, in all."""
+        self.scales = AdapterScales()
         self.held = False
         """Whether requests must wait, because the engine is being changed under them."""
         self.has_served = False
@@ -185,17 +190,19 @@ class Supervisor:
         if self.engine:
             self.engine.plan = plan
 
-    async def stop(self, drain: float, refusal: OnebitError | None = None, saves: bool = True) -> None:
-        """Gives running requests `drain` seconds. Those that wait get `refusal`, or else go on waiting."""
+    async def stop(
+        self, drain: float, refusal: OnebitError | None = None, saves: bool = True, answer_seconds: float = 0
+    ) -> None:
+        """Gives running requests `drain` seconds, and those that are answering `answer_seconds` if that is more.
+
+        Those that wait get `refusal`, or else go on waiting.
+        """
         self._is_stopping, self.error = True, refusal
         if refusal:
             self.hold(False)
         engine, owner = self.engine, self._owner
         if engine and self._is_up:
-            self._enter(ModelState.DRAINING, "Its running requests may finish.")
-            deadline = time.monotonic() + drain
-            while engine.requests and not engine.ended.done() and time.monotonic() < deadline:
-                await asyncio.sleep(0.02)
+            await self._drain(engine, drain, answer_seconds)
             if saves and not engine.ended.done():
                 await self._save_conversations()
         if owner and not owner.done():
@@ -206,6 +213,21 @@ class Supervisor:
             await self._dispose(self.engine, _STOPPED)
         self.error = refusal
         self._enter(ModelState.UNLOADED)
+
+    async def _drain(self, engine: Engine, seconds: float, answer_seconds: float) -> None:
+        """The watchdog ends the wait for an answer that stands still."""
+        self._enter(ModelState.DRAINING, "Its running requests may finish.")
+        began = time.monotonic()
+        while engine.requests and not engine.ended.done():
+            limit = max(seconds, answer_seconds if any(work.slots for work in engine.requests) else 0)
+            if time.monotonic() - began >= limit:
+                self.requests_cut += len(engine.requests)
+                self._log.warning(
+                    f"[{self.plan.name}] Cutting {len(engine.requests)} running request(s), "
+                    f"after {limit:g} s."
+                )
+                return
+            await asyncio.sleep(0.02)
 
     async def _save_conversations(self) -> None:
         """A save that fails must not keep the engine from stopping."""
@@ -292,11 +314,13 @@ class Supervisor:
         if plan.kept_cache_dir:
             plan.kept_cache_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._gpu_used_before = gpu_memory_used(self.plan)
+        argv, env = kind.command(plan, address), applied(plan.env, os.environ)
+        without_quotes, secrets = kind.log_filter(), secrets_in(argv, env)
         child = Child(
-            kind.command(plan, address),
-            applied(plan.env, os.environ),
+            argv,
+            env,
             lambda line: self._log.detail(f"[{plan.name}] | {line}"),
-            kind.log_filter(),
+            lambda line: without_quotes(hide_known(line, secrets)),
         )
         self.engine, self.launch = Engine(plan, child, address), launch
         self._enter(ModelState.LOADING)
@@ -339,3 +363,4 @@ class Supervisor:
         if self.launch != self._proven:
             await watched(engine, self._hooks.self_check(engine), self._log)
             self._proven = self.launch
+        await self.scales.set_again(engine, self._log)

@@ -23,7 +23,8 @@ async def while_alive(engine: Engine, work: Awaitable[None], served: bool) -> No
     await first_of(asyncio.wait([exited]), work)
     if exited.done():
         on_gpu = engine.plan.device != "cpu"
-        raise EngineFaultError(engine.kind.explain_exit(exited.result(), engine.child.tail, served, on_gpu))
+        failure = engine.kind.explain_exit(exited.result(), engine.child.tail, served, on_gpu)
+        raise EngineFaultError(engine.condemned_for or failure)
 
 
 async def watch(engine: Engine, log: Log) -> None:
@@ -43,7 +44,8 @@ async def watch(engine: Engine, log: Log) -> None:
 
 async def watched(engine: Engine, requests: Awaitable[None], log: Log) -> None:
     """Runs onebit's own requests, while the watchdog judges the engine as it would during a client's."""
-    engine.requests.add(work := Work(slots=1, unread_tokens=_OWN_PROMPT_TOKENS))
+    long_prompt = engine.plan.limits.ubatch_size if engine.plan.long_prompt_rule else 0
+    engine.requests.add(work := Work(slots=1, unread_tokens=_OWN_PROMPT_TOKENS + long_prompt))
     engine.progressed_at = time.monotonic()
     try:
         await first_of(requests, watch(engine, log))

@@ -4,8 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
+from onebit.config.secrets import hide_known, secrets_in
 from onebit.kinds.faults import Failure
 from onebit.kinds.llama import failures
 from onebit.runtime.child import Child
@@ -42,7 +44,8 @@ async def supervise_worker(launch: WorkerLaunch, log: Log, on_ready: Callable[[]
     restarts, served = Restarts(), False
     while True:
         restarts.started()
-        child = Child(launch.argv, launch.env, lambda line: log.detail(f"| {line}"), log_filter=str)
+        hide = partial(hide_known, secrets=secrets_in(launch.argv, launch.env))
+        child = Child(launch.argv, launch.env, lambda line: log.detail(f"| {line}"), log_filter=hide)
         try:
             failure, listened = await _watch(child, launch, on_ready)
         finally:

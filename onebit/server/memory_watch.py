@@ -15,6 +15,8 @@ from onebit.runtime.tasks import Tasks
 
 _RAM_RESERVE = 2 * GIB
 _GPU_RESERVE = 512 * MIB
+_FINISH_SECONDS = 600
+"""How long answers may go on before an engine that leaks is replaced."""
 
 
 def _floor(fleet: Fleet) -> int:
@@ -65,5 +67,5 @@ async def check_engines(fleet: Fleet, tasks: Tasks, log: Log) -> None:
                 if member.leaks.wants_replacement(situation):
                     member.leaks.replaced(now)
                     tasks.spawn(
-                        fleet.restart(member, "to get back the memory that it leaked", let_finish=True)
+                        fleet.restart(member, "to get back the memory that it leaked", _FINISH_SECONDS)
                     )

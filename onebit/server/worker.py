@@ -9,7 +9,7 @@ from onebit.config import folders
 from onebit.config.devices import device_profile
 from onebit.config.layers import Stack
 from onebit.config.values import is_loopback
-from onebit.errors import EngineError, UsageError
+from onebit.errors import EngineError, RefusedError, UsageError
 from onebit.host import instances
 from onebit.host.machine import read_machine
 from onebit.kinds.llama.devices import find_devices
@@ -78,7 +78,15 @@ def plan_worker(stack: Stack) -> WorkerPlan:
         )
         # A worker cannot know how many slots its client has, so it gets what several would need.
         environment = Environment(Stack(()), {"LLAMA_CACHE": str(folders.cache_dir()), **placed.env}, None)
-        for rule in device_profile(device).rules:
+        for rule in placed.engine.rules_on(device_profile(device), stack):
+            on_this_gpu = not rule.when.gfx or any(
+                each.gpu and each.gpu.gfx in rule.when.gfx for each in placed.accelerators
+            )
+            if rule.silent_fault and on_this_gpu and rule.id not in stack.settings.ignore_rule:
+                raise RefusedError(
+                    f"Refused by rule {rule.id}, since a worker sees no model and no answer. {rule.why}",
+                    f"Use an engine of the hrx-next or upstream pin, or add --ignore-rule {rule.id}.",
+                )
             for name, items in rule.merge_env.items():
                 environment.merge(name, items, rule.id, rule.why)
             if rule.when.several_slots and not rule.when.gfx and (rule.args or rule.verdict):

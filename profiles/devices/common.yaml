@@ -1,4 +1,4 @@
-# What holds on every device. Rules here follow the device's own, which replace any of the same id.
+# What holds on every device. Rules here follow the device's own.
 cmake:
   CMAKE_BUILD_TYPE: Release
   CMAKE_BUILD_RPATH_USE_ORIGIN: "ON"
@@ -17,25 +17,28 @@ why:
 
 rules:
   - id: hrx-pin-qwen4exp
-    family: hrx
     pins: [hrx]
     when: {architecture: [qwen4exp]}
     verdict: refuse
     why: The hrx pin does not have the qwen4exp architecture.
     hint: >-
       Use the upstream pin, with `onebit build --device vulkan --pin upstream` and --device vulkan.
-      For HRX, run `onebit build --device hrx --pin hrx-next`.
+      For HRX, run `onebit build --device hrx`.
 
   - id: hrx-pin-auto-context
-    family: hrx
     pins: [hrx]
     when: {}
     max_auto_context: 32768
     repeatable: false
     why: On the hrx pin, onebit chooses at most 32768 tokens of context in total.
 
+  - id: hrx-pin-embedding-auto-context
+    pins: [hrx]
+    when: {mode: [embedding, reranking]}
+    max_auto_context: 512
+    why: An input to embed or rank must fit one micro-batch, and the hrx pin fails with one over 512.
+
   - id: hrx-pin-long-context
-    family: hrx
     pins: [hrx]
     when: {context_over: 32768}
     verdict: warn
@@ -43,7 +46,6 @@ rules:
     hint: Use -c 32k or less, or check this setup with `onebit verify`.
 
   - id: hrx-pin-large-ubatch
-    family: hrx
     pins: [hrx]
     when: {ubatch_over: 512}
     verdict: warn
@@ -51,7 +53,6 @@ rules:
     hint: Use --ubatch-size 512, or check this setup with `onebit verify`.
 
   - id: hrx-pin-mtp
-    family: hrx
     pins: [hrx]
     when: {speculation: [draft-mtp]}
     verdict: warn
@@ -59,22 +60,22 @@ rules:
     hint: Use --spec none, or check this setup with `onebit verify`.
 
   - id: hrx-pin-mla
-    family: hrx
     pins: [hrx]
     when: {mla: true}
-    verdict: warn
-    why: Faults with MLA models are mended only in the hrx-next pin.
-    hint: Use the upstream pin on vulkan, or check this setup with `onebit verify`.
+    verdict: refuse
+    silent_fault: true
+    why: On the hrx pin, MLA models answer with garbage from 512 prompt tokens on.
+    hint: Use the hrx-next pin (`onebit build --device hrx`), or the upstream pin (`onebit build --device vulkan`).
 
   - id: hrx-pin-quant
-    family: hrx
     pins: [hrx]
     when: {weight_types: [Q2_K, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, MXFP4]}
-    verdict: warn
-    why: >-
-      Garbage and slow paths with Q2_K, IQ1, IQ2, IQ3_XXS and MXFP4 weights
-      are mended only in the hrx-next pin.
-    hint: Use another quant such as Q4_K_M, or check this setup with `onebit verify`.
+    verdict: refuse
+    silent_fault: true
+    why: On the hrx pin, Q2_K, IQ1, IQ2, IQ3_XXS and MXFP4 weights can answer with garbage.
+    hint: >-
+      Use the hrx-next pin (`onebit build --device hrx`), the upstream pin (`onebit build --device vulkan`),
+      or another quant such as Q4_K_M.
 
   - id: strix-halo-qwen4exp-kv
     family: strix-halo
@@ -91,7 +92,11 @@ rules:
     hint: Use --draft-max 2, and check acceptance with `onebit verify`.
 
   - id: unified-memory-inherited
-    when: {inherited: GGML_CUDA_ENABLE_UNIFIED_MEMORY}
-    verdict: warn
-    why: GGML_CUDA_ENABLE_UNIFIED_MEMORY is exported, and is reported to corrupt output on gfx1151.
-    hint: Add --unset-env GGML_CUDA_ENABLE_UNIFIED_MEMORY. On some builds a value of 0 does not turn it off.
+    when: {}
+    drop_exported: GGML_CUDA_ENABLE_UNIFIED_MEMORY
+    why: It is reported to corrupt output on gfx1151, on some builds even with a value of 0.
+
+  - id: hsa-override-other-chip
+    when: {unfit_gfx_override: true}
+    drop_exported: HSA_OVERRIDE_GFX_VERSION
+    why: It makes ROCm run the kernels of a later chip than this GPU, or of another generation.

@@ -12,27 +12,24 @@ build:
 
 rules:
   - id: hip-apu-kv-per-slot
+    except_pins: [upstream]
     when: {gfx: [gfx1150, gfx1151], several_slots: true}
     args: [--no-kv-unified]
     why: With a shared KV cache, HIP on gfx1150 and gfx1151 let answers cross between requests.
     hint: Leave out -kvu, or use --device vulkan.
 
   - id: hip-apu-verify
+    except_pins: [upstream]
     when: {gfx: [gfx1150, gfx1151]}
-    verdict: warn
+    silent_fault: true
+    check_long_prompt: true
     why: >-
-      HIP on gfx1150 and gfx1151 is reported to mix answers and to corrupt prompts longer than the
-      micro-batch (llama.cpp issues 25992 and 28211).
-    hint: Run `onebit verify` with these options.
+      On gfx1150 and gfx1151, HIP builds of July to September 2026 corrupt prompts that are longer than the
+      micro-batch.
+    hint: Use the upstream pin, which has the fix (`onebit build --device hip`), or --device vulkan.
 
   - id: strix-halo-retained-pm4
     family: strix-halo
     when: {variable_set: ENABLE_RETAINED_PM4}
     env: {DEBUG_HIP_GRAPH_PM4: "1", GGML_CUDA_DISABLE_GRAPHS: null}
     why: ENABLE_RETAINED_PM4=1 asks for the strix-halo fork's retained graphs, reported about 4% faster.
-
-  - id: hsa-override-other-chip
-    when: {variable_set: HSA_OVERRIDE_GFX_VERSION=11.5.1, gfx_not: [gfx1151]}
-    verdict: warn
-    why: HSA_OVERRIDE_GFX_VERSION=11.5.1 makes ROCm run gfx1151 kernels, and this GPU is another chip.
-    hint: Add --unset-env HSA_OVERRIDE_GFX_VERSION.

@@ -3,7 +3,7 @@ nodes: [kfd, render]
 auto_slots: 1
 args: [-ngl, "99"]
 build:
-  pin: hrx
+  pin: hrx-next
   gfx: [gfx1100, gfx1151]
   cmake:
     GGML_HRX: "ON"
@@ -12,7 +12,6 @@ build:
     # Or the fork runs npm to build its chat page.
     LLAMA_BUILD_UI: "OFF"
 
-# A rule that names no family applies to any engine that offers an HRX device.
 rules:
   - id: hrx-delta-net-slots
     pins: [hrx]
@@ -23,7 +22,7 @@ rules:
       half way.
     hint: >-
       Use --device vulkan, or --parallel 1. The hrx-next pin runs up to 8 slots:
-      `onebit build --device hrx --pin hrx-next`.
+      `onebit build --device hrx`.
 
   - id: hrx-next-delta-net-slots
     pins: [hrx-next]
@@ -65,14 +64,12 @@ rules:
       appear in another's answer.
 
   - id: hrx-flash-attention
-    family: hrx
     when: {flash_attn: ["off"]}
     verdict: refuse
     why: HRX cannot run the graph without flash attention.
     hint: Use --flash-attn on, or --device vulkan.
 
   - id: hrx-gfx
-    family: hrx
     when: {gfx_not: [gfx1100, gfx1151]}
     verdict: refuse
     why: HRX has kernels for gfx1100 and gfx1151 only.
@@ -84,13 +81,6 @@ rules:
     why: HRX's attention takes only an f16 KV cache.
     hint: Use --cache-type f16, or --device vulkan.
 
-  - id: hrx-pin-mla
-    pins: [hrx]
-    when: {mla: true}
-    verdict: refuse
-    why: On the hrx pin, MLA models answer with garbage from 512 prompt tokens on.
-    hint: Run `onebit build --device hrx --pin hrx-next`, or use the upstream pin with --device vulkan.
-
   - id: hrx-pin-memory-leak
     pins: [hrx]
     when: {}
@@ -98,7 +88,7 @@ rules:
     why: >-
       On the hrx pin, GPU memory grows without bound, by one program for each new prompt length. One report
       has 24.6 GiB after 28 requests to an 8B model.
-    hint: The hrx-next pin mends that. Build it with `onebit build --device hrx --pin hrx-next`.
+    hint: The hrx-next pin mends that. Build it with `onebit build --device hrx`.
 
   - id: hrx-pin-delta-net
     pins: [hrx]
@@ -107,18 +97,15 @@ rules:
     why: GPU faults when a request to a gated delta-net model is repeated are mended only in the hrx-next pin.
     hint: Use that pin or --device vulkan, or check this setup with `onebit verify`.
 
+  # Later runtimes want these two, with HRX_ALLOW_NO_SVM=1.
   - id: hrx-no-svm
-    when: {variable_set: HSA_USE_SVM=0}
-    verdict: warn
-    why: >-
-      HSA_USE_SVM=0 is advice for later HRX runtimes, with HRX_ALLOW_NO_SVM=1. On the hrx pin it leaves no
-      device, and its effect on hrx-next is unknown.
-    hint: Add --unset-env HSA_USE_SVM.
+    pins: [hrx]
+    when: {}
+    drop_exported: HSA_USE_SVM=0
+    why: On the hrx pin, HSA_USE_SVM=0 leaves no device.
 
   - id: hrx-no-userptr
-    when: {variable_set: HSA_USERPTR_FOR_PAGED_MEM=0}
-    verdict: warn
-    why: >-
-      HSA_USERPTR_FOR_PAGED_MEM=0 is advice for later HRX runtimes. On the hrx pin it makes the GPU fault, and
-      its effect on hrx-next is unknown.
-    hint: Add --unset-env HSA_USERPTR_FOR_PAGED_MEM.
+    pins: [hrx]
+    when: {}
+    drop_exported: HSA_USERPTR_FOR_PAGED_MEM=0
+    why: On the hrx pin, HSA_USERPTR_FOR_PAGED_MEM=0 makes the GPU fault.

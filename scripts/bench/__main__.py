@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onebit
 from scripts import random_model, shapes, testbed
-from scripts.bench import agents, commands, overhead, throughput
+from scripts.bench import agents, commands, kept, overhead, throughput
 from scripts.bench.rig import Rig
 
 PARTS = {
@@ -19,6 +19,7 @@ PARTS = {
     "events": overhead.events,
     "load": overhead.load,
     "reuse": agents.token_counts,
+    "kept": kept.run,
     "agents": agents.wall_time,
     "rpc": throughput.over_workers,
 }

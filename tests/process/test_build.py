@@ -186,7 +186,7 @@ def test_remove_spares_a_running_or_shared_build(tree):
 
 def test_all_that_is_missing_is_named_at_once(tmp_path, home):
     bare = {"PATH": str(tmp_path / "nothing")}
-    error = onebit_json("build", "--device", "hrx", env=bare, code=4)["error"]
+    error = onebit_json("build", "--device", "hrx", "--pin", "hrx", env=bare, code=4)["error"]
     for name in (
         "git",
         "C++ compiler",

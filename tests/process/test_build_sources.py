@@ -147,7 +147,7 @@ def fork(tmp_path, monkeypatch, repin):
 def test_the_hrx_recipe(fork, build, tmp_path):
     _, pinned, runtime, paired = fork
     projects.with_gpu(tmp_path / "sysroot", "0x1586")
-    built, rock = build("--device", "HRX"), tmp_path / "sysroot/opt/rocm-therock"
+    built, rock = build("--device", "HRX", "--pin", "hrx"), tmp_path / "sysroot/opt/rocm-therock"
     cache = cmake_cache(built)
     assert [cache[f"GGML_{name}"] for name in ("HRX", "VULKAN", "HIP")] == ["ON", "ON", "OFF"]
     assert cache["CMAKE_C_COMPILER"] == f"{rock}/bin/amdclang" and "IREE_ROCM_PATH" not in cache
@@ -156,10 +156,10 @@ def test_the_hrx_recipe(fork, build, tmp_path):
     assert (built["rocm_path"], built["compiler"], built["family"]) == (str(rock), "TheRock 7", "hrx")
     assert built["current_for"] == ["hrx", "vulkan", "cpu"] and "../runtime/libhrx.so" in built["hashes"]
     assert "likely, not confirmed" in built["stderr"]
-    assert not build("--device", "hrx")["compiled"]
+    assert not build("--device", "hrx", "--pin", "hrx")["compiled"]
 
     newer = git(runtime, "rev-parse", "HEAD")
-    other = build("--device", "hrx", "--runtime-commit", newer[:7])
+    other = build("--device", "hrx", "--pin", "hrx", "--runtime-commit", newer[:7])
     assert other["runtime_commit"] == newer and "not confirmed" not in other["stderr"]
     assert Path(built["binary"]).exists() and other["name"] != built["name"]
 
@@ -176,7 +176,7 @@ def test_the_hrx_next_recipe(fork, repin, build, tmp_path, monkeypatch):
     rock = tmp_path / "sysroot/opt/rocm-therock"
     core = rock / "lib/python3.12/site-packages/_rocm_sdk_core"
     (core / "lib/llvm/amdgcn/bitcode").mkdir(parents=True)
-    built = build("--pin", "HRX-next", "--gfx", "gfx1151", "--jobs", "3")
+    built = build("--device", "hrx", "--gfx", "gfx1151", "--jobs", "3")
     assert (built["pin"], built["family"], built["devices"]) == ("hrx-next", "hrx", ["hrx", "cpu"])
     assert (built["commit"], built["runtime_commit"]) == (pinned, paired)
     cache = cmake_cache(built)

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("seeded")
 def run(toy, only=None, **known):
     with connect(toy.url) as http:
         target = replace(discover(http), **known)
-        return {check.name: check for check in suite.run(suite.probes(target, None), print, only)}
+        return {check.name: check for check in suite.run(suite.probes(target, lambda: None), print, only)}
 
 
 def test_a_sound_server_passes():

@@ -5,17 +5,15 @@ import subprocess
 
 from tests.support import headers, machines
 from tests.support.cli import onebit
-from tests.support.planning import plan, refusal, warned, write_profile
+from tests.support.planning import plan, refusal, write_profile
 from tests.support.standin import HALO, HRX, standin
 
 
-def test_on_an_unknown_engine_a_forks_rules_warn_but_the_slot_rules_hold(tmp_path, tiny, sysroot):
+def test_on_an_unknown_engine_the_rules_of_its_device_hold(tmp_path, tiny, sysroot):
     machines.strix_point(sysroot)
     assert "gfx1100 and gfx1151" in refusal(3, tiny, "--device", "hrx")
     binary = standin(tmp_path / "e", devices=[HRX.replace("8060S Graphics (gfx1151)", "890M (gfx1150)")])
-    found = plan(tiny, "--device", "hrx", "-np", "2", "--flash-attn", "off", "--llama-server", binary)
-    assert {"hrx-gfx", "hrx-flash-attention"} <= warned(found)
-    assert "-kvu" in found["argv"]
+    assert "hrx-gfx" in refusal(3, tiny, "--device", "hrx", "--llama-server", binary)
 
 
 def test_the_printed_command_gives_the_same_argv(tmp_path):

@@ -49,7 +49,7 @@ def test_a_reload_that_changes_the_set_of_models_applies_whole_or_not_at_all(fak
         early = pool.submit(answering, "c")
         until(lambda: server.model("c")["queued"])
         behave(fake)
-        assert reload.result() == {"restarted": ["b"], "added": ["c"], "removed": ["a"]}
+        assert reload.result() == {"restarted": ["b"], "added": ["c"], "removed": ["a"], "cut": []}
         assert [early.result(), answering("a")] == ["c", None]
 
 
@@ -117,3 +117,24 @@ def test_systemd_is_told_why_a_start_or_a_reload_failed_and_root_finds_the_unit(
             until(lambda: heard[-1].startswith("STATUS=Failed: ") and "paralel" in heard[-1])
         finally:
             manager.sendto(b"", f"{folder}/notify")
+
+
+@pytest.mark.parametrize("args", ["--lora-scaled {}:0.5", "--chat-template-file {}", "--lora other,{}"])
+def test_replacing_any_file_that_the_engine_reads_restarts_it_and_a_growing_log_does_not(
+    fake, home, tmp_path, args
+):
+    read, written = tmp_path / "input.j2", tmp_path / "engine.log"
+    read.write_text("one")
+    add(home, "a", f"args: {args.format(read)} --log-file {written}")
+    with serving("--profile", "a"):
+        written.write_text("a line")
+        assert call("reload")[1]["restarted"] == []
+        read.write_text("another")
+        assert call("reload")[1]["restarted"] == ["a"]
+
+
+def test_a_reload_says_that_it_cut_an_answer(fake, home):
+    with serving("--profile", "a", "--drain-timeout", 0.1) as server, server.stream("do:wait") as answer:
+        add(home, "a", "threads: 3")
+        assert "Running requests of a were cut" in onebit("reload").stderr
+        assert b"[DONE]" not in answer.read()

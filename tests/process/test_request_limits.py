@@ -6,11 +6,13 @@ import resource
 import signal
 import socket
 import sys
+import tracemalloc
 from contextlib import ExitStack
 
 import psutil
 import pytest
 
+from onebit.gateway import call
 from tests.support.serving import chat_body, serving, until
 from tests.support.standin import journal, standin
 
@@ -39,6 +41,7 @@ def with_text(size):
 def test_each_limit_is_refused_by_name_and_costs_little(tiny, tmp_path):
     fake = standin(tmp_path / "engine")
     turn = {"role": "user", "content": "a"}
+    wide = {"properties": {"a": {"enum": list(range(100_000))}}}
     endless = zstd.compress(b" " * (64 * MIB), 1) * 256
     cases = [
         (413, "limit of 128 MiB", CHAT, {"content": with_text(129 * MIB)}),
@@ -55,6 +58,32 @@ def test_each_limit_is_refused_by_name_and_costs_little(tiny, tmp_path):
             {"json": {"messages": [{"content": [{}] * 40_000}]}},
         ),
         (400, "limit is 1,024", CHAT, {"json": chat_body(tools=[{}] * 2000)}),
+        (
+            400,
+            "limit is 1,024",
+            "/v1/responses",
+            {"json": {"tools": [{"type": "namespace", "tools": [{}] * 2000}]}},
+        ),
+        (
+            400,
+            "4,096 enum values",
+            CHAT,
+            {"json": chat_body(response_format={"json_schema": {"schema": wide}})},
+        ),
+        (400, "4,096 enum values", "/v1/messages", {"json": chat_body(tools=[{"input_schema": wide}])}),
+        (400, "4,096 enum values", "/api/chat", {"json": chat_body(model="tiny", format=wide)}),
+        (400, "4,096 enum values", "/completion", {"json": {"grammar": "root ::= " + '"a" | ' * 100_000}}),
+        (
+            400,
+            "2,000 properties",
+            CHAT,
+            {"json": chat_body(json_schema={"properties": dict.fromkeys(range(2000))})},
+        ),
+        (400, "exceeds the available context", CHAT, {"content": with_text(43 * MIB)}),
+        (400, "exceeds the available context", "/tokenize", {"json": {"content": "x" * 3 * MIB}}),
+        (400, "exceeds the available context", "/v1/embeddings", {"json": {"input": ["a", "x" * 3 * MIB]}}),
+        (400, "exceeds the available context", "/completion", {"json": {"prompt": [1, *["x" * MIB] * 3]}}),
+        (400, "characters in one batch", "/v1/embeddings", {"json": {"input": ["x" * MIB] * 17}}),
         (400, "not encoded as", CHAT, {"content": b"plain", "headers": {"Content-Encoding": "zstd"}}),
         (400, "not valid JSON", CHAT, {"content": b"{"}),
         (400, "JSON object", CHAT, {"content": b"[]"}),
@@ -85,6 +114,11 @@ def test_each_limit_is_refused_by_name_and_costs_little(tiny, tmp_path):
         assert "Cookie" not in journal(fake, "request")[-1]["headers"]
         assert server.http.post(CHAT, content=body, headers={"Expect": "100-continue"}).is_success
 
+        image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 3 * MIB}}
+        earlier = [{"role": "user", "content": [image]}, {"role": "assistant", "content": "A cat."}, turn]
+        assert server.http.post(CHAT, json={"messages": earlier}).is_success
+        assert server.http.post("/v1/completions", json={"prompt": ["x" * MIB] * 3}).is_success
+
         with ExitStack() as idle:
             for _ in range(300):
                 idle.enter_context(socket.create_connection(("127.0.0.1", server.port)))
@@ -108,7 +142,7 @@ def test_a_stop_lets_a_slow_reader_finish_a_whole_answer(tiny, tmp_path):
     fake = standin(tmp_path / "engine")
     with (
         serving(*options(tiny, fake)) as server,
-        server.send_raw(chat_body(timings_are={"padding": "x" * size})) as link,
+        server.send_raw(chat_body(timings_are={"data": "x" * size})) as link,
     ):
         received = len(link.recv(100))
         server.process.send_signal(signal.SIGTERM)
@@ -119,3 +153,25 @@ def test_a_stop_lets_a_slow_reader_finish_a_whole_answer(tiny, tmp_path):
             received += len(piece)
         assert received > size
         assert server.process.wait(60) == 0
+
+
+@pytest.mark.parametrize(
+    "item", ["{}", "[]", '{"a":{"b":{"c":1.5}}}', '"ab"', '"🙂' + "x" * 999 + '"'], ids=len
+)
+def test_a_waiting_body_is_counted_at_no_less_than_it_takes(item):
+    body = ('{"a":[' + ",".join([item] * 5000) + "]}").encode()
+    tracemalloc.start()
+    document = call.parse_object(body, required=True)
+    taken = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert document and 2 * len(body) + taken <= call.size_when_held(body)
+
+
+def test_waiting_bodies_of_many_small_objects_stay_within_the_limit(tiny, tmp_path):
+    body = chat_body(padding=[{}] * 900_000)
+    with serving(*options(tiny, standin(tmp_path / "engine"))) as server, ExitStack() as waiting:
+        waiting.enter_context(server.stream("do:wait"))
+        for count in range(1, 4):
+            waiting.enter_context(server.send_raw(body))
+            until(lambda count=count: server.model()["queued"] == count)
+        assert server.http.post(CHAT, json=body, timeout=30).status_code == 429

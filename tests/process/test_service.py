@@ -3,13 +3,14 @@
 import json
 import os
 import pwd
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from onebit.desktop import environment
-from tests.support.cli import onebit, onebit_json
+from tests.support.cli import ONEBIT, onebit, onebit_json
 from tests.support.desktop import awkward_setup, command_of, environment_of, recorder, verified, write_profile
 from tests.support.planning import call, refusal
 from tests.support.standin import standin
@@ -122,7 +123,7 @@ def test_the_unit_carries_what_finds_things_and_no_secret(tmp_path):
         "HSA_OVERRIDE_GFX_VERSION": "11.5.1",
         "GGML_HRX_DISABLE_DISPATCH": "",
     }
-    secret = dict.fromkeys(("HF_TOKEN", "ONEBIT_API_KEY", "AMD_API_KEY", "HTTPS_PROXY"), "secret")
+    secret = dict.fromkeys(("HF_TOKEN", "AMD_API_KEY", "HTTPS_PROXY"), "secret")
     relative = {"ONEBIT_HOME": "here", "HF_HUB_CACHE": "~/hub", "PATH": f"{tmp_path}/bin:/usr/bin:/unrelated"}
     made, dump = printed(tmp_path, "my é.yaml", env=kept | secret | relative, cwd=tmp_path)
     carried = environment_of(dump)
@@ -180,3 +181,23 @@ def test_install_all_says_why_a_profile_will_not_be_served(settings, folder):
     ]
     assert "lost will not be served" in warning["message"] and "/nowhere/a.gguf" in warning["message"]
     assert warning["hint"] and (folder / "onebit-all.service").exists()
+
+
+@pytest.mark.parametrize("installer", ["service", "launcher"])
+def test_a_key_that_only_the_shell_has_never_leaves_an_open_server(
+    tiny, tmp_path, home, monkeypatch, installer
+):
+    (home / "profiles").mkdir()
+    (home / "profiles/chat.yaml").write_text(
+        f"model: {tiny}\ndevice: cpu\nllama_server: {standin(tmp_path / 'e')}"
+    )
+    monkeypatch.setenv("ONEBIT_API_KEY", "s3cret")
+    for verb in ("print", "install"):
+        said = refusal(2, verb, "chat", command=installer)
+    assert not list(Path.home().rglob("onebit-chat*")) and "s3cret" not in said
+    for advice in said.split("`")[1::2]:
+        subprocess.run(["sh", "-c", advice.replace("onebit config", f"{ONEBIT} config")], check=True)
+    assert call(installer, "install", "chat")[0] == 0
+    assert (home / "keys").read_text() == "s3cret\n" and str(home / "keys") in (
+        home / "config.yaml"
+    ).read_text()

@@ -161,3 +161,30 @@ def test_an_idle_websocket_does_not_hold_up_a_swap(fake):
 
     with serving(*BOTH, *ROOM_FOR_ONE, "--drain-timeout", "0.5") as server:
         assert asyncio.run(swap(server)).status_code == 200
+
+
+def test_vectors_are_never_given_under_another_models_name(fake, home):
+    def embed(server, name, path="/v1/embeddings"):
+        return server.http.post(path, json={"input": "Hi"} | ({"model": name} if name else {}))
+
+    add(home, "a", "embedding: true")
+    with serving("--profile", "a") as server:
+        for path in ("/v1/embeddings", "/embedding", "/api/embed"):
+            refused = embed(server, "text-embedding-3-small", path)
+            assert refused.status_code == 404 and "--alias" in refused.text
+        assert [embed(server, name).status_code for name in ("A", "a:latest", None)] == [200] * 3
+    for fallback in "ab":
+        with serving(*BOTH, "--fallback-model", fallback) as server:
+            assert embed(server, "text-embedding-3-small").status_code == 404
+            assert server.chat(model="other").status_code == (200 if fallback == "b" else 404)
+
+
+@pytest.mark.parametrize("disposition", ['name="model"', "name=model", 'NAME="model"; x=y'])
+def test_a_form_names_its_model_however_the_field_is_written(fake, disposition):
+    decoy = 'Content-Disposition: form-data; name="file"; filename="model"\r\n\r\nname="model"\r\n\r\na'
+    field = f"content-disposition: form-data; {disposition}\r\nContent-Type: text/plain\r\n\r\nb"
+    body = f"--x y\r\n{decoy}\r\n--x y\r\n{field}\r\n--x y--\r\n"
+    with serving(*BOTH) as server:
+        form = {"Content-Type": 'multipart/form-data; boundary="x y"'}
+        assert server.http.post("/onebit/load", content=body, headers=form).status_code == 200
+        assert states(server) == {"a": "unloaded", "b": "ready"}

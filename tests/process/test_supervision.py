@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from onebit.engines import store
 from onebit.kinds.llama import failures
 from onebit.kinds.llama.quotes import QuoteFilter
 from tests.support import machines
@@ -30,18 +31,22 @@ def options(tiny, fake):
     return (tiny, "--llama-server", fake, "--device", "cpu", "-np", "1")
 
 
-def test_the_hrx_plan_reaches_the_childs_argv_and_environment(tiny, fake, sysroot, monkeypatch):
+@pytest.mark.parametrize("pin", ["hrx", "hrx-next", None])
+def test_the_hrx_plan_reaches_the_childs_argv_and_environment(tiny, fake, sysroot, monkeypatch, pin):
     libhsa = machines.therock(machines.strix_halo(sysroot))
     behave(fake, devices=[HRX])
     onebit("config", "set", "default_model", tiny)
-    onebit("engine", "add", "fork", "--binary", fake, "--family", "hrx")
+    store.save_engine(store.EngineRecord("fork", fake, family="hrx", pin=pin, devices=("hrx", "cpu")))
+    onebit("engine", "use", "fork")
     for name, text in {
         "GGML_HRX_DISABLE_DISPATCH": "a, b,",
         "LLAMA_ARG_KV_UNIFIED": "0",
         "ONEBIT_API_KEY": "k",
     }.items():
         monkeypatch.setenv(name, text)
-    with serving("--device", "hrx", "--parallel", "4"):
+    with serving("--device", "hrx", "--parallel", "4") as server, ThreadPoolExecutor() as pool:
+        server.http.headers["x-api-key"] = "k"
+        assert [each.status_code for each in pool.map(server.chat, "abcd")] == [200] * 4
         (start,) = journal(fake, "start")
     planned = plan("--device", "hrx", "--parallel", "4")["argv"][1:]
     assert start["argv"][: len(planned)] == planned

@@ -8,6 +8,7 @@ from onebit.checks.measure import Lane
 from onebit.checks.results import Check
 from onebit.config import profiles
 from onebit.config.layers import Layer
+from onebit.engines import store
 from onebit.errors import EngineError, UsageError
 from onebit.prove.bench.agents import AgentOptions
 from onebit.prove.tune.search import TuneOptions, tune
@@ -199,3 +200,9 @@ def test_retuning_a_profile_makes_no_circle():
     assert setup.values == {"extends": ("base",), "ctx_per_slot": 256, "env": {"A": "1", "B": "2"}}
     with pytest.raises(UsageError, match="mine extends base"):
         starting_point("mine", Layer("typed", {}), "base")
+
+
+def test_what_a_rule_warns_of_is_not_tried(search, tmp_path):
+    store.save_engine(store.EngineRecord("old", tmp_path / "toy/llama-server", pin="hrx", devices=("cpu",)))
+    outcome = search(GivenSpeeds({"-ub 1024": 300}), "batch", work=Lane(depth=2048), ctx_per_slot=4096)
+    assert not outcome["improved"] and "micro-batch over 512" in str(outcome["tried"])

@@ -4,9 +4,10 @@ import socket
 
 import pytest
 
-from tests.support import faulty
+from tests.support import faulty, machines
 from tests.support.cli import onebit, onebit_json
 from tests.support.planning import refusal
+from tests.support.standin import HRX
 
 
 def test_a_leak_is_a_failed_check_and_not_a_refusal_to_start(tiny, tmp_path):
@@ -60,3 +61,23 @@ def test_a_server_that_is_not_there():
 )
 def test_bad_usage(args, said):
     assert said in refusal(2, *args, command="verify")
+
+
+@pytest.mark.parametrize("fault", ["weak", "random-weights"])
+def test_a_setup_of_which_no_answer_could_be_judged_does_not_pass(fault):
+    with faulty.running(fault, context=1024) as toy:
+        report = onebit_json("verify", "--url", toy.url, code=1)
+    assert not report["passed"] and "fail" not in [each["result"] for each in report["checks"]]
+
+
+@pytest.mark.parametrize(("off", "result"), [(1, "pass"), (72, "warn")])
+def test_on_hrx_the_graph_with_most_nodes_on_the_cpu_is_reported(tiny, tmp_path, sysroot, off, result):
+    machines.strix_halo(sysroot)
+    engine = faulty.program(tmp_path, devices=[HRX], off_hrx_when_batched=off)
+    report = onebit_json(
+        "verify", tiny, "--llama-server", engine, "--device", "hrx", "-np", 2, "-c", 512, code=None
+    )
+    (check,) = [each for each in report["checks"] if each["name"] == "gpu-offload"]
+    assert (
+        check["result"] == result and f"{off} of a graph's 512 nodes are off HRX (MUL_MAT" in check["detail"]
+    )

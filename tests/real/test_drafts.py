@@ -1,5 +1,6 @@
 """Every kind of draft that the pinned engine knows, through `onebit serve`, on tiny models with random weights."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -61,18 +62,40 @@ def speculate(engine, _undrafted):
     return speculate
 
 
+PAIRS = [
+    ("plain", "draft"),
+    ("hybrid", "mtp"),
+    ("gemma4", "gemma4-assistant"),
+    ("plain", "eagle"),
+    ("plain", "dflash"),
+    ("hybrid", "dspark"),
+    ("hybrid", "lilicorr"),
+]
+
+
 @pytest.mark.parametrize(
-    ("shape", "kind"),
+    ("shape", "kind", "more"),
     [
-        ("plain", "draft"),
-        ("hybrid", "mtp"),
-        ("gemma4", "gemma4-assistant"),
-        ("plain", "eagle"),
-        ("plain", "dflash"),
-        ("hybrid", "dspark"),
-        ("hybrid", "lilicorr"),
+        *((*pair, ()) for pair in (*PAIRS, ("hybrid", "eagle"), ("hybrid", "dflash2"))),
+        ("plain", "eagle", ("--cache-ram", "1G", "--park-ram", 0)),
     ],
 )
+def test_conversations_that_take_turns_on_a_slot_go_on_from_their_real_answers(engine, shape, kind, more):
+    """Tokens are sent back, and not text, so that each prompt goes on from the very end of what was parked."""
+    setup = (tiny_drafts.target(shape), "--draft", tiny_drafts.draft(kind), "--llama-server", engine, *EXACT)
+    prompts = [random.Random(seed).choices(range(300, 3000), k=900) for seed in (1, 2)]
+    with serving(*setup, "--parallel", 1, "-c", 2048, *more) as server:
+        for turn in range(3):
+            for prompt in prompts:
+                body = {"prompt": prompt, "n_predict": 1 + turn * 7, "return_tokens": True, "temperature": 0}
+                answer = server.http.post("/completion", json=body)
+                assert answer.status_code == 200, answer.text
+                assert (answer.json()["timings"]["cache_n"] > 800) == bool(turn and not more)
+                prompt += [*answer.json()["tokens"], *range(300, 340)]
+        assert not server.model()["restarts"]
+
+
+@pytest.mark.parametrize(("shape", "kind"), PAIRS)
 def test_a_draft_drafts_in_three_lanes_and_leaves_greedy_output_unchanged(speculate, shape, kind):
     (answers,) = speculate(shape, *THREE_SLOTS, "--draft", tiny_drafts.draft(kind))
     assert all(drafted(answers))

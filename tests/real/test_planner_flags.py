@@ -1,12 +1,17 @@
 """Flags as two real engines spell them."""
 
+import re
+from pathlib import Path
+
 import pytest
 
+from onebit.config.presets import KNOWN_FIELDS
 from onebit.engines import probe
 from onebit.planning.vocabulary import BUILT_IN, parse_help
-from tests.support import machines
+from tests.support import machines, tiny_models
 from tests.support.cli import onebit
 from tests.support.planning import plan, refusal, value, write_profile
+from tests.support.serving import serving
 
 
 def test_flags_are_spelled_for_each_real_engine(home, tiny, engine, old_engine):
@@ -59,3 +64,21 @@ def test_a_gpu_device_is_refused_by_an_engine_without_its_back_end(tiny, sysroot
     failed = onebit("serve", tiny, "--device", "vulkan", "--llama-server", engine, code=4).stderr
     assert "without the vulkan back end" in failed
     assert "onebit build --device vulkan" in failed
+
+
+def test_the_users_config_file_reaches_the_engine_only_when_asked(engine):
+    machines.put(Path.home() / ".config/llama.cpp/config.ini", "[*]\ntemp = 0.25")
+    setup = (tiny_models.model(), "--llama-server", engine, "--device", "cpu", "-np", 1, "-c", 256)
+    for more in ((), ("--env", f"XDG_CONFIG_HOME={Path.home()}/.config")):
+        with serving(*setup, *more) as server:
+            defaults = server.http.get("/props").json()["default_generation_settings"]["params"]
+            assert (defaults["temperature"] == 0.25) == bool(more)
+            assert ("is hidden from the engine" in str(server.model()["warnings"])) != bool(more)
+
+
+def test_a_preset_may_hold_every_field_that_the_pin_reads():
+    schema = (tiny_models.pinned_tree() / "tools/server/server-schema.cpp").read_text()
+    read = set(re.findall(r'new field_\w+(?:<\w+>)?\("(\w+)"', schema))
+    of_speech = {"speed", "loudness", "cfg_scale", "flow_steps"}
+    not_for_a_preset = {"stream", "include_usage", "n_cmpl", "n_predict"}
+    assert len(read) > 50 and read - KNOWN_FIELDS == of_speech | not_for_a_preset

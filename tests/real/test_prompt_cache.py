@@ -218,23 +218,79 @@ def test_only_what_fits_the_limit_with_its_checkpoints_is_called_kept(engine, ho
     assert sum(sizes) <= 5 << 20 and "of slot 3 on disk" in log
 
 
-def test_slots_that_the_first_release_kept_are_used_and_a_cut_one_costs_no_request(engine, home):
-    """That release asked the engine for KEY-SLOT.slot, and wrote nothing else."""
-    kept, folder = options(engine, "plain", "--keep-cache", "--park-ram", "0", slots=2), home / "cache/slots"
-    whole, cut = Talk("a"), Talk("b")
+def answer_of(document):
+    return document["choices"][0]["message"]["content"]
+
+
+@pytest.mark.parametrize("by", ["a program", "the disk"])
+@pytest.mark.parametrize("while_serving", [False, True])
+def test_a_damaged_kept_file_is_computed_again(engine, home, by, while_serving):
+    def damage():
+        for path in (home / "cache/slots").glob("*.slot"):
+            before = path.stat()
+            with path.open("r+b") as file:
+                file.seek(before.st_size // 2)
+                file.write(b"\xff" * 4096)
+            os.utime(path, ns=(0, before.st_mtime_ns + (by == "a program")))
+
+    kept, talk = options(engine, "plain", "--keep-cache", slots=1), Talk("a")
     with serving(*kept) as server:
-        for slot, talk in enumerate((whole, cut)):
-            talk.say(server, id_slot=slot)
-        key = next(folder.glob("*.json")).name.partition("-")[0]
-        for slot in (0, 1):
-            server.http.post(f"/slots/{slot}?action=save", json={"filename": f"{key}-{slot}.slot"})
-    for path in folder.iterdir():
-        if path.name not in (f"{key}-0.slot", f"{key}-1.slot"):
-            path.unlink()
-    os.truncate(damaged := folder / f"{key}-1.slot", damaged.stat().st_size - 100)
+        talk.say(server)
+    if not while_serving:
+        damage()
     with serving(*kept) as server:
-        record = whole.say(server)
-        assert (record["cache"], record["reused_tokens"] > 600) == ("brought back from disk", True)
-        cut.say(server)
-        assert not damaged.exists()
-        assert cut.say(server)["cache"] == "continued in its slot"
+        if while_serving:
+            damage()
+        assert talk.say(server)["reused_tokens"] == 0
+        assert answer_of(talk.answer) == answer_of(talk.ask(server, cache_prompt=False))
+        assert list(server.model()["restarts"]) == ([] if by == "a program" else ["damaged-cache"])
+
+
+def test_a_kept_cache_is_not_used_past_a_longrope_models_original_context(engine, tmp_path):
+    setup, talk = (tiny_models.long_rope(tmp_path, original=2048), *options(engine, slots=1)[1:-2]), Talk("a")
+    for context, is_reused in ((2048, False), (2048, True), (4096, False)):
+        with serving(*setup, "--keep-cache", "-c", context) as server:
+            assert (talk.say(server)["reused_tokens"] > 600) == is_reused
+            assert answer_of(talk.answer) == answer_of(talk.ask(server, cache_prompt=False))
+            talk.ask(server)
+
+
+@pytest.fixture(params=["engine", "old_engine"])
+def with_adapter(request, tmp_path):
+    """One slot, and an adapter that is off until a client gives it a scale."""
+    scaled = ("--lora-scaled", f"{tiny_models.adapter(tmp_path)}:0")
+    return options(request.getfixturevalue(request.param), "plain", "--", *scaled, slots=1)
+
+
+SCALED = [{"id": 0, "scale": 4}]
+
+
+@pytest.mark.parametrize("then", ["hangs up", "stays"])
+def test_what_a_requests_own_adapter_computed_is_never_reused_without_it(with_adapter, then):
+    talk, other = Talk("a"), Talk("b", system="other rules")
+    with serving(*with_adapter) as server:
+        talk.say(server, lora=SCALED)
+        scaled, (path, body) = answer_of(talk.answer), talk.body()
+        if then == "hangs up":
+            os.kill(pid := server.model()["engine_pid"], signal.SIGSTOP)
+            with server.send_raw(body | {"top_logprobs": 3}, path):  # Invalid without `logprobs`.
+                until(lambda: server.model()["busy"])
+            until(lambda: "abandoned" in server.http.get("/onebit/requests").text)
+            os.kill(pid, signal.SIGCONT)
+            other.say(server)
+        assert answer_of(talk.ask(server)) == answer_of(talk.ask(server, cache_prompt=False)) != scaled
+
+
+def test_scales_that_were_refused_change_nothing_and_accepted_ones_outlive_the_engine(with_adapter):
+    talk, other = Talk("a"), Talk("b", system="other rules")
+    with serving(*with_adapter) as server:
+        assert server.http.post("/lora-adapters", json={"id": 0}).status_code == 400
+        for each in (talk, other):
+            each.say(server)
+        assert talk.say(server)["cache"] == "brought back from memory"
+        assert server.http.post("/lora-adapters", json=SCALED).status_code == 200
+        scaled = answer_of(talk.ask(server))
+        assert answer_of(talk.answer) != scaled == answer_of(talk.ask(server, cache_prompt=False))
+        for action in ("restart", "unload"):
+            server.http.post(f"/onebit/{action}", json={})
+            assert answer_of(talk.ask(server)) == scaled

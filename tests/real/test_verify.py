@@ -55,9 +55,9 @@ def bare(engine, model):
             process.kill()
 
 
-def verify(*args):
-    code, report = call("verify", *args)
-    assert code == 0, report.get("error") or [
+def verify(*args, code=0):
+    status, report = call("verify", *args)
+    assert status == code, report.get("error") or [
         check for check in report["checks"] if check["result"] == "fail"
     ]
     return report
@@ -144,13 +144,13 @@ def test_bench_describes_a_bare_server_less_its_key(bare, engine):
 
 
 def test_random_weights_are_judged_only_on_counts(engine):
-    report = verify(*real(engine, tiny_models.model()))
+    report = verify(*real(engine, tiny_models.model()), code=1)
     assert {name for name, result in results(report).items() if result != "skip"} == {
         "cache-reuse",
         "instructions",
         "stability",
     }
-    assert report["passed"]
+    assert not report["passed"]
 
 
 def test_an_embedding_model(engine, embedding_model):

@@ -12,8 +12,9 @@ import psutil
 import pytest
 
 from onebit.config.layers import Layer, Stack
+from onebit.engines import store
 from onebit.engines.rpc import ask_worker
-from onebit.errors import EngineError
+from onebit.errors import EngineError, RefusedError
 from onebit.server.worker import plan_worker
 from tests.support.cli import ONEBIT, onebit, onebit_json
 from tests.support.planning import value
@@ -177,9 +178,13 @@ def test_an_engine_without_rpc_is_refused(model, old_engine):
     assert "without RPC" in failed.stderr
 
 
-def test_an_hrx_worker_always_gets_the_dispatch_fix(tmp_path):
+def test_an_hrx_worker_always_gets_the_dispatch_fix_and_must_be_sound_with_any_model(tmp_path):
     binary = standin(tmp_path, devices=[HRX])
     binary.with_name("ggml-rpc-server").touch()
-    found = plan_worker(Stack((Layer("test", {"device": "hrx", "llama_server": str(binary)}),)))
+    stack = Stack((Layer("test", {"device": "hrx", "llama_server": str(binary)}),))
+    with pytest.raises(RefusedError, match="sees no model"):
+        plan_worker(stack)
+    store.save_engine(store.EngineRecord("next", binary, pin="hrx-next", devices=("hrx",)))
+    found = plan_worker(stack)
     assert found.launch.env["GGML_HRX_DISABLE_DISPATCH"] == "qwen.attention"
     assert any("-kvu" in each.hint for each in found.warnings)

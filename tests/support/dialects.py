@@ -86,7 +86,9 @@ class KeptReply(Reply):
 
 
 def call_to(path, document, route=None):
-    request = SimpleNamespace(method="POST", path=path, rel_url=URL(path), query={}, raw_headers=[])
+    request = SimpleNamespace(
+        method="POST", path=path, rel_url=URL(path), query={}, raw_headers=[], content_type=""
+    )
     return Call(request, route or route_of("POST", path), orjson.dumps(document), document, Record())
 
 

@@ -41,7 +41,7 @@ class Toy:
         )
         self.step, self.free = step, threading.Semaphore(slots)
         self.active, self.seen, self.markers, self.requests = [], [], [], []
-        self.decoded = 0
+        self.decoded, self.says_at_markers = 0, None
 
     def tokenize(self, text):
         return [zlib.crc32(piece.encode()) % 10**6 for piece in PIECE.findall(text)]
@@ -214,6 +214,8 @@ class Handler(BaseHTTPRequestHandler):
         cached = toy.cached(text, body.get("cache_prompt", True))
         if marker and "freezes-on-markers" in toy.faults:
             os.kill(os.getpid(), signal.SIGSTOP)
+        if marker and toy.says_at_markers:
+            print(toy.says_at_markers, flush=True)
         if marker and size < 100:
             self.await_company(toy, "leak", "cached-leak", "crowd-garbage")
         pieces = PIECE.findall(toy.answer(text, size, cached, body))[:wanted]
@@ -307,9 +309,12 @@ def program(folder: Path, when=None, **behaviour) -> Path:
 def main(behaviour, when):
     argv = sys.argv[1:]
     if "--host" not in argv:
+        devices = "".join(f"\n  {each}" for each in behaviour.get("devices", ["(none)"]))
         return print(
-            "version: 1 (toy)\nTakes --ctx-size, --host and any other flag.\nAvailable devices:\n  (none)"
+            f"version: 1 (toy)\nTakes --ctx-size, --host and any other flag.\nAvailable devices:{devices}"
         )
+    behaviour.pop("devices", None)
+    off_hrx = behaviour.pop("off_hrx_when_batched", None)
     for words, more in when.items():
         behaviour |= more if words in " ".join(argv) else {}
     if line := behaviour.pop("dies", None):
@@ -322,4 +327,11 @@ def main(behaviour, when):
         mark.touch()
     slots, total = (int(argv[argv.index(name) + 1]) for name in ("-np", "-c"))
     toy = Toy(slots=slots, context=total // slots, **behaviour)
+    # The warm-up's graph comes first. Later ones are reported only on request.
+    if off_hrx and "-lv" in argv and (level := os.environ.get("GGML_HRX_REPORT")):
+        print("placement_observer: placement: 512 nodes, 0 off HRX (none), 1 graph splits", flush=True)
+        if level == "2":
+            toy.says_at_markers = (
+                f"placement: 512 nodes, {off_hrx} off HRX (MUL_MAT x {off_hrx}), 3 graph splits"
+            )
     return listen(toy, argv[argv.index("--host") + 1]).serve_forever()

@@ -4,9 +4,13 @@ They answer with plain words that depend on the whole prompt, and never stop bef
 """
 
 import hashlib
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+
+import gguf
+import numpy as np
 
 from onebit.config.files import locked
 from scripts import random_model, shapes, testbed
@@ -231,3 +235,33 @@ def projector(model_width=64, *, width=64, layers=2, image=224, patch=14):
     }
     shape = shapes.Shape("clip", keys, [(f"{name}.weight", size) for name, size in tensors])
     return written(shape, "mmproj-tiny", general={"general.type": "mmproj"})
+
+
+def long_rope(folder, original):
+    """A Llama whose keys turn by other angles once a slot's context is over `original`."""
+    sizes = Sizes()
+    layer = [(name, shape) for name, shape in plain_layer(sizes) if not name.endswith(("q_norm", "k_norm"))]
+    keys = {"rope.scaling.type": "longrope", "rope.scaling.original_context_length": original}
+    shape = _whole("llama", common_keys(sizes) | keys, [layer] * sizes.layers, tied=False)
+    factors = [(f"rope_factors_{each}.weight", (sizes.head // 2,)) for each in ("long", "short")]
+    path = shutil.copy(model(replace(shape, tensors=[*shape.tensors, *factors])), folder)
+    next(each for each in gguf.GGUFReader(path, "r+").tensors if "long" in each.name).data[:] = 8
+    return path
+
+
+def adapter(folder):
+    """A LoRA adapter for the plain model. It changes the values of attention, and so the cache."""
+    sizes, chance = Sizes(), np.random.default_rng(0)
+    writer = gguf.GGUFWriter(path := folder / "adapter.gguf", "qwen3")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    for at in range(sizes.layers):
+        for half, shape in (("a", (8, sizes.width)), ("b", (sizes.kv_heads * sizes.head, 8))):
+            writer.add_tensor(
+                f"blk.{at}.attn_v.weight.lora_{half}", chance.standard_normal(shape, np.float32) / 4
+            )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

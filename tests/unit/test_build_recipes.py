@@ -11,7 +11,7 @@ from onebit.engines.pins import all_pins
 from onebit.engines.rocm_search import find_rocm
 from onebit.engines.steps import line_that_matters
 from onebit.errors import UsageError
-from tests.support import projects
+from tests.support import machines, projects
 from tests.support.planning import call, refusal, succeeds
 
 
@@ -37,9 +37,16 @@ def test_a_dry_run_prints_the_steps_for_any_device_and_changes_nothing(home):
     hip = dry_run("--device", "ROCm", "--gfx", "GFX1151", "--jobs", "3")
     assert hip["name"] == "hip-f5e6915" and "llama-cpp-python==0.3.38" in hip["steps"]
     assert all(text in hip["steps"] for text in ("-DGGML_HIP=ON", "-DGPU_TARGETS=gfx1151", "-j 3"))
-    hrx = dry_run("--device", "hrx")
+    hrx = dry_run("--device", "hrx", "--pin", "hrx")
     assert "acf9c74" in hrx["steps"] and "51b1739" in hrx["steps"] and "TheRock" in str(hrx["missing"])
     assert "IREE_ROCM_PATH" not in hrx["steps"] and list(home.iterdir()) == []
+
+
+def test_hrx_is_built_from_the_pin_that_does_not_leak(root):
+    machines.strix_halo(root)
+    assert all_pins()["hrx-next"].repository.commit in dry_run("--device", "hrx")["steps"]
+    (tools,) = [each for each in call("doctor")[1]["checks"] if each["name"] == "toolchain hrx"]
+    assert "TheRock" in tools["detail"] and "Vulkan" not in tools["detail"]
 
 
 def test_hrx_next_is_pinned_by_full_ids_and_needs_no_device_named(root):
@@ -52,9 +59,11 @@ def test_hrx_next_is_pinned_by_full_ids_and_needs_no_device_named(root):
 
 
 @pytest.mark.parametrize(
-    ("override", "target"), [("11.0.0", "gfx1100"), ("9.0.10", "gfx90a"), ("", "gfx1151")]
+    ("override", "target"), [("11.0.0", "gfx1100"), ("9.0.10", "gfx1151"), ("", "gfx1151")]
 )
-def test_hip_is_built_for_the_chip_that_rocm_is_told_to_see(root, monkeypatch, override, target):
+def test_hip_is_built_for_the_chip_that_rocm_is_told_to_see_if_that_suits(
+    root, monkeypatch, override, target
+):
     projects.with_gpu(root, "0x1586")
     monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", override)
     assert f"-DGPU_TARGETS={target} " in dry_run("--device", "hip")["steps"]
@@ -93,8 +102,9 @@ def test_bad_options_are_refused_before_any_work(home, args, said):
 
 
 def test_a_cmake_option_that_drops_vulkan_drops_what_it_needs():
-    assert "Vulkan" in str(dry_run("--device", "hrx")["missing"])
-    assert "Vulkan" not in str(dry_run("--device", "hrx", "--cmake", "GGML_VULKAN=off")["missing"])
+    old_pin = ("--device", "hrx", "--pin", "hrx")
+    assert "Vulkan" in str(dry_run(*old_pin)["missing"])
+    assert "Vulkan" not in str(dry_run(*old_pin, "--cmake", "GGML_VULKAN=off")["missing"])
 
 
 @given(

@@ -52,7 +52,7 @@ async def test_a_new_model_that_is_asked_for_during_its_reload_answers_itself():
     assert not reload.done()
     answers = await asyncio.gather(*map(world.ask, "abc"))
     assert answers == [("a",), ("b", "--new"), ("c",)]
-    assert await reload == {"restarted": ["b"], "added": ["c"], "removed": ["a"]}
+    assert await reload == {"restarted": ["b"], "added": ["c"], "removed": ["a"], "cut": []}
     assert (world.states(), world.mib_in_use) == ({"b": "ready", "c": "ready"}, 2)
 
 
@@ -164,8 +164,20 @@ async def test_a_clients_idle_time_replaces_the_setting_until_the_model_is_unloa
 
 
 @simulated
-async def test_a_replacement_lets_answers_finish_saves_conversations_and_holds_newcomers():
+async def test_a_reload_lets_a_long_answer_finish_unless_a_drain_timeout_was_given():
     world = await loaded(model("a"), drain_timeout=0)
+    long = await soon(world.ask("a", seconds=100))
+    changes = await world.reload(model("a", 1, "--new"))
+    assert (await long, changes["cut"]) == (("a",), [])
+    long = await soon(world.ask("a", seconds=100))
+    assert (await world.reload(model("a"), given={"drain_timeout"}))["cut"] == ["a"]
+    with pytest.raises(AssertionError, match="stopped under a request"):
+        await long
+
+
+@simulated
+async def test_a_replacement_lets_answers_finish_saves_conversations_and_holds_newcomers():
+    world = await loaded(model("a"), drain_timeout=0, given={"drain_timeout"})
     member, saves = world.fleet.members["a"], []
 
     async def save(returning):
@@ -173,7 +185,7 @@ async def test_a_replacement_lets_answers_finish_saves_conversations_and_holds_n
 
     member.supervisor.cache.save = save
     long = await soon(world.ask("a", seconds=100))
-    restart = await soon(world.fleet.restart(member, let_finish=True))
+    restart = await soon(world.fleet.restart(member, answer_seconds=600))
     await asyncio.gather(long, restart, world.ask("a"))
     assert (saves, len(world.starts)) == ([True], 2)
 
@@ -182,7 +194,7 @@ async def test_a_replacement_lets_answers_finish_saves_conversations_and_holds_n
 async def test_a_replacement_is_retried_like_any_restart_and_a_reload_after_it_is_not():
     world = await loaded(model("a"))
     world.failing_loads = [Failure("out-of-memory", "The GPU's memory has not come back yet")]
-    await world.fleet.restart(world.fleet.members["a"], let_finish=True)
+    await world.fleet.restart(world.fleet.members["a"])
     assert (world.states(), world.failing_loads) == ({"a": "ready"}, [])
     world.failing_loads = [Failure("out-of-memory", "The new plan is too large")]
     with pytest.raises(NotNowError, match="Nothing has changed"):
@@ -193,7 +205,7 @@ _PLANS = st.dictionaries(
     st.sampled_from("abcd"),
     st.tuples(st.integers(1, 3), st.sampled_from(["--old", "--new", "--bad"]), st.booleans()),
     min_size=2,
-).map(lambda found: [model(n, mib, str(mib), arg, preload=pre) for n, (mib, arg, pre) in found.items()])
+).map(lambda found: [model(n, mib, f"--mib={mib}", arg, preload=pre) for n, (mib, arg, pre) in found.items()])
 _EVENTS = st.one_of(
     st.tuples(
         st.sampled_from(["ask", "ask", "ask", "hang up", "unload", "restart"]), st.sampled_from("abcd")

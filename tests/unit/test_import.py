@@ -15,7 +15,7 @@ from onebit.importers.arguments import convert
 from onebit.importers.commands import llama_command
 from onebit.importers.entries import UnreadableError
 from onebit.planning.vocabulary import BUILT_IN
-from tests.support import headers
+from tests.support import headers, machines
 from tests.support.planning import call, write_profile
 
 
@@ -413,3 +413,15 @@ def test_any_text_is_read_or_refused_with_a_reason(text, start):
         with suppress(UsageError, UnreadableError):
             for entry in read().entries:
                 convert(llama_command(entry, "a"), entry.folder, BUILT_IN)
+
+
+def test_a_scripts_harmful_exports_and_passwords_stay_out_of_the_profile(tmp_path, tiny, sysroot, home):
+    machines.r9700_beside_igpu(sysroot)
+    exports = (
+        "GGML_CUDA_ENABLE_UNIFIED_MEMORY=1 HSA_OVERRIDE_GFX_VERSION=11.5.1 HTTPS_PROXY=http://u:pw@host A=1"
+    )
+    (script := tmp_path / "start.sh").write_text(
+        f"#!/bin/sh\nexport {exports}\nllama-server -m {tiny} --alias m\n"
+    )
+    assert call("import", script)[0] == 0
+    assert profiles.stack("m").settings.env == {"A": "1"}

@@ -20,7 +20,10 @@ from onebit.kinds.base import NO_ANSWER, NOT_ASKED, NoAnswerError
 from onebit.kinds.llama.slots import LlamaSlots
 from onebit.kinds.slots import Copied, CopyError
 from onebit.plan.parking import Parking
-from onebit.runtime.cache_hook import CacheKey, cache_key
+from onebit.runtime.cache_hook import cache_key
+from tests.support.simulated_fleet import model
+
+KEY = "a" * 24
 
 
 def talk(name, turns=1):
@@ -29,11 +32,11 @@ def talk(name, turns=1):
     )
 
 
-def parked_in(folder=None, memory=0, disk=0, warnings=None, adapters=""):
+def parked_in(folder=None, memory=0, disk=0, warnings=None):
     plan = SimpleNamespace(
         kept_cache_dir=folder, parking=Parking(True, memory * MIB), settings=Settings(keep_cache_limit=disk)
     )
-    return Parked(CacheKey("key", adapters), plan, (warnings if warnings is not None else []).append)
+    return Parked(KEY, plan, (warnings if warnings is not None else []).append)
 
 
 def put(parked, cached, size=MIB, fails=False):
@@ -96,7 +99,7 @@ def test_a_cut_file_is_never_offered_to_the_engine(tmp_path, suffix):
     (file,) = tmp_path.glob(f"*{suffix}")
     file.write_bytes(file.read_bytes()[:-20])
     assert parked_in(tmp_path, disk=8).files == {}
-    assert not list(tmp_path.glob("key-*"))
+    assert not list(tmp_path.glob(f"{KEY}-*"))
 
 
 def test_a_save_that_the_engine_wrongly_calls_whole_is_an_error(tmp_path):
@@ -109,37 +112,39 @@ def test_a_save_that_the_engine_wrongly_calls_whole_is_an_error(tmp_path):
         asyncio.run(LlamaSlots().save(engine, 0, tmp_path / "target"))
 
 
-def test_kept_files_have_the_names_that_the_first_release_gave_them():
-    class File(str):
-        def stat(self):
-            return SimpleNamespace(st_size=5, st_mtime_ns=7)
-
-    plan = SimpleNamespace(
-        name="chat",
-        model=SimpleNamespace(files=[File("/models/chat.gguf")]),
-        reasons=[SimpleNamespace(target=name, value="2") for name in ("--rope-scale", "-np")],
-        engine=SimpleNamespace(identity="abc"),
-        kv_types=("f16", "q8_0"),
-    )
-    assert cache_key(plan).name == "ac532c25f78e3e0010ba22b1"
+def test_files_of_earlier_releases_are_dropped_whatever_their_key_and_a_clients_own_stay(tmp_path):
+    put(parked_in(tmp_path, disk=8), talk("a"))
+    (record,) = tmp_path.glob("*.json")
+    record.write_text(record.read_text().replace('"seal"', '"adapters"'))
+    for name in (f"{'b' * 24}-0.slot", "mine.slot"):
+        (tmp_path / name).write_text("state")
+    assert parked_in(tmp_path, disk=8).files == {}
+    assert [path.name for path in tmp_path.glob("*.*")] == ["mine.slot"]
 
 
-def test_files_made_with_an_adapter_that_has_since_been_replaced_are_not_used(tmp_path):
-    adapter = tmp_path / "adapter.gguf"
-    plan = SimpleNamespace(
-        name="chat",
-        model=SimpleNamespace(files=[]),
-        reasons=[SimpleNamespace(target="--lora-scaled", value=f"{adapter}:0.5")],
-        engine=SimpleNamespace(identity="abc"),
-        kv_types=("f16", "f16"),
-    )
-    keys = []
+@pytest.mark.parametrize(
+    ("args", "is_same"),
+    [
+        ("-t 3 -b 64 --temp 0.5 --device Vulkan1", True),
+        ("-c 8192", False),
+        ("-ctk q8_0", False),
+        ("--rope-scale 2", False),
+        ("--a-forks-own-flag", False),
+    ],
+)
+def test_the_key_changes_with_every_flag_that_is_not_known_to_be_harmless(args, is_same):
+    assert (cache_key(model("m")) == cache_key(model("m", 1, *args.split()))) == is_same
+
+
+def test_the_key_changes_with_the_environment_and_with_every_file_that_is_named(tmp_path, monkeypatch):
+    adapter = tmp_path / "adapter.bin"
+    plan, keys = model("m", 1, "--lora-scaled", f"other:1,{adapter}:0.5"), []
     for content in ("trained", "trained again"):
         adapter.write_text(content)
         keys.append(cache_key(plan))
-    put(parked_in(tmp_path, disk=8, adapters=keys[0].adapters), talk("a"))
-    assert parked_in(tmp_path, disk=8, adapters=keys[0].adapters).files
-    assert not parked_in(tmp_path, disk=8, adapters=keys[1].adapters).files
+    keys.append(cache_key(replace(plan, env={"ANYTHING": "1"})))
+    monkeypatch.setenv("LLAMA_ATTN_ROT_DISABLE", "1")
+    assert len({*keys, cache_key(plan)}) == 4
 
 
 @pytest.mark.parametrize("trouble", ["no descriptor", "pushed out by another model"])
@@ -150,7 +155,7 @@ def test_a_restore_that_the_engine_never_tried_costs_no_file_and_no_pause(tmp_pa
     parked = parked_in(tmp_path, disk=8)
     cached = put(parked, talk("a"))
     plan = SimpleNamespace(name="m", argv=(), parking=Parking(True, folder=tmp_path))
-    engine = SimpleNamespace(call=call, plan=plan, ended=SimpleNamespace(done=lambda: False))
+    engine = SimpleNamespace(call=call, plan=plan, scale_changes=0, ended=SimpleNamespace(done=lambda: False))
     copier = Copier(LlamaSlots(), engine, State([], None, Costs(plan.parking)), parked, Mock())
     if trouble != "no descriptor":
         parked.files[cached].path.unlink()

@@ -3,7 +3,6 @@
 import json
 import shlex
 
-import gguf
 import pytest
 
 from tests.support import headers, machines
@@ -129,10 +128,9 @@ def test_mamba_is_no_delta_net(tmp_path):
 
 def test_the_hrx_pins_warnings_and_refusals(tmp_path, tiny, sysroot):
     machines.strix_halo(sysroot)
-    q2 = gguf.GGMLQuantizationType.Q2_K
-    odd = headers.model(tmp_path / "m.gguf", tensors=MTP_HEAD, kind=q2)
+    odd = headers.model(tmp_path / "m.gguf", tensors=MTP_HEAD)
     found = plan(odd, "--device", "hrx", "-c", "64k", "--ubatch-size", "1k", "--spec", "mtp")
-    assert {f"hrx-pin-{each}" for each in ("long-context", "large-ubatch", "mtp", "quant")} <= warned(found)
+    assert {f"hrx-pin-{each}" for each in ("long-context", "large-ubatch", "mtp")} <= warned(found)
     assert not found["repeatable"]
     assert not {
         each for each in warned(plan(odd, "--device", "vulkan", "-c", "64k")) if each.startswith("hrx")
@@ -147,7 +145,7 @@ def test_hip_on_an_apu_keeps_kv_per_slot(tiny, sysroot, monkeypatch):
     monkeypatch.setenv("GGML_CUDA_ENABLE_UNIFIED_MEMORY", "0")
     found = plan(tiny, "--device", "hip", "-np", "2", "--", "-kvu")
     assert not found["kv_unified"]
-    assert {"hip-apu-kv-per-slot", "hip-apu-verify", "unified-memory-inherited"} <= warned(found)
+    assert {"hip-apu-kv-per-slot", "unified-memory-inherited"} <= warned(found)
     assert "unified-memory-inherited" not in warned(
         plan(tiny, "--unset-env", "GGML_CUDA_ENABLE_UNIFIED_MEMORY")
     )
@@ -220,7 +218,7 @@ def test_the_field_profiles(tmp_path, tiny, sysroot, monkeypatch):
         "--spec-draft-p-split 0.10 -dev ROCm0 -ngl 999 -fa on -fit off --load-mode none --lazy-mode on-direct "
         "-ctk f16 -ctv f16 -c 262144 -b 16384 -ub 16384 --parallel 1 --metrics",
     )
-    variables = {"HSA_OVERRIDE_GFX_VERSION": "11.5.1", "GGML_HIP_ENABLE_UNIFIED_MEMORY": "1"}
+    variables = {"GGML_HIP_ENABLE_UNIFIED_MEMORY": "1"}
     assert found["env"].items() >= (variables | {"GGML_CUDA_DISABLE_GRAPHS": "1"}).items()
     assert "f16" in refusal(3, *on_hip, "--cache-type", "q8_0")
     monkeypatch.setenv("ENABLE_RETAINED_PM4", "1")

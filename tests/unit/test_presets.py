@@ -1,16 +1,21 @@
 """Presets: as people type them, on every API, and in place of profiles that differ only in sampling."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onebit.config import layers, yamlfile
+from onebit.cli.main import run
+from onebit.config import layers, profiles, yamlfile
+from onebit.engines import store
 from onebit.errors import UsageError
 from onebit.resolve.twins import twin_notices
 from tests.support.conversations import WRITERS
 from tests.support.dialects import adapted
+from tests.support.planning import plan, refusal, write_profile
+from tests.support.standin import standin
 
 CHAT, MESSAGES, RESPONSES = WRITERS
 ARGUMENTS = "chat_template_kwargs"
@@ -207,3 +212,49 @@ def test_profiles_that_differ_only_in_request_fields_are_pointed_out():
     ]
     (notice,) = twin_notices(plans)
     assert notice.message.startswith("think and quick differ only in enable_thinking, temperature,")
+
+
+def test_a_merge_key_brings_in_another_presets_fields():
+    text = """
+    presets:
+      a: {force: &cold {temperature: 0, top_k: 1}, defaults: &short {max_tokens: 9, top_k: 2}}
+      b:
+        force:
+          temperature: 0.5
+          <<: [*cold, *short]
+    """
+    assert read(text)["b"] == {"force": {"temperature": 0.5, "top_k": 1, "max_tokens": 9}}
+    with pytest.raises(UsageError, match="line 1: `<<` takes a map"):
+        read("presets: {a: {force: {<<: cold}}}")
+    wide = ", ".join(f"k{at}: 1" for at in range(1000))
+    with pytest.raises(UsageError, match="limit of 100,000 keys"):
+        read(f"x: &wide {{{wide}}}\ny: {{<<: [{', '.join(['*wide'] * 1000)}]}}")
+
+
+def test_a_field_that_the_engine_would_ignore_is_an_error(home, tiny, tmp_path):
+    def profile(field):
+        write_profile(home, "p", f"model: {tiny}\ndevice: cpu\npresets: {{cold: {{force: {{{field}: 0}}}}}}")
+        return "--profile", "p"
+
+    assert "Did you mean temperature?" in refusal(2, *profile("temprature"))
+    assert plan(*profile("repetition_penalty"))  # Another engine's own name, for all that onebit knows.
+    record = store.EngineRecord("pin", standin(tmp_path / "engine"), pin="upstream", devices=("cpu",))
+    store.save_engine(record)
+    assert "Did you mean repeat_penalty?" in refusal(2, *profile("repetition_penalty"), "--engine", "pin")
+    assert plan(*profile("xtc_threshold"), "--engine", "pin")
+
+
+def test_saving_over_a_profile_keeps_what_no_option_could_give_again(home, tiny, capsys):
+    own = "keep_loaded: on\npresets: {cold: {force: {temperature: 0, stop: '10'}}}\ndescription: Mine"
+    path = write_profile(home, "p", f"model: {tiny}\nparallel: 2\n{own}")
+    before = profiles.stack("p").settings
+    assert run(["profile", "save", "p", str(tiny), "--threads", "3", "--force"]) == 0
+    assert profiles.stack("p").settings == replace(before, parallel=None, threads=3)
+    assert (
+        "It keeps its keep_loaded, presets, description.\nIt no longer sets parallel."
+        in capsys.readouterr().err
+    )
+    path.write_text(f"{own}\nparalel: 2")
+    assert run(["profile", "save", "p", str(tiny), "--force"]) == 0 and profiles.stack("p").settings.presets
+    path.write_text(mistaken := own.replace("force", "forse"))
+    assert run(["profile", "save", "p", str(tiny), "--force"]) == 2 and path.read_text() == mistaken

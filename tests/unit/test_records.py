@@ -54,6 +54,38 @@ def test_what_the_model_writes_never_changes_a_figure(text, api):
     assert (usage.computed_tokens, usage.cached_tokens) == (96, 4000)
 
 
+def test_a_tools_input_is_not_taken_for_the_usage():
+    figures = {"completion_tokens": 999, "usage": {"output_tokens": 999}, "timings": {"prompt_n": 999}}
+    usage = answered({"content": [{"type": "tool_use", "input": figures}], **ANSWERS["anthropic"]})
+    assert (usage.computed_tokens, usage.completion_tokens) == (96, 7)
+    ending = {"type": "response.completed", "response": ANSWERS["responses"] | {"metadata": figures}}
+    (usage := Usage()).read_event(f"event: x\ndata: {json.dumps(ending)}\n\n".encode(), 0)
+    assert (usage.computed_tokens, usage.completion_tokens) == (96, 7)
+
+
+def test_the_usage_beside_vectors_is_found_before_or_after_them():
+    parts = [("usage", {"prompt_tokens": 12}), ("data", [0.125] * 5000)]
+    for ordered in (parts, parts[::-1]):
+        (usage := Usage()).read_beside_vectors(json.dumps(dict(ordered)).encode())
+        assert usage.prompt_tokens == 12
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "expected"),
+    [
+        (400, 20015, 400),
+        (500, 200, 500),
+        (503, 400, 503),
+        (None, 400, 400),
+        (None, 20015, 500),
+        (None, 200, 500),
+    ],
+)
+def test_an_engines_own_code_becomes_a_status_only_within_a_stream(status, code, expected):
+    error = ApiError.from_engine(status, json.dumps({"error": {"code": code, "message": "No."}}).encode())
+    assert (error.status, error.fields["code"]) == (expected, code)
+
+
 def timed(document, first_token_at=None, streams=False):
     usage = answered(document)
     usage.arrived_at, usage.sent_at, usage.first_token_at = 99.5, 103.0, first_token_at

@@ -4,11 +4,10 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from onebit.config import keys
 from onebit.desktop import environment, owned
 from onebit.desktop.launcher import entries
 from onebit.desktop.launcher.session import ICON
-from onebit.desktop.setups import Caution, Selection, folders_needed_on_path, short_name, summarise
+from onebit.desktop.setups import Caution, Selection, check_key, folders_needed_on_path, short_name, summarise
 from onebit.errors import OnebitError, UsageError
 
 
@@ -24,7 +23,7 @@ def icon_path() -> Path:
     return _data() / "icons/hicolor/scalable/apps/onebit.svg"
 
 
-def entry_text(profile: str) -> str:
+def render_entry(profile: str) -> tuple[str, list[Caution]]:
     summary = summarise(Selection((profile,)), plan=False)
     name, variables = short_name(summary.profiles[0]), environment.carried()
     if folders_needed_on_path(summary):
@@ -38,27 +37,23 @@ def entry_text(profile: str) -> str:
         profile=summary.profiles[0],
         environment=variables,
     )
-    return entries.render(entry)
+    return entries.render(entry), check_key(summary)
 
 
 def _cautions(profile: str) -> list[Caution]:
-    found = []
     try:
         summarise(Selection((profile,)), plan=True)
     except OnebitError as error:
-        found.append(Caution(f"As things are, a click will fail: {error.message}", error.hint))
-    if os.environ.get(keys.VARIABLE):
-        hint = "Put the key in a file, and name that as `api_key_file` in the profile."
-        found.append(Caution(f"{keys.VARIABLE} is never written into an entry.", hint))
-    return found
+        return [Caution(f"As things are, a click will fail: {error.message}", error.hint)]
+    return []
 
 
 def install(profile: str, force: bool = False) -> tuple[list[Path], list[Caution]]:
     """The files written, and cautions. An icon that the user put in our place is used as it is."""
-    text, path = entry_text(profile), entry_path(profile)
+    (text, about_keys), path = render_entry(profile), entry_path(profile)
     if not force:
         owned.check_is_ours(path, "Move it away, or add --force.")
-    cautions, written = _cautions(profile), [path]
+    cautions, written = _cautions(profile) + about_keys, [path]
     if owned.state(icon_path()) in ("absent", "ours"):
         owned.write(icon_path(), owned.sealed(ICON.read_text(), xml=True))
         written.append(icon_path())

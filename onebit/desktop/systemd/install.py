@@ -17,6 +17,7 @@ from onebit.desktop.setups import (
     Caution,
     Selection,
     Summary,
+    check_key,
     folders_needed_on_path,
     is_file_name,
     short_name,
@@ -130,12 +131,7 @@ def _description(selection: Selection, summary: Summary) -> str:
 
 def _cautions(selection: Selection, summary: Summary, variables: dict[str, str]) -> Iterator[Caution]:
     yield from summary.cautions
-    if os.environ.get(keys.VARIABLE) and not selection.worker:
-        result = f"only those in {summary.api_key_file}" if summary.api_key_file else "no key"
-        yield Caution(
-            f"{keys.VARIABLE} is never written into a unit, so this one will ask for {result}.",
-            "Put the key in a file, and name that as `api_key_file` in the profile.",
-        )
+    yield from () if selection.worker else check_key(summary)
     if steering := [name for name in variables if environment.steers_engine(name)]:
         yield Caution(
             f"The unit keeps {', '.join(steering)} as exported in this shell.",

@@ -1,11 +1,13 @@
 """Moving caches between an engine's slots and the parked files, and timing it."""
 
+import asyncio
 import time
 from dataclasses import replace
 from pathlib import Path
 
-from onebit.gateway.scheduler.parked import Parked
+from onebit.gateway.scheduler.parked import Parked, ParkedFile
 from onebit.gateway.scheduler.state import EMPTY, Cached, Slot, State
+from onebit.kinds.faults import Failure
 from onebit.kinds.slots import Copied, CopyError, CopyNotTriedError, SlotAbility
 from onebit.runtime.engine import Engine
 from onebit.runtime.log import Log
@@ -32,10 +34,12 @@ class Copier:
 
     @property
     def works(self) -> bool:
-        return self._engine.plan.parking.possible and time.monotonic() >= self._paused_until
-
-    def stop_for_good(self) -> None:
-        self._paused_until = float("inf")
+        engine = self._engine
+        return (
+            engine.plan.parking.possible
+            and not engine.scale_changes
+            and time.monotonic() >= self._paused_until
+        )
 
     def note_success(self) -> None:
         self._setbacks = 0
@@ -49,7 +53,7 @@ class Copier:
             self._log.detail(f"[{self._engine.plan.name}] {cause}.")
             return
         self._setbacks = 0
-        self._paused_until = max(self._paused_until, time.monotonic() + _PAUSE_SECONDS)
+        self._paused_until = time.monotonic() + _PAUSE_SECONDS
         self._log.warning(
             f"[{self._engine.plan.name}] {cause}. No conversation is parked for {_PAUSE_SECONDS // 60} minutes. "
             "If that recurs, give the engine a prompt cache of its own, with --cache-ram 8G --park-ram 0."
@@ -68,6 +72,8 @@ class Copier:
             costs.saving.saw(copied.size, copied.seconds)
             if not copied.tokens:
                 raise CopyError("the engine had emptied the slot")
+            if self._engine.scale_changes:
+                raise CopyError("the adapters' scales were changed meanwhile")
             return copied
 
         expected = costs.file_bytes(cached.tokens, cached.content.turns)
@@ -78,14 +84,36 @@ class Copier:
             self.note_setback(f"Slot {slot.id} was not parked: {error}")
             return None
 
+    async def _restore(self, slot: Slot, file: ParkedFile) -> Copied:
+        """A kept file is hashed while the engine reads it. Hashing first would add half to the restore's time.
+
+        Should it be damaged, the engine must go: erasing a slot leaves its cells as they are, and attention spreads
+        a NaN even from a cell that is masked.
+        """
+        if not file.seal:
+            return await self._ability.restore(self._engine, slot.id, file.path)
+        try:
+            stream = file.path.open("rb")
+        except OSError as error:
+            raise CopyNotTriedError(error.strerror) from None
+        restoring = asyncio.ensure_future(self._ability.restore(self._engine, slot.id, file.path))
+        try:
+            if await asyncio.to_thread(file.seal.is_intact, stream):
+                return await restoring
+            await self._engine.condemn(Failure("damaged-cache", f"{file.path} is damaged", "Check the disk."))
+            raise CopyError("its checksum is wrong")
+        finally:
+            stream.close()
+            restoring.cancel()
+
     async def bring_back(self, slot: Slot, source: Cached) -> bool:
         if (file := self._parked.files.get(source)) is None:
             return False
-        if not file.path.exists():  # Another model's files have pushed it out, or the user has.
-            await self._parked.drop(source)
+        if file.seal and not file.seal.is_untouched(file.path):
+            await self._parked.drop(source)  # Most often, another model's files have pushed it out.
             return False
         try:
-            copied = self._timed(await self._ability.restore(self._engine, slot.id, file.path))
+            copied = self._timed(await self._restore(slot, file))
         except CopyNotTriedError as error:
             self._log.detail(
                 f"[{self._engine.plan.name}] A parked conversation was not brought back: {error}."
@@ -97,8 +125,11 @@ class Copier:
             await self._parked.drop(source, "evicted, since its file could not be read")
             self.note_setback(f"A parked conversation was not brought back: {error}")
             return False
+        if self._engine.scale_changes:
+            await self.clear(slot)
+            return False
         self._state.costs.restoring.saw(copied.size, copied.seconds)
-        slot.copyable = True
+        slot.copyable, slot.scales = True, 0
         slot.cached, file.used_at = replace(source, tokens=copied.tokens), time.monotonic()
         return True
 

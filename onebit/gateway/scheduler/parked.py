@@ -11,12 +11,11 @@ from pathlib import Path
 from onebit.config.values import MIB, show_bytes
 from onebit.gateway.scheduler import kept_files
 from onebit.gateway.scheduler.fingerprint import Fingerprint
-from onebit.gateway.scheduler.kept_files import KeptFiles
+from onebit.gateway.scheduler.kept_files import KeptFiles, Seal
 from onebit.gateway.scheduler.state import Cached, Loss
 from onebit.host.machine import memory
 from onebit.kinds.slots import Copied, CopyError, MemoryFile
 from onebit.plan.values import Plan
-from onebit.runtime.cache_hook import CacheKey
 
 MOST_IN_MEMORY = 32
 """Each takes a file descriptor."""
@@ -32,6 +31,8 @@ class ParkedFile:
     size: int
     used_at: float
     in_memory: MemoryFile | None = None
+    seal: Seal | None = None
+    """Of a file on disk."""
     readers: int = 0
     """Requests that have been promised it. It is not dropped while there are any."""
 
@@ -43,7 +44,7 @@ class ParkedFile:
 class Parked:
     """Outlives an engine that crashes or is restarted, for as long as its slots' files fit the next one."""
 
-    def __init__(self, key: CacheKey, plan: Plan, warn: Callable[[str], None]) -> None:
+    def __init__(self, key: str, plan: Plan, warn: Callable[[str], None]) -> None:
         self.key, self.plan, self._warn = key, plan, warn
         self.files: dict[Cached, ParkedFile] = {}
         self.lost: dict[bytes, Loss] = {}
@@ -51,8 +52,8 @@ class Parked:
         self.kept = KeptFiles(plan.kept_cache_dir, key) if plan.kept_cache_dir else None
         self._writing = asyncio.Lock()
         self._disk_failed = False
-        for cached, path, size in self.kept.listed() if self.kept else ():
-            self.files[cached] = ParkedFile(path, size, cached.used_at)
+        for cached, path, seal in self.kept.listed() if self.kept else ():
+            self.files[cached] = ParkedFile(path, seal.size, cached.used_at, seal=seal)
 
     @property
     def _disk_limit(self) -> int:
@@ -156,19 +157,15 @@ class Parked:
             copied = await save(partial)
             if copied.size > self._disk_limit:
                 raise CopyError(f"its {show_bytes(copied.size)} are over --keep-cache-limit")
-            return await self.adopt(partial, replace(cached, tokens=copied.tokens))
+            stored = replace(cached, tokens=copied.tokens)
+            seal = await asyncio.to_thread(Seal.of, partial)
+            path = await asyncio.to_thread(kept.keep, partial, stored, seal)
         finally:
             with suppress(OSError):
                 partial.unlink()
-
-    async def adopt(self, file: Path, cached: Cached) -> Cached:
-        """Takes a whole file of the kept folder into the list."""
-        assert self.kept
-        size = file.stat().st_size
-        path = await asyncio.to_thread(self.kept.keep, file, cached)
         self.files = {each: found for each, found in self.files.items() if found.path != path}
-        self.files[cached] = ParkedFile(path, size, time.monotonic())
-        return cached
+        self.files[stored] = ParkedFile(path, copied.size, time.monotonic(), seal=seal)
+        return stored
 
     async def _trim_disk(self, kept: KeptFiles) -> None:
         spared = {file.path for file in self.files.values() if file.readers}

@@ -11,7 +11,6 @@ from onebit.gateway.scheduler.copier import Copier
 from onebit.gateway.scheduler.costs import Costs
 from onebit.gateway.scheduler.explain import explain
 from onebit.gateway.scheduler.fingerprint import UNREADABLE
-from onebit.gateway.scheduler.first_release import UnclaimedSlots
 from onebit.gateway.scheduler.order import next_to_start
 from onebit.gateway.scheduler.parked import Parked, ParkedFile
 from onebit.gateway.scheduler.slot_choice import Choice, worth_keeping
@@ -49,7 +48,6 @@ class Scheduler:
         slots = [Slot(number) for number in range(limits.slots)]
         self.state = State(slots, limits.ctx_size if limits.shares_a_pool else None, costs, lost=parked.lost)
         self.copier = Copier(ability, engine, self.state, parked, log) if ability else None
-        self.unclaimed = UnclaimedSlots(parked)
         self.steerable_routes: dict[str, bool] = {}
         self.clients_manage_slots = False
         """Once a client has saved or restored a slot, nothing is copied over a slot that a request names."""
@@ -161,8 +159,6 @@ class Scheduler:
         ability, parking = self.engine.kind.slots, self.engine.plan.parking
         if not ability or not self.copier:
             return
-        if ability.spoils_files(method, path):
-            self.copier.stop_for_good()
         if asked := ability.action_in(method, path, query):
             if parking.possible and not parking.folder:
                 raise ApiError(

@@ -70,6 +70,7 @@ def _loss(state: State, slot: Slot, survives: int) -> tuple[float, bool]:
     without = chance * (costs.compute(cached.tokens) - max(saved_by_files, costs.compute(survives)))
     can_park = (
         slot.copyable
+        and slot.scales == 0
         and cached.tokens - survives >= LEAST_COPIED_TOKENS
         and cached.tokens - in_files >= _LEAST_NEW_TOKENS
         and costs.file_bytes(cached.tokens, cached.content.turns) <= state.most_parked_bytes

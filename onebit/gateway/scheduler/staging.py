@@ -44,6 +44,17 @@ class Staging:
             self._restored = await copier.bring_back(self._slot, choice.source)
         scheduler.fulfil(self._grant, displaced)
 
+    async def _match_scales(self, copier: Copier, has_own: bool) -> None:
+        """Keeps a request from a cache that was computed with other adapters. Older engines would reuse it."""
+        need, choice, scheduler = self._grant.need, self._grant.choice, self._scheduler
+        is_sure = (need.steerable or need.asked_slot is not None) and not choice.also
+        for slot in [choice.slot] if is_sure else scheduler.state.slots:
+            if has_own:
+                slot.scales = None
+            elif slot.user in (None, need) and slot.scales != (scales := scheduler.engine.scale_changes):
+                await copier.clear(slot)
+                slot.scales = scales
+
     async def _share_start(
         self, ability: SlotAbility, copier: Copier, path: str, document: dict[str, Any]
     ) -> None:
@@ -82,6 +93,8 @@ class Staging:
             began = time.monotonic()
             await self._uninterrupted(self._copy(copier))
             record.queue_seconds += time.monotonic() - began
+        if ability.adapters(scheduler.engine.plan):
+            await self._match_scales(copier, has_own=not ability.wishes(request).copyable)
         record.usage.sent_at = time.monotonic()
         if choice.share_start and conversation:
             await self._share_start(ability, copier, request.path, conversation.start_alone(request.document))

@@ -73,6 +73,8 @@ class Slot:
     id: int
     cached: Cached = EMPTY
     copyable: bool = True
+    scales: int | None = 0
+    """After how many changes of the adapters' scales its cache was computed. None if with a request's own."""
     user: Need | None = None
     """The request that has it now."""
     winding_down: bool = False

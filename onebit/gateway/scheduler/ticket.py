@@ -79,8 +79,6 @@ class Ticket:
         content = fingerprint(self.conversation)
         managed = wishes.slot is not None and scheduler.clients_manage_slots
         copyable = wishes.copyable and wishes.reuses and not managed
-        if scheduler.unclaimed and copyable:
-            await scheduler.unclaimed.claim(ability, engine, self.conversation, content)
         return Need(
             number,
             arrived_at,
@@ -125,4 +123,4 @@ class Ticket:
             if usage.succeeded and self.work.slots:
                 engine.answered += 1
                 engine.progressed_at = time.monotonic()
-                engine.saw_prefill(usage.figure(b"prompt_n"), usage.figure(b"prompt_ms") / 1000)
+                engine.saw_prefill(usage.figure("prompt_n"), usage.figure("prompt_ms") / 1000)

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from onebit.config import keys
@@ -17,10 +17,10 @@ from onebit.errors import EngineError, RefusedError, UsageError
 from onebit.host.machine import Machine, read_machine
 from onebit.kinds.llama import gpu_choice, gpus
 from onebit.models.facts import ModelFacts
-from onebit.plan.command import hide_secret
 from onebit.plan.pools import Accelerator, Demand, Memory, fill_pools
 from onebit.plan.values import EngineInfo, Limits, Notice, Reason
 from onebit.planning import anatomy, compute
+from onebit.planning.environment import harmful_exports
 
 _FOR_EVERY_MODEL = "config.yaml"
 _USUAL_CONTEXT = 32768
@@ -152,12 +152,13 @@ class Sketch:
         """Gives the fields of a Plan that every chat server fills in alike. The user's variables win."""
         if keys.VARIABLE in os.environ:
             self.set_variable(keys.VARIABLE, None, "onebit", "onebit checks keys itself.")
+        gfx = self.gpu.gpu.gfx if self.gpu and self.gpu.gpu else None
+        for reason, notice in harmful_exports(device_profile("hip").rules, self.stack, os.environ, gfx):
+            if self.variables.setdefault(reason.target, reason) is reason:
+                self.notices.append(notice)
         for layer in self.stack.layers:
             for variable, value in layer.env.items():
                 self.set_variable(variable, value, layer.source, "As asked.")
-        shown = [
-            replace(each, value=hide_secret(each.target, each.value)) for each in self.variables.values()
-        ]
         aliases = tuple(dict.fromkeys(self.settings.alias or (name,)))
         # The estimate does not know the server's own caches, so outgrowing it is no sign of a leak.
         guessed = self.settings.leak_margin is None and self.settings.memory_size is None
@@ -174,7 +175,7 @@ class Sketch:
             "stack": self.stack.over("onebit", leak_margin=0) if guessed else self.stack,
             "accelerators": (self.gpu,) if self.gpu else (),
             "ram_total": self.machine.ram_total,
-            "reasons": (*self.reasons, *shown),
+            "reasons": (*self.reasons, *self.variables.values()),
             "warnings": tuple(self.notices),
             "gathered_at": time.monotonic(),
         }

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from onebit.config import folders
 from onebit.config.devices import DeviceProfile
 from onebit.config.layers import Stack
 from onebit.engines import no_gpu, probe, store
+from onebit.engines.pins import get_pin
 from onebit.engines.rpc import Worker, ask_worker
 from onebit.errors import EngineError, OnebitError, RefusedError, UsageError
 from onebit.host import instances
@@ -89,7 +89,7 @@ def find_devices(stack: Stack, profile: DeviceProfile, machine: Machine, strict:
         obstacle("engine-family", _family_problem(stack, record))
         binary, record = None, None
     elif not binary:
-        unpinned = settings.family not in (None, profile.build.pin)
+        unpinned = settings.family not in (None, get_pin(profile.build.pin).family)
         obstacle("engine-not-built", _family_problem(stack, None) if unpinned else NotBuiltError(device))
     elif settings.family and not (record and record.family):
         message = (
@@ -106,11 +106,18 @@ def find_devices(stack: Stack, profile: DeviceProfile, machine: Machine, strict:
         name, family, pin = (record.name, record.family, record.pin) if record else (None, None, None)
         vocabulary = parse_help(probe.help_text(binary, env))
         backends = record.devices if record else probe.backends_beside(binary) or ()
-        engine = EngineFacts(
-            binary, name, family, pin, probe.identity(binary), vocabulary=vocabulary, backends=backends
-        )
+        # A script may start another build than it did when a cache was kept.
+        identity = probe.identity(binary) or (probe.version(binary) if settings.keep_cache else None)
+        engine = EngineFacts(binary, name, family, pin, identity, vocabulary=vocabulary, backends=backends)
     else:
-        engine = EngineFacts(Path("llama-server"), family=settings.family or profile.build.pin)
+        engine = EngineFacts(
+            Path("llama-server"), family=settings.family or get_pin(profile.build.pin).family
+        )
+
+    # Before the GPUs are listed, since a harmful variable can leave none.
+    best = next((each.gpu for each in gpus.supposed(profile, machine)), None) if profile.nodes else None
+    environment.drop_harmful(engine.rules_on(profile, stack), stack, best.gfx if best else None)
+    env = applied(environment.changes, os.environ)
 
     local = Offer()
     if profile.nodes:
@@ -130,7 +137,7 @@ def find_devices(stack: Stack, profile: DeviceProfile, machine: Machine, strict:
         except OnebitError as error:
             obstacle("worker-missing", error)
             workers.append(Worker(endpoint, (), (0,)))
-    return Devices(engine, tuple(_remote(workers)), local, libhsa, env, (*notices, *_config_files(env)))
+    return Devices(engine, tuple(_remote(workers)), local, libhsa, env, tuple(notices))
 
 
 def _listed_gpus(
@@ -182,15 +189,3 @@ def _remote(workers: list[Worker]) -> Iterator[Accelerator]:
     devices = [(worker.endpoint, size) for worker in workers for size in worker.memory]
     for index, (endpoint, size) in enumerate(devices):
         yield Accelerator(f"RPC{index}", f"worker {endpoint}", size or None, worker=endpoint)
-
-
-def engine_config_files(env: Mapping[str, str]) -> list[Path]:
-    """Files that newer engines read on their own."""
-    own = Path(env.get("XDG_CONFIG_HOME") or "~/.config").expanduser()
-    return [path for base in (Path("/etc"), own) if os.path.exists(path := base / "llama.cpp/config.ini")]
-
-
-def _config_files(env: Mapping[str, str]) -> Iterator[Notice]:
-    for path in engine_config_files(env):
-        message = f"The engine may read {path}, whose settings apply wherever the plan has no flag."
-        yield Notice("engine-config-file", message, f"Move them under `args` in {folders.config_file()}.")

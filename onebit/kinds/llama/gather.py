@@ -12,6 +12,7 @@ from onebit.config.layers import Stack
 from onebit.engines.store import current_engine
 from onebit.errors import EngineError, NotNowError, OnebitError
 from onebit.host.machine import Machine, read_machine
+from onebit.kinds.llama.config_files import system_config, user_config
 from onebit.kinds.llama.devices import NotBuiltError, find_devices
 from onebit.models.chosen import Chooser, choose_models
 from onebit.models.facts import ModelFacts
@@ -55,6 +56,8 @@ def plan_model(stack: Stack, strict: bool = True, choose: Chooser = choose_model
             projector=chosen.projector,
             inherited=dict(os.environ),
             libhsa=found.libhsa,
+            user_config=user_config(found.env),
+            system_config=system_config(),
             kept_cache_dir=folders.cache_dir() / "slots" if settings.keep_cache else None,
             notices=(*cautions, *notices, *found.notices),
             gathered_at=time.monotonic(),

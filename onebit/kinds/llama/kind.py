@@ -57,8 +57,11 @@ class Llama(Kind):
         assert isinstance(address, Path)
         return [*plan.argv, *launch_flags(plan), "--host", str(address)]
 
-    def placement_log_args(self, plan: Plan) -> tuple[str, ...]:
-        return () if plan.device == "cpu" or _VERBOSITY_FLAGS.intersection(plan.argv) else ("-lv", "4")
+    def settings_to_log_placement(self, plan: Plan) -> dict[str, Any]:
+        is_quiet = plan.device != "cpu" and not _VERBOSITY_FLAGS.intersection(plan.argv)
+        # 1 would report only the warm-up's graph, and a fall to the CPU may come only with several sequences.
+        report = {"env": {"GGML_HRX_REPORT": "2"}} if plan.device == "hrx" else {}
+        return report | ({"args": ("-lv", "4")} if is_quiet else {})
 
     def log_filter(self) -> Callable[[str], str | None]:
         return QuoteFilter()

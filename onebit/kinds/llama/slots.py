@@ -7,6 +7,7 @@ import time
 from array import array
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from onebit.kinds.base import NOT_ASKED, Caller, EngineRequest
 from onebit.kinds.llama.link_folder import link_folder
 from onebit.kinds.llama.template import reads_extra_params
 from onebit.kinds.slots import Copied, CopyError, CopyNotTriedError, SlotAbility, SlotAction, SlotWishes
+from onebit.plan.values import Plan
+from onebit.planning.argv import without
 
 _ASK_SECONDS = 30
 _COPY_SECONDS = 600
@@ -25,6 +28,9 @@ _ACTION = re.compile(r"/slots/\D*(\d{0,9})")
 _ABOUT_THE_ANSWER = ("stream", "stream_options", "n", "n_cmpl", "n_predict", "max_completion_tokens",
                      "max_output_tokens", "continue_final_message")  # fmt: skip
 _PACKED_MARK = -1
+# The context is not among them: past its original one, a LongRoPE model turns every key by other angles.
+_NO_BEARING_ON_A_SLOT = """--alias --device --spec-draft-device -ngl -ts -ncmoe -t -tb -b -ub --load-mode -lv -v
+--metrics --cache-ram --ctx-checkpoints --slot-save-path -n -s --temp --top-k --top-p --min-p""".split()
 
 
 def _message(answer: Any) -> str:
@@ -52,11 +58,11 @@ def _name_within(folder: Path | None, file: Path) -> Iterator[str]:
             link.unlink()
 
 
-def _tokens_in(file: Path, most: int) -> list[int]:
+def _tokens_in(file: Path) -> list[int]:
     """A slot's file starts with a magic number, a version and its tokens. Newer ones wrap those in a header."""
     with file.open("rb") as stream:
         (count,) = struct.unpack("<8xI", stream.read(12))
-        tokens = array("i", stream.read(4 * min(count, most + 3)))
+        tokens = array("i", stream.read(4 * count))
     if tokens[0] == _PACKED_MARK:
         tokens = tokens[3 : 3 + tokens[2]]
     return list(tokens)
@@ -116,29 +122,33 @@ class LlamaSlots(SlotAbility):
         return Copied(answer.get("n_saved", 0), size, seconds)
 
     async def restore(self, engine: Caller, slot: int, source: Path) -> Copied:
-        if any(word.startswith("--lora") for word in engine.plan.argv):
+        if self.adapters(engine.plan):
             # A slot learns its adapters from a request, not from a file, and drops a cache made with others.
             one_token = {"prompt": ".", "n_predict": 0, "id_slot": slot}
             await engine.call("/completion", one_token, timeout=_COPY_SECONDS)
         answer, seconds = await self._copy(engine, slot, "restore", source)
+        if "draft-eagle3" in (engine.plan.speculation or ""):
+            # EAGLE's state at the last token is in no file, and a prompt that goes on from there would fail every
+            # running request. Asking for the same tokens makes the engine compute the last one again.
+            same = {"prompt": _tokens_in(source), "n_predict": 0, "id_slot": slot, "cache_prompt": True}
+            status, _ = await engine.call("/completion", same, timeout=_COPY_SECONDS)
+            if status != 200:
+                await self.erase(engine, slot)
+                raise CopyError(f"the draft could not be brought up to date (status {status})")
         return Copied(answer.get("n_restored", 0), answer.get("n_read", 0), seconds)
 
     async def erase(self, engine: Caller, slot: int) -> None:
         await engine.call(f"/slots/{slot}?action=erase", {}, timeout=_COPY_SECONDS)
 
-    async def text_of(self, engine: Caller, file: Path) -> tuple[str, int]:
-        plan = engine.plan
-        try:
-            tokens = _tokens_in(file, plan.limits.longest_context)
-        except (OSError, struct.error, ValueError, IndexError):
-            return "", 0
-        words = [token for token in tokens if 0 <= token < plan.model.vocabulary_size]
-        status, answer = await engine.call("/detokenize", {"tokens": words}, timeout=_ASK_SECONDS)
-        return (str(answer.get("content", "")), len(tokens)) if status == 200 else ("", 0)
-
     def action_in(self, method: str, path: str, query: Mapping[str, str]) -> SlotAction | None:
         found = _ACTION.match(path) if method == "POST" else None
         return SlotAction(int(found[1] or 0), query.get("action", "")) if found else None
 
-    def spoils_files(self, method: str, path: str) -> bool:
+    def sets_scales(self, method: str, path: str) -> bool:
         return method == "POST" and path.startswith("/lora-adapters")
+
+    def adapters(self, plan: Plan) -> list[str]:
+        return [value for flag, value in pairwise(plan.argv) if flag in ("--lora", "--lora-scaled")]
+
+    def words_shaping_cache(self, plan: Plan) -> list[str]:
+        return [plan.argv[0], *without(plan.argv[1:], _NO_BEARING_ON_A_SLOT)]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from onebit.config.layers import Stack
 from onebit.config.schema import Settings
+from onebit.config.secrets import hide_secrets
 from onebit.engines import store
 from onebit.errors import UsageError
 from onebit.kinds.address import LOOPBACK
@@ -82,7 +83,7 @@ def plan_command(stack: Stack, strict: bool) -> Plan:
         Reason(f"{{{key}}}", str(each[0]), *each[1:]) for key, each in values.items() if key in used
     ]
     sketch.reasons += [
-        Reason("arguments", shlex.join(args), source, "Added to the command as they are.")
+        Reason("arguments", shlex.join(hide_secrets(args)), source, "Added to the command as they are.")
         for source, args in sketch.passed_through()
     ]
     fillings = {key: each[0] for key, each in values.items()}

@@ -16,6 +16,7 @@ from onebit.checks.results import Check
 from onebit.checks.suite import Progress
 from onebit.checks.verdict import gains
 from onebit.config import profiles
+from onebit.config.devices import device_profile
 from onebit.errors import OnebitError
 from onebit.plan.values import Plan
 from onebit.prove.bench.agents import AgentOptions
@@ -91,6 +92,11 @@ class _Tuner:
             self.work.check_fit(plan)
         except OnebitError as error:
             self.log(setup, "refused", error.message)
+            return None
+        risky = {rule.id for rule in device_profile(plan.device).rules if rule.verdict}
+        risky -= {each.id for each in start.warnings}
+        if risk := next((each for each in plan.warnings if each.id in risky), None):
+            self.log(setup, "refused", risk.message)
             return None
         if _launch(plan) in seen:
             return None
@@ -180,7 +186,7 @@ class _Tuner:
         return {
             "changes": dict(winner.setup.changes),
             "options": described(winner.setup.changes),
-            "argv": list(winner.plan.argv),
+            "argv": winner.plan.shown_argv,
             "tokens_per_second": median(after),
             "speedup": 1 + median(changes) / 100,
             "rematch": {"start": before, "winner": after},
@@ -240,7 +246,7 @@ def tune(setup: Variant, options: TuneOptions, progress: Progress, rig: TuneRig)
         "improved": proof is not None,
         "profile": saved,
         "winner": proof,
-        "start": {"argv": list(plan.argv), "tokens_per_second": start.speed},
+        "start": {"argv": plan.shown_argv, "tokens_per_second": start.speed},
         "tried": tuner.tried,
         "notes": tuner.notes,
         "seconds": rig.elapsed,

@@ -134,7 +134,7 @@ class GenerationRewriter(AnswerRewriter):
 
     def _ending(self) -> Json:
         usage, now = self._record.usage, time.monotonic()
-        decode_seconds = usage.figure(b"predicted_ms") / 1000 or now - (usage.first_token_at or usage.sent_at)
+        decode_seconds = usage.figure("predicted_ms") / 1000 or now - (usage.first_token_at or usage.sent_at)
         return {
             "done": True,
             "done_reason": self._reason,

@@ -161,7 +161,7 @@ class OllamaApi:
         keep_alive = requests.keep_alive(call.document)
         check_engine_headers(call.request)
         route = replace(route_of("POST", dialect.engine_path(call)), dialect=dialect)
-        rewritten = Call(call.request, route, dumps(document), document, call.record)
+        rewritten = Call(call.request, route, dumps(document), document, call.record, 2 * call.held_bytes)
         reply.dialect, call.record.streams = dialect, rewritten.streams
         try:
             return await self.traffic.serve(rewritten, reply)
