@@ -268,8 +268,9 @@ SCALED = [{"id": 0, "scale": 4}]
 @pytest.mark.parametrize("then", ["hangs up", "stays"])
 def test_what_a_requests_own_adapter_computed_is_never_reused_without_it(with_adapter, then):
     talk, other = Talk("a"), Talk("b", system="other rules")
+    talk.system = "Too short to be computed apart."
     with serving(*with_adapter) as server:
-        talk.say(server, lora=SCALED)
+        talk.say(server, 600, lora=SCALED)
         scaled, (path, body) = answer_of(talk.answer), talk.body()
         if then == "hangs up":
             os.kill(pid := server.model()["engine_pid"], signal.SIGSTOP)
