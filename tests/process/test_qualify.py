@@ -35,9 +35,11 @@ class Given:
     mebibytes: int = 1000
     fails: tuple = ()
     """The names of checks, or `load` or `timing`."""
+    skips: tuple = ()
 
     def check(self, name):
-        return Check("fail" if name in self.fails else "pass", "As given.", name=name)
+        result = "fail" if name in self.fails else "skip" if name in self.skips else "pass"
+        return Check(result, "As given.", name=name)
 
 
 @dataclass
@@ -122,6 +124,13 @@ def test_an_engine_that_is_not_shown_to_be_as_good_is_not_promoted(contest, rig,
 
 def test_a_fault_that_the_baseline_has_too_is_no_regression(contest):
     assert contest(GivenResults(Given(200, fails=("isolation",)), Given(fails=("isolation",))))["promoted"]
+
+
+def test_a_faster_engine_whose_answers_could_not_be_judged_is_not_promoted(contest):
+    outcome = contest(GivenResults(Given(200, skips=("isolation",)), Given(skips=("isolation",))))
+    assert (outcome["verdict"], outcome["promoted"], current()) == ("better", False, "old")
+    assert outcome["gates"]["correct"] == "skip"
+    assert "No answer could be judged" in outcome["reason"]
 
 
 def test_an_engine_that_does_not_load_has_no_figures(contest):

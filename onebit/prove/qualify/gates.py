@@ -165,6 +165,9 @@ class _Contest:
         except OnebitError as error:
             return "inconclusive", f"The baseline fails, so there is nothing to compare with: {error.message}"
         self.gates["fast"] = "pass" if verdict in ("better", "no-gain") else "fail"
+        if not results.judged_answers([each for each in self.candidate.checks if each.name != "recovery"]):
+            self.gates["correct"] = "skip"
+            why += " No answer could be judged, so it cannot be promoted. Use a stronger model."
         return verdict, why
 
     def comparison(self) -> list[dict[str, Any]]:
@@ -244,7 +247,8 @@ def qualify(
             "candidate": candidate.to_json(),
         }
         write_record(path, outcome)
-    if options.promote and (verdict == "better" or (verdict == "no-gain" and options.allow_equal)):
+    fast_enough = verdict == "better" or (verdict == "no-gain" and options.allow_equal)
+    if options.promote and fast_enough and contest.gates["correct"] == "pass":
         store.use_engine(record.name, plan.device)
         outcome["promoted"] = True
         write_record(path, outcome)
