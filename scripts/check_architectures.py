@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from onebit.models.facts import read_model
-from onebit.planning import anatomy, architectures
+from onebit.plan import anatomy, architectures
 from scripts import testbed
 
 MIB = 1 << 20

@@ -27,11 +27,10 @@ from typing import Any
 import httpx
 import psutil
 
-from onebit.config.layers import Layer, Stack
+from onebit.config.layers import Layer, Stack, derived
+from onebit.engines.registry import make_plan
 from onebit.host.machine import read_machine
-from onebit.plan.command import applied
-from onebit.plan.values import Plan
-from onebit.resolve.model_plan import make_plan
+from onebit.plan.values import Plan, applied
 from scripts import hollow_model, shapes, testbed
 from scripts.hollow_model import Type
 from scripts.shapes import Shape
@@ -107,7 +106,7 @@ def plan_for(case: Case, folder: Path, engine: Path, device: str) -> Plan:
     # Pages of a mapped file that the engine has copied elsewhere would count as its own, though they are free to go.
     unmapped = () if device == "cpu" and case.kind != Type.Q4_K else ("--load-mode", "none")
     usual = {"parallel": 2, "ctx_per_slot": 16384, "args": ("-lv", "4", *unmapped)}
-    return make_plan(Stack((Layer("usual", given | usual), Layer("case", case.settings))))
+    return make_plan(Stack((Layer(derived("usual"), given | usual), Layer(derived("case"), case.settings))))
 
 
 def _grey_png(side: int) -> str:

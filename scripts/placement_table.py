@@ -10,12 +10,12 @@ from onebit.config.devices import device_profile
 from onebit.config.files import write_atomic
 from onebit.config.layers import Stack
 from onebit.config.values import GIB
+from onebit.engines.llama.planning.facts import EngineFacts, Facts
+from onebit.engines.llama.planning.planner import plan
 from onebit.errors import RefusedError
 from onebit.host.machine import Machine
 from onebit.models.facts import ModelFacts
 from onebit.plan.pools import Accelerator
-from onebit.planning.facts import EngineFacts, Facts
-from onebit.planning.planner import plan
 from scripts import hollow_model, shapes
 from scripts.hollow_model import Type
 

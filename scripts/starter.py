@@ -8,6 +8,9 @@ import sys
 import typer
 from typer._click.exceptions import ClickException
 
+from onebit.builds import store
+from onebit.builds.pins import get_pin
+from onebit.builds.recipe import best_buildable_device
 from onebit.cli import output
 from onebit.cli.build import build_with_progress
 from onebit.cli.options import AllFlag, Given, YesFlag, with_settings
@@ -15,9 +18,6 @@ from onebit.cli.pull import pull_with_progress
 from onebit.config import editing, folders, profiles
 from onebit.config.devices import device_profile
 from onebit.config.schema import Settings
-from onebit.engines import store
-from onebit.engines.default_device import best_buildable_device
-from onebit.engines.pins import get_pin
 from onebit.errors import OnebitError
 from onebit.models import library, names
 

@@ -14,8 +14,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from onebit.config.files import locked
-from onebit.config.hashing import sha256_file
+from onebit.config.files import locked, sha256_file
 
 # These are taken at import, because tests change HOME and much else.
 _ENVIRONMENT = dict(os.environ)

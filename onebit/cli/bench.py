@@ -57,11 +57,11 @@ def bench(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure speed, or how much of agents' prompts is computed twice, and write a report with plots."""
-    from onebit.prove import bench as benchmark
-    from onebit.prove.bench.agents import AgentOptions
-    from onebit.prove.bench.lanes import LaneOptions
-    from onebit.prove.bench.record import prepare_folder
-    from onebit.prove.subject import at_url
+    from onebit.bench import run as benchmark
+    from onebit.bench.agents import AgentOptions
+    from onebit.bench.lanes import LaneOptions
+    from onebit.bench.record import prepare_folder
+    from onebit.verify.private_server import at_url
 
     proving.refuse_stray_key(url, api_key_file)
     if markdown and as_json:
@@ -106,8 +106,8 @@ def bench(
 
 def _save_and_show(report: dict[str, Any], where: Path | None, as_json: bool, as_markdown: bool) -> None:
     """The figures are printed even if the disk is full."""
-    from onebit.checks.reports.markdown import markdown
-    from onebit.prove.bench.record import save, sheet_of
+    from onebit.bench.record import save, sheet_of
+    from onebit.bench.report_formats import markdown
 
     files: dict[str, str] = {}
     try:

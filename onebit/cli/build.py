@@ -10,7 +10,7 @@ from onebit.cli import completion, output, progress
 from onebit.cli.engine import FamilyOption, describe, parse_device, parse_family
 
 if TYPE_CHECKING:
-    from onebit.engines.recipe import BuildOptions
+    from onebit.builds.recipe import BuildOptions
 
 
 def build(
@@ -73,7 +73,7 @@ def build(
     as_json: output.JsonFlag = False,
 ) -> None:
     """Build a pinned llama.cpp for a device. Without --name it becomes that device's current engine."""
-    from onebit.engines.recipe import BuildOptions
+    from onebit.builds.recipe import BuildOptions
 
     request = BuildOptions(
         device=parse_device(device) or "auto",
@@ -100,14 +100,14 @@ def build(
 
 def build_with_progress(device: str) -> None:
     """Build the device's pin and make it current. Prints to stderr alone."""
-    from onebit.engines.recipe import BuildOptions
+    from onebit.builds.recipe import BuildOptions
 
     _build(BuildOptions(device))
 
 
 def _print_steps(request: "BuildOptions", as_json: bool) -> None:
-    from onebit.engines.builder import describe_steps
-    from onebit.engines.default_device import recipe_for
+    from onebit.builds.builder import describe_steps
+    from onebit.builds.recipe import recipe_for
 
     recipe = recipe_for(request, output.warn)
     steps = describe_steps(recipe)
@@ -124,8 +124,8 @@ def _print_steps(request: "BuildOptions", as_json: bool) -> None:
 
 
 def _build(request: "BuildOptions") -> dict[str, object]:
-    from onebit.engines import builder, store
-    from onebit.engines.default_device import recipe_for
+    from onebit.builds import builder, store
+    from onebit.builds.recipe import recipe_for
 
     with progress.resumable() as display:
         recipe = recipe_for(request, display.warn)

@@ -14,7 +14,7 @@ from onebit.cli.instance import PortOption, ProfileOption
 from onebit.errors import OnebitError, UsageError
 
 if TYPE_CHECKING:
-    from onebit.clients.chat import Answer, ChatSession
+    from onebit.cli.chat_session import Answer, ChatSession
 
 _HELP = (
     "/clear forgets the conversation, and /exit or Ctrl-D leaves.\n"
@@ -107,7 +107,7 @@ def chat(
     as_json: output.JsonFlag = False,
 ) -> None:
     """Chat with the running server, or ask it one thing."""
-    from onebit.clients.chat import ChatSession, pick_model
+    from onebit.cli.chat_session import ChatSession, pick_model
     from onebit.host import instances
 
     if temperature is not None and not math.isfinite(temperature):

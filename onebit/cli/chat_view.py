@@ -17,7 +17,7 @@ from rich.spinner import Spinner
 from onebit.cli import output
 
 if TYPE_CHECKING:
-    from onebit.clients.chat import Listener
+    from onebit.cli.chat_session import Listener
 
 # With HTML on, Rich would drop `<div>` and the `<int>` of `vector<int>`.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])

@@ -32,7 +32,7 @@ def _model_names() -> Iterable[str]:
 
 
 def _engine_names() -> Iterable[str]:
-    from onebit.engines.store import list_engines
+    from onebit.builds.store import list_engines
 
     return [engine.name for engine in list_engines()]
 

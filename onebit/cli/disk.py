@@ -12,7 +12,7 @@ from onebit.config.values import show_bytes
 from onebit.errors import UsageError
 
 if TYPE_CHECKING:
-    from onebit.resolve.disk import Item
+    from onebit.manage.disk import Item
 
 app = typer.Typer()
 
@@ -36,7 +36,7 @@ def show(context: typer.Context, as_json: JsonFlag = False) -> None:
     """Show the disk that engines, sources, models and kept caches take."""
     if context.invoked_subcommand:
         return
-    from onebit.resolve.disk import survey
+    from onebit.manage.disk import survey
 
     items = survey()
     by_kind: Counter[str] = Counter()
@@ -65,16 +65,16 @@ def prune(
     as_json: JsonFlag = False,
 ) -> None:
     """Delete the engines that are not current, running, the next rollback or named in a profile. Asks first."""
-    from onebit.resolve import pruning
+    from onebit.manage import disk
 
-    items = pruning.prunable(sources, caches)
+    items = disk.prunable(sources, caches)
     for item in items:
         output.note(f"  {item.kind} {item.name} ({show_bytes(item.size_bytes)})")
     if items and not dry_run:
         size = show_bytes(sum(each.size_bytes for each in items))
         if not output.confirm(f"Delete these and free {size}?", yes, default=False):
             raise UsageError("Nothing has been deleted.", "To delete without being asked, add --yes.")
-        items = pruning.prune(items)
+        items = disk.prune(items)
     freed = sum(each.size_bytes for each in items)
     if as_json:
         output.print_json(

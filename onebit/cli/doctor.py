@@ -21,8 +21,7 @@ def doctor(
     as_json: JsonFlag = False,
 ) -> None:
     """Check toolchains, engines, permissions, memory limits and the environment. Exits 1 if a check fails."""
-    from onebit.doctor import examine
-    from onebit.host.snapshot import save_snapshot
+    from onebit.manage.doctor import examine, save_snapshot
 
     if snapshot:
         save_snapshot(snapshot.expanduser())

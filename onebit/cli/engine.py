@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
+from onebit.builds import store
 from onebit.cli import completion, output
 from onebit.config.schema import DEVICE, FAMILIES
 from onebit.config.secrets import hide_secrets
-from onebit.engines import store
 from onebit.errors import EngineError, UsageError, did_you_mean
 
 app = typer.Typer(help="List, add, switch and remove engines.")
@@ -139,8 +139,8 @@ def add(
     as_json: output.JsonFlag = False,
 ) -> None:
     """Register a server that was built or installed elsewhere. It stays where it is."""
-    from onebit.kinds.base import EngineToAdd
-    from onebit.kinds.registry import add_engine
+    from onebit.engines.base import EngineToAdd
+    from onebit.engines.registry import add_engine
 
     engine = add_engine(kind, EngineToAdd(name, binary, command, parse_family(family)))
     if as_json:
@@ -187,7 +187,7 @@ def remove(
     as_json: output.JsonFlag = False,
 ) -> None:
     """Forget an engine, and delete its files if onebit built it."""
-    from onebit.engines.registering import remove_engine
+    from onebit.builds.registering import remove_engine
 
     before, devices = store.current_names(), ", ".join(store.current_for(name))
     if devices and not output.confirm(f"{name} is current for {devices}. Remove it?", yes):

@@ -9,7 +9,7 @@ from onebit.cli import output
 from onebit.errors import UsageError
 
 if TYPE_CHECKING:
-    from onebit.importers.importing import ImportOutcome, Report
+    from onebit.manage.importers.importing import ImportOutcome, Report
 
 
 def _result(model: "ImportOutcome", dry_run: bool) -> str:
@@ -58,7 +58,7 @@ def import_(
     as_json: output.JsonFlag = False,
 ) -> None:
     """Turn another tool's models into profiles. Runs nothing that the file names, and copies no key."""
-    from onebit.importers.importing import import_file
+    from onebit.manage.importers.importing import import_file
 
     report = import_file(file, dry_run, force)
     if as_json:

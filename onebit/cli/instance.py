@@ -1,11 +1,10 @@
-"""`onebit status`, `logs`, `reload`, `load`, `unload` and `stop`: the commands for a running instance."""
+"""`onebit status`, `reload` and `stop`: the commands for a running instance."""
 
 import sys
 import time
-from dataclasses import asdict
 from datetime import timedelta
 from statistics import median
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -14,13 +13,6 @@ from onebit.cli.output import JsonFlag
 from onebit.config.values import show_bytes
 from onebit.errors import OnebitError
 
-if TYPE_CHECKING:
-    from onebit.clients.loading import Change
-
-ModelsArgument = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="MODEL", help="Names from `onebit status`. A lone model needs none."),
-]
 PortOption = Annotated[
     int | None, typer.Option("--port", "-p", metavar="N", help="The instance on this port.")
 ]
@@ -122,23 +114,6 @@ def status(
         time.sleep(1)
 
 
-def logs(
-    port: PortOption = None,
-    profile: ProfileOption = None,
-    follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on printing new lines, until Ctrl-C.")
-    ] = False,
-    lines: Annotated[
-        int, typer.Option("--lines", "-n", metavar="N", min=0, help="How many of the last lines.")
-    ] = 100,
-) -> None:
-    """Print the log, the engine's own lines included. With nothing running, the last log written."""
-    from onebit.clients.logs import find_log, read_lines
-
-    for line in read_lines(find_log(port, profile), lines, follow):
-        output.say(line.rstrip("\n"))
-
-
 def reload(
     port: PortOption = None,
     profile: ProfileOption = None,
@@ -157,41 +132,6 @@ def reload(
         output.say(" ".join(done) or "Reloaded. No engine needed a restart.")
         if cut:
             output.warn(f"Running requests of {', '.join(cut)} were cut.", "See --drain-timeout.")
-
-
-def _show_change(change: "Change", as_json: bool, unchanged: str) -> None:
-    if as_json:
-        output.print_json(asdict(change))
-    else:
-        done = [f"{what.capitalize()} {', '.join(names)}." for what, names in asdict(change).items() if names]
-        output.say(" ".join(done) or unchanged)
-
-
-def load(
-    names: ModelsArgument = None,
-    port: PortOption = None,
-    profile: ProfileOption = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Load models of the running server now, and wait until they answer. Others may leave to make room."""
-    from onebit.clients import loading
-    from onebit.host.instances import find
-
-    _show_change(loading.load(find(port, profile), names or ()), as_json, "Already loaded.")
-
-
-def unload(
-    names: ModelsArgument = None,
-    everything: Annotated[bool, typer.Option("--all", help="Every model that is loaded.")] = False,
-    port: PortOption = None,
-    profile: ProfileOption = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Let a model's requests finish, then free its memory. Its next request loads it again."""
-    from onebit.clients import loading
-    from onebit.host.instances import find
-
-    _show_change(loading.unload(find(port, profile), names or (), everything), as_json, "Nothing to unload.")
 
 
 def stop(

@@ -18,11 +18,11 @@ _CLICKS = "What the entry runs"
 @app.command("print")
 def print_entry(profile: Profile, as_json: output.JsonFlag = False) -> None:
     """Print the entry, and write nothing."""
-    from onebit.desktop.launcher import install
+    from onebit.manage.service import launcher
 
-    text, _ = install.render_entry(profile)
+    text, _ = launcher.render_entry(profile)
     if as_json:
-        output.print_json({"files": {install.entry_path(profile).name: text}})
+        output.print_json({"files": {launcher.entry_path(profile).name: text}})
     else:
         output.say(text.removesuffix("\n"))
 
@@ -30,9 +30,9 @@ def print_entry(profile: Profile, as_json: output.JsonFlag = False) -> None:
 @app.command()
 def install(profile: Profile, force: Force = False, as_json: output.JsonFlag = False) -> None:
     """Write the entry and its icon."""
-    from onebit.desktop.launcher import install
+    from onebit.manage.service import launcher
 
-    written, warnings = install.install(profile, force)
+    written, warnings = launcher.install(profile, force)
     for message, hint in warnings:
         output.warn(message, hint)
     if as_json:
@@ -46,9 +46,9 @@ def install(profile: Profile, force: Force = False, as_json: output.JsonFlag = F
 @app.command()
 def uninstall(profile: Profile, force: Force = False, as_json: output.JsonFlag = False) -> None:
     """Remove what onebit wrote. A running server is left running."""
-    from onebit.desktop.launcher import install
+    from onebit.manage.service import launcher
 
-    removed = install.uninstall(profile, force)
+    removed = launcher.uninstall(profile, force)
     if as_json:
         output.print_json({"removed": removed})
         return
@@ -59,22 +59,22 @@ def uninstall(profile: Profile, force: Force = False, as_json: output.JsonFlag =
 @app.command("open", rich_help_panel=_CLICKS)
 def open_dashboard(profile: Profile) -> None:
     """Start the profile unless it is running, and open its dashboard."""
-    from onebit.desktop.launcher import clicks
+    from onebit.manage.service import launcher_clicks
 
-    output.say(clicks.open_dashboard(profile))
+    output.say(launcher_clicks.open_dashboard(profile))
 
 
 @app.command(rich_help_panel=_CLICKS)
 def stop(profile: Profile) -> None:
     """Stop the server that serves the profile."""
-    from onebit.desktop.launcher import clicks
+    from onebit.manage.service import launcher_clicks
 
-    output.say("Stopped." if clicks.stop(profile) else "It is not running.")
+    output.say("Stopped." if launcher_clicks.stop(profile) else "It is not running.")
 
 
 @app.command(rich_help_panel=_CLICKS)
 def logs(profile: Profile) -> None:
     """Open the profile's log."""
-    from onebit.desktop.launcher import clicks
+    from onebit.manage.service import launcher_clicks
 
-    output.say(clicks.show_log(profile))
+    output.say(launcher_clicks.show_log(profile))

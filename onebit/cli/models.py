@@ -22,7 +22,7 @@ def _bare(context: typer.Context, as_json: JsonFlag = False) -> None:
 @models.command("list")
 def list_models(as_json: JsonFlag = False) -> None:
     """List the models on this machine, Ollama's among them."""
-    from onebit.resolve.catalogue import catalogue
+    from onebit.manage.models import catalogue
 
     found = catalogue()
     if as_json:
@@ -62,8 +62,8 @@ def remove(
     as_json: JsonFlag = False,
 ) -> None:
     """Delete a model's files, after listing them and asking."""
-    from onebit.models import removal
-    from onebit.resolve.model_users import removal_of
+    from onebit.manage.models import removal_of
+    from onebit.manage.models import remove as remove_files
 
     found, users = removal_of(name)
     freed = found.freed_bytes
@@ -75,7 +75,7 @@ def remove(
         raise UsageError(
             f"{found.name} has not been deleted.", "To delete it without being asked, add --yes."
         )
-    removal.remove(found)
+    remove_files(found)
     if as_json:
         output.print_json({"removed": found.name, "files": found.files, "freed_bytes": freed})
     else:

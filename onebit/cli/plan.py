@@ -56,10 +56,9 @@ def plan(
     as_json: JsonFlag = False,
 ) -> None:
     """Show what serve would run, and the reason for each flag and variable. Loads and changes nothing."""
-    from onebit.resolve.preview import preview_plan
-    from onebit.resolve.server_plan import plan_server
-    from onebit.resolve.swapping import swap_notices
-    from onebit.resolve.twins import twin_notices
+    from onebit.manage.preview import preview_plan
+    from onebit.server.plan import plan_server
+    from onebit.server.plan_warnings import swap_notices, twin_notices
 
     server = plan_server(given.profiles, everything, given.layer, preview_plan, keyless=True)
     for name, error in server.skipped.items():

@@ -1,5 +1,8 @@
 """`onebit profile`."""
 
+import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -8,12 +11,34 @@ from onebit.cli import completion, output
 from onebit.cli.config import shown, without_secrets
 from onebit.cli.options import Given, with_settings
 from onebit.cli.output import JsonFlag
-from onebit.errors import OnebitError
+from onebit.config import profiles
+from onebit.config.layers import Layer, Origin, Source, Stack
+from onebit.engines.llama.planning.request import lift
+from onebit.engines.llama.planning.rules import check_ignored
+from onebit.errors import OnebitError, UsageError
 
 app = typer.Typer(help="Named bundles of settings.")
 Name = Annotated[
     str, typer.Argument(metavar="NAME", help="The profile's name.", autocompletion=completion.profiles)
 ]
+
+
+def save_profile(name: str, layer: Layer, bases: Sequence[str], description: str | None, force: bool) -> Path:
+    path = profiles.path_to_save(name, force)
+    lift(Stack((layer,)))
+    check_ignored(layer.values.get("ignore_rule", ()))
+    values: dict[str, Any] = {"description": description} if description else {}
+    for base in bases:
+        if path.exists() and Source(Origin.PROFILE, name) in (each.source for each in profiles.chain(base)):
+            raise UsageError(f"{name} cannot extend itself.", f"Edit {path}, or save under another name.")
+        profiles.chain(base)
+        values.setdefault("extends", []).append(
+            str(profiles.find(base)) if "/" in base or os.path.isfile(base) else base
+        )
+    values |= layer.values
+    if "args" in values:
+        values["args"] = [os.path.abspath(word) if os.path.isfile(word) else word for word in values["args"]]
+    return profiles.save(name, values, force)
 
 
 @app.command("list")
@@ -77,7 +102,6 @@ def save(
 ) -> None:
     """Save serve's options as a profile. With --profile, it extends that one."""
     from onebit.config.profiles import kept_when_replaced, keys_in, path_to_save
-    from onebit.resolve.profile_saving import save_profile
 
     before = keys_in(path_to_save(name, force))
     path = save_profile(name, given.layer, given.profiles, description, force)

@@ -104,8 +104,8 @@ def _pull(text: str, stack: "Stack | None" = None, with_draft: bool = False, ask
 
 def _warn_of_misfit(stack: "Stack", repository: "HubRepository", first: str, asks: bool) -> None:
     """Only a person at a terminal can stop the download: the model may be meant for another machine."""
+    from onebit.manage.quants import misfit
     from onebit.models.hub import UnavailableError
-    from onebit.resolve.quants import misfit
 
     try:
         refusal = misfit(stack, repository, first)
@@ -122,9 +122,9 @@ def _warn_of_misfit(stack: "Stack", repository: "HubRepository", first: str, ask
 
 
 def _list(reference: "HubReference", stack: "Stack", as_json: bool) -> None:
+    from onebit.manage.quants import survey
     from onebit.models import names
     from onebit.models.hub import HubRepository
-    from onebit.resolve.quants import survey
 
     with HubRepository(reference.repo) as repository:
         output.note(f"Reading the headers of {repository.name}")

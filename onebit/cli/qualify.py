@@ -91,9 +91,9 @@ def qualify(
     as_json: JsonFlag = False,
 ) -> None:
     """Judge an engine against the current one: does it load, is it correct, is it faster?"""
-    from onebit.checks.verdict import LANES, SpeedRule
-    from onebit.prove.qualify import gates as use_case
-    from onebit.prove.qualify.rig import QualifyRig
+    from onebit.bench.qualify import gates as use_case
+    from onebit.bench.qualify.rig import QualifyRig
+    from onebit.bench.verdict import LANES, SpeedRule
 
     options = use_case.QualifyOptions(
         candidate,

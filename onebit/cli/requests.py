@@ -5,16 +5,62 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
+import httpx
 import typer
 
 from onebit.cli import output
 from onebit.cli.instance import PortOption, ProfileOption
+from onebit.errors import NotNowError, OnebitError
+from onebit.host import instances
+from onebit.host.instances import Instance
 
+_POLL_SECONDS = 0.5
 _TOKENS = ("computed", "reused", "written")
 _STAGES = ("load", "prepare", "queue", "prefill", "decode", "total")
 _HEADINGS = [name.capitalize() for name in ("time", "id", "status", *_TOKENS, *_STAGES)]
 # Fixed widths, so that the rows of --follow line up.
 _LAYOUT = "{:8}  {:10} {:>7} {:>8} {:>7} {:>7} {:>6} {:>7} {:>6} {:>7} {:>6} {:>6}"
+
+
+def ask(instance: Instance, path: str, key: str | None = None) -> dict[str, Any]:
+    try:
+        with instance.client() as client:
+            response = client.get(path, headers={"X-Api-Key": key} if key else {})
+    except httpx.TransportError:
+        raise NotNowError(
+            f"onebit on port {instance.port} (pid {instance.pid}) does not answer.",
+            f"See `onebit logs --port {instance.port}`.",
+        ) from None
+    if response.status_code == 404:
+        raise OnebitError(
+            f"The server on port {instance.port} is an older onebit than this one.",
+            "Stop it and start it again.",
+        )
+    answer: dict[str, Any] = response.json()
+    if response.is_error:
+        raise OnebitError(answer["error"]["message"], "See `onebit logs`.")
+    return answer
+
+
+def recent(instance: instances.Instance, count: int) -> dict[str, Any]:
+    return ask(instance, f"/onebit/requests?limit={count}")
+
+
+def _follow(instance: instances.Instance, count: int) -> Iterator[dict[str, Any]]:
+    """Gives the last requests, and then each one as it ends, also across a restart of the server."""
+    entries = recent(instance, max(count, 1))["requests"]
+    yield from entries[-count:] if count else ()
+    seen = 0
+    while True:
+        seen = entries[-1]["number"] if entries else seen
+        time.sleep(_POLL_SECONDS)
+        try:
+            if not instance.alive:
+                instance, seen = instances.find(instance.port), 0
+            entries = ask(instance, f"/onebit/requests?after={seen}")["requests"]
+        except (instances.NotRunningError, NotNowError):
+            entries = []
+        yield from entries
 
 
 def _seconds(value: float | None) -> str:
@@ -70,16 +116,15 @@ def requests(
     ] = False,
 ) -> None:
     """Show recent requests: who sent each, its tokens, and its seconds in load, queue, prefill and decode."""
-    from onebit.clients import requests as record
     from onebit.host.instances import find
 
     instance = find(port, profile)
     if count is None:
         count = 1000 if as_json and not follow else 20
     if follow:
-        entries = record.follow(instance, count)
+        entries = _follow(instance, count)
     else:
-        found = record.recent(instance, count)
+        found = recent(instance, count)
         if as_json:
             output.print_json(found)
             return

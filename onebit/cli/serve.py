@@ -1,4 +1,4 @@
-"""`onebit serve`."""
+"""`onebit serve` and `onebit worker`."""
 
 import json
 import shlex
@@ -13,15 +13,37 @@ from onebit.cli.options import AllFlag, Given, YesFlag, with_settings
 if TYPE_CHECKING:
     from onebit.config.layers import Stack
     from onebit.plan.values import Plan
-    from onebit.resolve.server_plan import ServerPlan
+    from onebit.server.plan import ServerPlan
+
+_SETTINGS = (
+    "device",
+    "gpu",
+    "threads",
+    "engine",
+    "llama_server",
+    "env",
+    "unset_env",
+    "ignore_rule",
+    "stall_timeout",
+)
+
+
+@with_settings(
+    only=(*_SETTINGS, "max_restarts", "host", "port", "allow_unauthenticated"), defaults={"port": 50052}
+)
+def worker(given: Given) -> None:
+    """Lend this machine's device to another's `serve --rpc`. RPC has no authentication: use a tunnel."""
+    from onebit.server.worker import run_worker
+
+    run_worker(given.stack())
 
 
 def plan_or_fetch(stack: "Stack", yes: bool) -> "Plan":
     """Offers to build or download what is missing, once each."""
     from onebit.config.listings import forget_listings
-    from onebit.kinds.llama.devices import NotBuiltError
+    from onebit.engines.llama.devices import NotBuiltError
+    from onebit.engines.registry import make_plan
     from onebit.models.library import NotDownloadedError
-    from onebit.resolve.model_plan import make_plan
 
     offered: set[str] = set()
     while True:
@@ -77,10 +99,10 @@ def serve(
     failure_file: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Serve a model, or several, behind one port. What follows `--` goes to llama-server."""
-    from onebit.resolve.model_plan import make_plan
-    from onebit.resolve.server_plan import plan_one, plan_server
+    from onebit.engines.registry import make_plan
     from onebit.server import start as use_case
-    from onebit.server.handover import failure_written_to, read_handover
+    from onebit.server.background import failure_written_to, read_handover
+    from onebit.server.plan import plan_one, plan_server
 
     def plan(offer: bool) -> "ServerPlan":
         if handover:

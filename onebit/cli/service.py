@@ -7,7 +7,7 @@ import typer
 from onebit.cli import completion, output
 
 if TYPE_CHECKING:
-    from onebit.desktop.systemd.install import RenderedUnits, UnitOptions
+    from onebit.manage.service.systemd import RenderedUnits, UnitOptions
 
 app = typer.Typer(help="Run as a systemd unit: your own, or the system's.")
 
@@ -43,8 +43,8 @@ def _request(
     system: bool,
     run_as: str | None,
 ) -> "UnitOptions":
-    from onebit.desktop.setups import Selection
-    from onebit.desktop.systemd.install import UnitOptions
+    from onebit.manage.service.setups import Selection
+    from onebit.manage.service.systemd import UnitOptions
 
     selection = Selection(tuple(dict.fromkeys(profiles or ())), everything, worker)
     return UnitOptions(selection, name, socket, system, run_as)
@@ -68,9 +68,9 @@ def print_unit(
     as_json: output.JsonFlag = False,
 ) -> None:
     """Print the unit, and write nothing."""
-    from onebit.desktop.systemd import install
+    from onebit.manage.service import systemd
 
-    rendered = install.render_units(
+    rendered = systemd.render_units(
         _request(profiles, everything, worker, name, socket, system, run_as), plan=False
     )
     warnings = _warn(rendered)
@@ -95,11 +95,11 @@ def install(
     as_json: output.JsonFlag = False,
 ) -> None:
     """Plan the setup as the unit will see it, then write the unit."""
-    from onebit.desktop.systemd import install
-    from onebit.desktop.systemd.manager import find_manager
+    from onebit.manage.service import systemd
+    from onebit.manage.service.systemctl import find_manager
 
     manager = find_manager(system)
-    rendered = install.install(
+    rendered = systemd.install(
         _request(profiles, everything, worker, name, socket, system, run_as), manager, force
     )
     warnings, paths = _warn(rendered), [manager.folder / file for file in rendered.files]
@@ -132,11 +132,11 @@ def uninstall(
     as_json: output.JsonFlag = False,
 ) -> None:
     """Stop the unit, and remove what onebit wrote."""
-    from onebit.desktop.systemd import install
-    from onebit.desktop.systemd.manager import find_manager
+    from onebit.manage.service import systemd
+    from onebit.manage.service.systemctl import find_manager
 
     request = _request(profiles, everything, worker, name, socket, system, run_as)
-    removed = install.uninstall(request, find_manager(system), force)
+    removed = systemd.uninstall(request, find_manager(system), force)
     if as_json:
         output.print_json({"removed": removed})
         return

@@ -90,11 +90,11 @@ def tune(
     as_json: JsonFlag = False,
 ) -> None:
     """Search for faster settings, prove the winner correct and faster, and save it as a profile."""
-    from onebit.checks.measure import Lane
-    from onebit.prove.bench.agents import AgentOptions
-    from onebit.prove.tune import search as use_case
-    from onebit.prove.tune.rig import TuneRig
-    from onebit.prove.tune.space import KNOBS, starting_point
+    from onebit.bench.agents import AgentOptions
+    from onebit.bench.tune import search as use_case
+    from onebit.bench.tune.rig import TuneRig
+    from onebit.bench.tune.space import KNOBS, starting_point
+    from onebit.verify.timing import Lane
 
     if force and save is None:
         raise UsageError("--force only applies to --save.", "Add --save NAME.")

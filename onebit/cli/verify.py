@@ -17,9 +17,9 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Check that a setup answers correctly: slots, long prompts, the cache, tools, drafts and the GPU."""
-    from onebit.checks.results import judged_answers, passed
-    from onebit.prove.subject import at_url
-    from onebit.prove.verify import verify_running, verify_setup
+    from onebit.verify.private_server import at_url
+    from onebit.verify.results import judged_answers, passed
+    from onebit.verify.suite import verify_running, verify_setup
 
     proving.refuse_stray_key(url, api_key_file)
     if url is None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from onebit.config import folders, yamlfile
 from onebit.config.files import FORMAT, locked, write_atomic
-from onebit.config.layers import Layer, from_entries, normal_key
+from onebit.config.layers import DEFAULT, Layer, from_entries, normal_key
 from onebit.config.schema import EITHER_OR
 from onebit.errors import UsageError
 
@@ -21,7 +21,7 @@ def set_key(key: str, value: Any) -> None:
         entries = yamlfile.parse(text, path)
         rivals = next((pair for pair in EITHER_OR if key in pair and value is not None), (key, f"no_{key}"))
         replaced = [entry for entry in entries if normal_key(entry.key) in rivals]
-        expected = dict(from_entries([e for e in entries if e not in replaced], path, "").values)
+        expected = dict(from_entries([e for e in entries if e not in replaced], path).values)
 
         lines = text.removesuffix("\n").split("\n") if text else []
         for entry in reversed(replaced):
@@ -33,11 +33,11 @@ def set_key(key: str, value: Any) -> None:
         edited = "".join(f"{line}\n" for line in lines)
 
         try:
-            intact = from_entries(yamlfile.parse(edited, path), path, "").values == expected
+            intact = from_entries(yamlfile.parse(edited, path), path).values == expected
         except UsageError:
             intact = False
         if not intact:
             raise UsageError(
                 f"{path} is laid out in a way that onebit cannot edit safely.", "Edit it by hand."
             )
-        write_atomic(path, edited, Layer("", expected).file_mode)
+        write_atomic(path, edited, Layer(DEFAULT, expected).file_mode)

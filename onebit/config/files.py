@@ -1,6 +1,7 @@
-"""Stored files: atomic writes, versioned records, caches and locks."""
+"""Stored files: atomic writes, versioned records, checksums, caches and locks."""
 
 import fcntl
+import hashlib
 import json
 import os
 import re
@@ -8,7 +9,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from onebit.errors import NotNowError, UsageError
 
@@ -18,6 +19,30 @@ PRIVATE = 0o600
 
 _LOCK_SECONDS = 300
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
+
+
+def sha256_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Stamp(NamedTuple):
+    """Changes whenever a file is written to or replaced, or a link to it is repointed."""
+
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+    """Catches a write that put the old time back. A chmod, a rename or a new hard link moves it too."""
+
+
+def stamp_of(path: Path | str) -> Stamp | None:
+    """None for a file that is not there."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return Stamp(found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
 
 def check_name(name: str, kind: str) -> str:

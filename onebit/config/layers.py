@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,6 @@ from onebit.config.schema import EITHER_OR, OPTIONS, Settings, option_name
 from onebit.config.secrets import secrets_in
 from onebit.errors import UsageError, did_you_mean
 
-COMMAND_LINE = "command line"
 _SYNONYMS = {
     "np": "parallel",
     "slots": "parallel",
@@ -23,9 +23,41 @@ _SYNONYMS = {
 }
 
 
+class Origin(Enum):
+    DEFAULT = "default"
+    ONEBIT = "onebit"
+    """The planner's own choice."""
+    DEVICE_PROFILE = "device profile"
+    RULE = "rule"
+    CONFIG = "config.yaml"
+    PROFILE = "profile"
+    COMMAND_LINE = "command line"
+    DERIVED = ""
+    """Worked out on the user's behalf, as by `tune` or from the library. It counts as given."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a setting, a flag or a variable came from. As text, it is the label that `onebit plan` shows."""
+
+    origin: Origin
+    name: str = ""
+    """Which profile or rule, or what it was derived by."""
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (self.origin.value, self.name)))
+
+
+DEFAULT, ONEBIT, COMMAND_LINE = Source(Origin.DEFAULT), Source(Origin.ONEBIT), Source(Origin.COMMAND_LINE)
+
+
+def derived(by: str) -> Source:
+    return Source(Origin.DERIVED, by)
+
+
 @dataclass(frozen=True)
 class Layer:
-    source: str
+    source: Source
     values: Mapping[str, Any]
     """Parsed values by setting. None takes back what weaker layers set."""
 
@@ -46,9 +78,9 @@ class Stack:
     profile: str | None = None
 
     @cached_property
-    def given(self) -> dict[str, tuple[Any, str]]:
+    def given(self) -> dict[str, tuple[Any, Source]]:
         """Value and source by setting. The planner merges `args` and `env` itself, layer by layer."""
-        given: dict[str, tuple[Any, str]] = {}
+        given: dict[str, tuple[Any, Source]] = {}
         for layer in self.layers:
             for key, value in layer.values.items():
                 for pair in EITHER_OR:
@@ -66,10 +98,10 @@ class Stack:
     def settings(self) -> Settings:
         return Settings(**{key: value for key, (value, _) in self.given.items()}, given=frozenset(self.given))
 
-    def source(self, key: str) -> str:
-        return self.given[key][1] if key in self.given else "default"
+    def source(self, key: str, otherwise: Source = DEFAULT) -> Source:
+        return self.given[key][1] if key in self.given else otherwise
 
-    def over(self, source: str, **values: Any) -> "Stack":
+    def over(self, source: Source, **values: Any) -> "Stack":
         """This stack with one stronger layer, of values that are already parsed."""
         return Stack((*self.layers, Layer(source, values)), self.profile)
 
@@ -122,11 +154,11 @@ def is_negation(key: str) -> bool:
     return key.startswith("no_") and key[3:] in OPTIONS and OPTIONS[key[3:]].type is types.SWITCH
 
 
-def from_file(path: Path, source: str) -> Layer:
+def from_file(path: Path, source: Source = DEFAULT) -> Layer:
     return from_entries(yamlfile.parse(yamlfile.read_text(path), path), path, source)
 
 
-def from_entries(entries: Iterable[yamlfile.Entry], path: Path, source: str) -> Layer:
+def from_entries(entries: Iterable[yamlfile.Entry], path: Path, source: Source = DEFAULT) -> Layer:
     """Relative paths start from the file's own folder, so the file means the same from anywhere."""
     values: dict[str, Any] = {}
     lines: dict[str, int] = {}

@@ -7,8 +7,8 @@ from difflib import get_close_matches
 from typing import Any
 
 from onebit.config import values
-from onebit.config.quoted import Quoted
 from onebit.config.types import Raw, ValueType
+from onebit.config.values import Quoted
 from onebit.errors import UsageError, did_you_mean
 
 Presets = Mapping[str, Mapping[str, Mapping[str, Any]]]

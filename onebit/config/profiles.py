@@ -7,7 +7,7 @@ from typing import Any
 
 from onebit.config import folders, yamlfile
 from onebit.config.files import FORMAT, check_name, locked, write_atomic
-from onebit.config.layers import Layer, Stack, from_entries, from_file, normal_key
+from onebit.config.layers import DEFAULT, Layer, Origin, Source, Stack, from_entries, from_file, normal_key
 from onebit.config.listings import listing
 from onebit.errors import OnebitError, UsageError, did_you_mean
 
@@ -42,7 +42,7 @@ def _by_lower_name() -> dict[str, Path]:
 
 
 @listing
-def _read(path: Path, source: str) -> Layer:
+def _read(path: Path, source: Source) -> Layer:
     return from_file(path, source)
 
 
@@ -76,7 +76,7 @@ def chain(name: str) -> tuple[Layer, ...]:
             return
         if len(trail) + len(done) >= MAX_FILES:
             raise UsageError(f"{name} extends more than {MAX_FILES} profiles.", "Merge some of them.")
-        layer = _read(path, f"profile {path.stem}")
+        layer = _read(path, Source(Origin.PROFILE, path.stem))
         for parent in layer.values.get("extends") or ():
             # A profile that extends its own name builds on the shipped one that it hides.
             hidden = shipped().get(parent) if parent == path.stem else None
@@ -95,7 +95,7 @@ def stack(profile: str | None = None, command_line: Layer | None = None) -> Stac
     """config.yaml, then the profile, then the command line."""
     layers: list[Layer] = []
     if (path := folders.config_file()).exists():
-        layers.append(_read(path, "config.yaml"))
+        layers.append(_read(path, Source(Origin.CONFIG)))
         if layers[0].values.get("extends"):
             raise UsageError(f"{path} cannot extend a profile.", "Move `extends` into a profile.")
     if profile:
@@ -125,7 +125,7 @@ def kept_when_replaced(path: Path) -> Mapping[str, Any]:
     """What was typed into a profile's file, and no option could give again. A mistake in the rest does not matter."""
     try:
         entries = [each for each in _entries(path) if normal_key(each.key) in ("format", *_WITHOUT_AN_OPTION)]
-        return from_entries(entries, path, "").values
+        return from_entries(entries, path).values
     except UsageError as error:
         raise UsageError(error.message, f"{error.hint} Or remove the profile, to start anew.") from None
 
@@ -143,7 +143,9 @@ def save(name: str, values: Mapping[str, Any], force: bool = False) -> Path:
     with locked(folders.state_dir() / "config.lock"):
         path = path_to_save(name, force)
         kept = {key: value for key, value in kept_when_replaced(path).items() if key not in values}
-        write_atomic(path, yamlfile.dump({"format": FORMAT, **values, **kept}), Layer("", values).file_mode)
+        write_atomic(
+            path, yamlfile.dump({"format": FORMAT, **values, **kept}), Layer(DEFAULT, values).file_mode
+        )
     return path
 
 
@@ -163,6 +165,6 @@ def remove(name: str) -> Path:
 
 def _extends(path: Path, name: str) -> bool:
     try:
-        return path.stem != name and name in (from_file(path, "").values.get("extends") or ())
+        return path.stem != name and name in (from_file(path).values.get("extends") or ())
     except UsageError:
         return False

@@ -8,8 +8,7 @@ from typing import Any, Literal, TypeVar
 from onebit.config import types, values
 from onebit.config.files import FORMAT
 from onebit.config.presets import PRESETS
-from onebit.config.speculation import SPEC
-from onebit.config.types import ValueType
+from onebit.config.types import SPEC, ValueType
 
 DEVICES = ("hrx", "vulkan", "hip", "cpu")
 FAMILIES = ("upstream", "hrx", "strix-halo")

@@ -1,8 +1,16 @@
-"""Telling keys, tokens and passwords in commands and variables, to keep them out of all that is shown."""
+"""API keys, and telling secrets in commands and variables, to keep them out of all that is shown."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 
+from onebit.config.yamlfile import read_text
+from onebit.errors import UsageError
+
+VARIABLE = "ONEBIT_API_KEY"
+CREDENTIAL = "onebit-api-key"
+"""The name under which a unit passes its key file with LoadCredential=."""
 _VARIABLE = r"(?:\w*_)?(?:keys?|apikey|token|secret)(?:_\w*)?|\w*passw(?:or)?d\w*"
 _LAST_WORD = r"(?:token|key|api[-_]?keys?|secret|passwd|password)[-_]?\d*"
 _FLAG = rf"--(?:[\w-]*[-_])?{_LAST_WORD}|-hft|--connect-code"
@@ -18,6 +26,22 @@ _WITHIN_TEXT = (
 )
 _ANY_FLAG = re.compile(r"--.*|-[A-Za-z]{1,5}")
 _HIDDEN = "***"
+
+
+def load(key_file: str | None) -> tuple[str, ...]:
+    keys = [os.environ.get(VARIABLE, "").strip()]
+    credentials = os.environ.get("CREDENTIALS_DIRECTORY")
+    if credentials and Path(credentials, CREDENTIAL).exists():
+        key_file = str(Path(credentials, CREDENTIAL))
+    if key_file:
+        lines = [line.strip() for line in read_text(Path(key_file)).split("\n")]
+        found = [line for line in lines if line and not line.startswith("#")]
+        if not found:
+            raise UsageError(f"{key_file} holds no key.", "Put one key on each line.")
+        keys += found
+    if not all(key.isascii() and key.isprintable() for key in keys):
+        raise UsageError("An API key holds a character that HTTP cannot carry.", "Use printable ASCII only.")
+    return tuple(key for key in keys if key)
 
 
 def holds_a_secret(variable: str) -> bool:

@@ -9,6 +9,8 @@ from typing import Any
 
 from onebit.config import values
 
+DRAFT_KINDS = ("auto", "draft", "mtp", "dflash", "dflash2", "dspark", "lilicorr", "eagle")
+NGRAM_KINDS = ("ngram", "ngram-mod")
 Raw = str | list[Any] | dict[str, Any]
 """What YAML or the command line gives: text, or lists and maps of text."""
 
@@ -173,3 +175,39 @@ ENV = ValueType(
     {"type": "object", "additionalProperties": {"type": ["string", "number", "boolean", "null"]}},
     repeats=True,
 )
+
+
+_SPEC_PAIRS = [(draft, ngram) for draft in DRAFT_KINDS for ngram in NGRAM_KINDS]
+_ONE_SPEC = choice(
+    "auto", "none", *NGRAM_KINDS, *DRAFT_KINDS[1:], off="none", eagle3="eagle", **{"ngram-simple": "ngram"}
+)
+
+
+def _read_spec(raw: Raw, base: str) -> str:
+    """Gives one word, or `DRAFT,NGRAM`."""
+    words = several(_ONE_SPEC).read(raw, base)
+    if len(words) == 1:
+        return str(words[0])
+    for pair in _SPEC_PAIRS:
+        if set(pair) == set(words):
+            return ",".join(pair)
+    raise ValueError("one kind, or a kind of draft and a kind of n-gram, such as mtp,ngram-mod")
+
+
+SPEC = ValueType(
+    _ONE_SPEC.metavar,
+    _read_spec,
+    {
+        "anyOf": [
+            _ONE_SPEC.schema,
+            {"type": "string", "pattern": ","},
+            {"type": "array", "items": _ONE_SPEC.schema},
+        ]
+    },
+    choices=_ONE_SPEC.choices,
+)
+
+
+def ignores_draft(spec: str) -> bool:
+    """Whether a draft file is left unused. `ngram-mod` runs beside one, and `ngram` in its place."""
+    return spec in ("none", "ngram")

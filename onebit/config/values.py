@@ -21,6 +21,12 @@ _BYTE_UNITS = {"b": 1} | {
 _TIME_UNITS: dict[str, float] = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
+class Quoted(str):
+    """A scalar that was typed in quotes or as a block, and so is text whatever it looks like."""
+
+    __slots__ = ()
+
+
 def _quantity(text: str, expected: str) -> tuple[Decimal, str]:
     text = text.strip().lower()
     match = _QUANTITY.fullmatch(re.sub("[,_ ]", "", text) if _GROUPED.fullmatch(text) else text)

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from onebit.config.quoted import Quoted
+from onebit.config.values import Quoted
 from onebit.errors import UsageError
 
 MAX_BYTES = 256 * 1024

@@ -1,1 +1,1 @@
-"""Pins, sources, builds, the store of builds, and what a binary supports."""
+"""All that differs between engines. Nothing outside this package asks which kind it has."""

@@ -10,7 +10,7 @@ from onebit.gateway.metrics import Metrics
 from onebit.gateway.records import Record, log_line
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.log import Log
-from onebit.runtime.member import Member
+from onebit.runtime.served_model import ServedModel
 
 KEPT_REQUESTS = 1000
 
@@ -21,9 +21,9 @@ class Accounts:
     def __init__(self, fleet: Fleet, log: Log) -> None:
         self._fleet, self._log = fleet, log
         self._metrics = Metrics()
-        self._histories: WeakKeyDictionary[Member, History] = WeakKeyDictionary()
+        self._histories: WeakKeyDictionary[ServedModel, History] = WeakKeyDictionary()
         self._running: dict[str, Record] = {}
-        self._unbooked: list[tuple[Record, Member | None]] = []
+        self._unbooked: list[tuple[Record, ServedModel | None]] = []
         self._ended: deque[dict[str, Any]] = deque(maxlen=KEPT_REQUESTS)
         self._booked = 0
 
@@ -32,7 +32,7 @@ class Accounts:
         self.catch_up()
         return self._metrics
 
-    def history(self, member: Member) -> History:
+    def history(self, member: ServedModel) -> History:
         self.catch_up()
         return self._histories.get(member) or self._histories.setdefault(member, History())
 
@@ -59,7 +59,7 @@ class Accounts:
             "running": [record.to_json() for record in list(self._running.values())[:limit]],
         }
 
-    def _book(self, record: Record, member: Member | None) -> None:
+    def _book(self, record: Record, member: ServedModel | None) -> None:
         """`member` is the model of which the request wanted a slot."""
         self._running.pop(record.id, None)
         self._booked += 1
@@ -71,7 +71,7 @@ class Accounts:
         if member:
             self._count(member, record)
 
-    def _count(self, member: Member, record: Record) -> None:
+    def _count(self, member: ServedModel, record: Record) -> None:
         history, usage = self.history(member), record.usage
         self._metrics.count(member.name, record.outcome)
         if record.outcome == "rejected":

@@ -10,11 +10,12 @@ from typing import Any, cast
 
 from aiohttp import web
 
+from onebit.gateway.apis.openai import OPENAI
 from onebit.gateway.call import MAX_HEADER_BYTES, MAX_HEADERS
-from onebit.gateway.dialects.openai import OPENAI
-from onebit.gateway.errors import ApiError, dumps
+from onebit.gateway.errors import ApiError
 from onebit.gateway.reply import STUCK_READER_SECONDS
 from onebit.runtime.log import Log
+from onebit.wire import dumps
 
 FIRST_REQUEST_SECONDS = 30
 IDLE_SECONDS = 120

@@ -4,8 +4,8 @@ from typing import Any
 
 import orjson
 
+from onebit.engines.base import UnservableError
 from onebit.errors import OnebitError
-from onebit.kinds.base import UnservableError
 
 _TYPES = {
     400: "invalid_request_error",
@@ -55,12 +55,3 @@ class ApiError(Exception):
 
 class EngineGoneError(Exception):
     """The request has not reached the engine, and can wait for the next one."""
-
-
-def dumps(value: Any) -> bytes:
-    try:
-        return orjson.dumps(value)
-    except TypeError:  # A path that is not UTF-8.
-        import json
-
-        return json.dumps(value).encode()

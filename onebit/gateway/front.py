@@ -6,10 +6,10 @@ from aiohttp import web
 
 from onebit.errors import OnebitError
 from onebit.gateway.accounts import Accounts
+from onebit.gateway.apis.ollama.api import OLLAMA
+from onebit.gateway.apis.ollama.handlers import OllamaApi
 from onebit.gateway.call import BodyReader, Call, check_engine_headers, parse_object, size_when_held
 from onebit.gateway.connections import Connections
-from onebit.gateway.dialects.ollama.api import OllamaApi
-from onebit.gateway.dialects.ollama.dialect import OLLAMA
 from onebit.gateway.errors import ApiError
 from onebit.gateway.guard import Guard, cors_headers
 from onebit.gateway.limits import check_size

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from typing import Any
 
-from onebit.gateway.usage import Usage
+from onebit.engines.usage import Usage
 from onebit.plan.values import Notice
 
 DEPTHS = {"0-1k": 1024, "1k-4k": 4096, "4k-16k": 16384, "16k+": float("inf")}

@@ -9,8 +9,8 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from onebit.engines.usage import Usage
 from onebit.gateway.history import depth_of
-from onebit.gateway.usage import Usage
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.supervisor import ModelState
 

@@ -3,11 +3,11 @@
 import time
 from typing import Any
 
-from onebit.gateway.routing import served_names
+from onebit.gateway.model_names import served_names
 from onebit.gateway.status import STARTED
 from onebit.plan.values import Plan
 from onebit.runtime.fleet import Fleet
-from onebit.runtime.member import Member
+from onebit.runtime.served_model import ServedModel
 
 _ENCODERS = {"image": "clip.has_vision_encoder", "audio": "clip.has_audio_encoder"}
 
@@ -17,7 +17,7 @@ def input_modalities(plan: Plan) -> list[str]:
     return ["text", *(name for name, key in _ENCODERS.items() if metadata.get(key))]
 
 
-def model_card(member: Member, name: str) -> dict[str, Any]:
+def model_card(member: ServedModel, name: str) -> dict[str, Any]:
     """In the shapes of OpenAI, Anthropic and llama-server."""
     plan = member.plan
     limits, model = plan.limits, plan.model

@@ -10,21 +10,47 @@ from typing import Any
 
 from aiohttp import web
 
-from onebit.gateway import model_cards, pages, status
+from onebit.gateway import model_cards, status
 from onebit.gateway.accounts import KEPT_REQUESTS, Accounts
+from onebit.gateway.apis.ollama.handlers import greeting
+from onebit.gateway.apis.openai import OPENAI
 from onebit.gateway.call import Call
-from onebit.gateway.dialects.ollama.api import greeting
-from onebit.gateway.dialects.openai import OPENAI
 from onebit.gateway.errors import ApiError
 from onebit.gateway.guard import preflight_headers
 from onebit.gateway.metrics import CONTENT_TYPE
+from onebit.gateway.model_names import find_member
 from onebit.gateway.reply import json_response
-from onebit.gateway.routing import find_member
 from onebit.gateway.traffic import Traffic
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.log import Log
 
+_FOLDER = Path(__file__).with_name("static")
+_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
 _MOST_LOG_LINES = 1000
+
+
+def to_dashboard() -> web.Response:
+    return web.Response(status=302, headers={"Location": "/onebit/"})
+
+
+def page(path: str) -> web.Response | None:
+    """None for a path that is not the dashboard's."""
+    if path == "/onebit":
+        return to_dashboard()
+    if path != "/onebit/" and not path.startswith("/onebit/static/"):
+        return None
+    name = path.removeprefix("/onebit/").removeprefix("static/") or "index.html"
+    file = next((each for each in _FOLDER.iterdir() if each.name == name and each.suffix in _TYPES), None)
+    if file is None:
+        raise ApiError(404, "The dashboard has no such file.")
+    return web.Response(
+        body=file.read_bytes(), content_type=_TYPES[file.suffix], charset="utf-8", headers=_HEADERS
+    )
 
 
 @dataclass(frozen=True)
@@ -75,8 +101,8 @@ class OwnRoutes:
         if (hello := greeting(request)) is not None:
             return hello
         if request.path == "/" and not (has_key and await self._engine_has_page()):
-            return pages.to_dashboard()
-        return pages.page(request.path)
+            return to_dashboard()
+        return page(request.path)
 
     async def _engine_has_page(self) -> bool:
         first, *others = self.fleet.members.values()

@@ -7,8 +7,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from onebit.engines.usage import Usage
 from onebit.gateway.errors import ApiError
-from onebit.gateway.usage import Usage
 
 ID_HEADER = "X-Request-Id"
 HUNG_UP = 499

@@ -5,15 +5,14 @@ import time
 
 from aiohttp import web
 
+from onebit import wire
+from onebit.engines.base import EngineRequest
+from onebit.gateway.apis.base import UNCHANGED
 from onebit.gateway.call import Call
-from onebit.gateway.dialects import events
-from onebit.gateway.dialects.base import UNCHANGED
 from onebit.gateway.errors import ApiError, EngineGoneError
 from onebit.gateway.reply import Reply
-from onebit.kinds.base import EngineRequest
-from onebit.runtime.engine import Engine
+from onebit.runtime.engine import Engine, Work
 from onebit.runtime.links import Link, LinkBrokenError
-from onebit.runtime.work import Work
 
 ADAPTED_HEADER = "X-Onebit-Adapted"
 _HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "content-length"}
@@ -95,9 +94,9 @@ class Relay:
                 if (lower := name.lower()) not in _HOP_BY_HOP and not lower.startswith("access-control-")
             ]
             if link.status == 200 and "content-length" not in found and request.method != "HEAD":
-                self.reply.is_events = found.get("content-type", "").startswith(events.CONTENT_TYPE)
+                self.reply.is_events = found.get("content-type", "").startswith(wire.EVENT_STREAM)
                 own_type = self.call.route.dialect.stream_type
-                if self.reply.is_events and own_type != events.CONTENT_TYPE:
+                if self.reply.is_events and own_type != wire.EVENT_STREAM:
                     headers = [("Content-Type", own_type)]
                 if self.reply.is_events or not self.call.route.limit_keys:
                     await self.reply.begin(link.status, headers)
@@ -146,7 +145,7 @@ class Relay:
         """The common case, with no task woken: whole events that hold only text, for a client that keeps up."""
         if self._held or self.usage.first_token_at is None:
             return False
-        plain = len(data) > _PING_BYTES and data.endswith(events.END) and not _needs_a_look(data)
+        plain = len(data) > _PING_BYTES and data.endswith(wire.END_OF_EVENT) and not _needs_a_look(data)
         if not plain or self._answer.must_see(data) or not self.reply.send_now(data):
             return False
         self._last, self.engine.progressed_at = data, self.reply.sent_at
@@ -180,7 +179,7 @@ class Relay:
     async def _read_events(self, data: bytes) -> bytes:
         """Takes the next bytes of a stream, and gives what the client is to get."""
         # Half an event is no use to a client, and would spoil an error or keep-alive sent after it.
-        data, end, self._held = (self._held + data).rpartition(events.END)
+        data, end, self._held = (self._held + data).rpartition(wire.END_OF_EVENT)
         data += end
         if len(data) > _PING_BYTES:
             self._last, self.engine.progressed_at = data, time.monotonic()
@@ -193,7 +192,7 @@ class Relay:
     async def _check_for_error(self, data: bytes) -> None:
         """Sends the events that come before an error, and raises it."""
         at = 0
-        for event in events.split(data):
+        for event in wire.split_events(data):
             if event.startswith(_ERROR_STARTS):
                 if before := self._answer.events(data[:at]):
                     await self.reply.send(before)

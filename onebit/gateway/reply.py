@@ -7,8 +7,9 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from onebit.gateway.dialects.base import Dialect
-from onebit.gateway.errors import ApiError, dumps
+from onebit.gateway.apis.base import Dialect
+from onebit.gateway.errors import ApiError
+from onebit.wire import dumps
 
 KEEP_ALIVE_SECONDS = 10
 STUCK_READER_SECONDS = 120

@@ -3,12 +3,12 @@
 import re
 from dataclasses import dataclass
 
-from onebit.gateway.dialects.anthropic import ANTHROPIC
-from onebit.gateway.dialects.base import Dialect
-from onebit.gateway.dialects.fields import CHAT_LIMIT_KEYS
-from onebit.gateway.dialects.ollama.dialect import OLLAMA
-from onebit.gateway.dialects.openai import CHAT, COMPLETION, OPENAI
-from onebit.gateway.dialects.responses import RESPONSES, RESPONSES_LIMIT_KEYS
+from onebit.gateway.apis.anthropic import ANTHROPIC
+from onebit.gateway.apis.base import Dialect
+from onebit.gateway.apis.fields import CHAT_LIMIT_KEYS
+from onebit.gateway.apis.ollama.api import OLLAMA
+from onebit.gateway.apis.openai import CHAT, COMPLETION, OPENAI
+from onebit.gateway.apis.responses import RESPONSES, RESPONSES_LIMIT_KEYS
 
 
 @dataclass(frozen=True)

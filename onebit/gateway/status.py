@@ -11,7 +11,7 @@ from onebit.gateway.traffic import Traffic
 from onebit.host.machine import read_machine
 from onebit.plan.pools import HOST, fill_pools
 from onebit.runtime.fleet import Fleet
-from onebit.runtime.member import Member
+from onebit.runtime.served_model import ServedModel
 from onebit.runtime.supervisor import ModelState
 
 STARTED = time.time()
@@ -33,7 +33,7 @@ def unready_reason(fleet: Fleet) -> str | None:
     return "; ".join(states) or "starting"
 
 
-def model_status(member: Member, traffic: Traffic, accounts: Accounts) -> dict[str, Any]:
+def model_status(member: ServedModel, traffic: Traffic, accounts: Accounts) -> dict[str, Any]:
     supervisor, plan, history = member.supervisor, member.plan, accounts.history(member)
     failure = supervisor.last_failure
     from_engine = supervisor.engine.warnings if supervisor.engine else ()

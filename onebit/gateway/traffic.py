@@ -6,22 +6,22 @@ from typing import Any
 
 from aiohttp import web
 
+from onebit.engines.base import EngineRequest, NoAnswerError
 from onebit.gateway.call import Call
 from onebit.gateway.errors import ApiError, EngineGoneError
 from onebit.gateway.limits import check_prompt_length
+from onebit.gateway.model_names import find_member
 from onebit.gateway.relay import Relay
 from onebit.gateway.reply import Reply
-from onebit.gateway.routing import find_member
-from onebit.gateway.scheduler.line import Line
-from onebit.gateway.scheduler.reservation import reserve
-from onebit.gateway.scheduler.scheduler import Scheduler
-from onebit.gateway.scheduler.staging import Staging
-from onebit.gateway.scheduler.ticket import Ticket
 from onebit.gateway.websocket import relay_websocket
-from onebit.kinds.base import EngineRequest, NoAnswerError
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.log import Log
-from onebit.runtime.member import Member
+from onebit.runtime.served_model import ServedModel
+from onebit.scheduler.model_queue import ModelQueue
+from onebit.scheduler.reservation import reserve
+from onebit.scheduler.scheduler import Scheduler
+from onebit.scheduler.staging import Staging
+from onebit.scheduler.ticket import Ticket
 
 CAP_HEADER = "X-Onebit-Max-Tokens"
 MAX_HELD_BYTES = 2 << 30
@@ -33,14 +33,14 @@ _UNLOADED_SECONDS = 1
 class Traffic:
     def __init__(self, fleet: Fleet, log: Log) -> None:
         self._fleet, self._log, self._log_path = fleet, log, str(log.path)
-        self._lines: dict[Member, Line] = {}
+        self._lines: dict[ServedModel, ModelQueue] = {}
         self._replies: set[Reply] = set()
         self._held_bytes = 0
 
-    def _line(self, member: Member) -> Line:
-        return self._lines.get(member) or self._lines.setdefault(member, Line(self._log))
+    def _line(self, member: ServedModel) -> ModelQueue:
+        return self._lines.get(member) or self._lines.setdefault(member, ModelQueue(self._log))
 
-    def describe(self, member: Member) -> dict[str, Any]:
+    def describe(self, member: ServedModel) -> dict[str, Any]:
         """The scheduler's part of a model's status."""
         line, supervisor = self._line(member), member.supervisor
         if engine := supervisor.serving:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onebit.config.schema import Settings
-from onebit.config.speculation import ignores_draft
+from onebit.config.types import ignores_draft
 from onebit.models import library, ollama
 from onebit.models.facts import ModelFacts, read_model
 from onebit.models.names import HubReference

@@ -1,19 +1,60 @@
 """The plan of one model: what to start, what it can take, and the reason for each part."""
 
-from collections.abc import Mapping
+import os
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from onebit.config.devices import Rule
-from onebit.config.layers import Stack
+from onebit.config.layers import Source, Stack
 from onebit.config.schema import Settings
 from onebit.config.secrets import hide_secret, hide_secrets
 from onebit.models.facts import ModelFacts
-from onebit.plan.command import shell_command
-from onebit.plan.parking import Parking
 from onebit.plan.placement import Placement
 from onebit.plan.pools import Accelerator, Memory
+
+
+def shell_command(argv: Sequence[str], env: Mapping[str, str | None]) -> str:
+    """A line to paste into a shell."""
+    unset = [word for name, value in env.items() if value is None for word in ("-u", name)]
+    assigned = [f"{name}={value}" for name, value in env.items() if value is not None]
+    return shlex.join([*(["env"] if env else []), *unset, *assigned, *argv])
+
+
+def applied(changes: Mapping[str, str | None], inherited: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in {**inherited, **changes}.items() if value is not None}
+
+
+def public_names(file_name: str) -> tuple[str, ...]:
+    """Gives the name for answers and metrics, then any other to which the model answers.
+
+    Bytes that are not UTF-8 are spelled out, as in `caf\\xe9`. An engine would cut its name at a comma, so
+    `a,b` is served as `a_b`, and answers to both.
+    """
+    text = os.fsencode(file_name).decode(errors="backslashreplace")
+    return tuple(dict.fromkeys((text.replace(",", "_"), text)))
+
+
+@dataclass(frozen=True)
+class Parking:
+    possible: bool = False
+    """Whether the engine can save and restore a slot."""
+    memory_bytes: int = 0
+    """Host memory for parked conversations. The plan's sums count it."""
+    folder: Path | None = None
+    """The folder for slot files that the command names. None when the launch adds a private one."""
+    token_bytes: int = 0
+    fixed_bytes: int = 0
+    """The recurrent state and the attention windows, which are as large whatever the length."""
+    checkpoint_bytes: int = 0
+    """The most that a slot's checkpoints add."""
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether the model can go back to any token. Hybrid and sliding-window models cannot."""
+        return not self.fixed_bytes
 
 
 @dataclass(frozen=True)
@@ -27,7 +68,7 @@ class Notice:
 class Reason:
     target: str
     value: str | None
-    source: str
+    source: Source
     why: str
 
 
@@ -163,6 +204,6 @@ class Plan:
             },
             "placement": self.placement.to_json() if self.placement else None,
             "memory": self.memory.to_json(),
-            "reasons": [asdict(reason) for reason in self.shown_reasons],
+            "reasons": [asdict(reason) | {"source": str(reason.source)} for reason in self.shown_reasons],
             "warnings": [asdict(notice) for notice in self.warnings],
         }

@@ -1,4 +1,4 @@
-"""One child process, in its own process group, that cannot outlive onebit."""
+"""One child process, in its own process group, that cannot outlive onebit; and when one is started again."""
 
 import asyncio
 import ctypes
@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from typing import Any
 
 import psutil
 
+from onebit.engines.faults import Failure
 from onebit.errors import EngineError, NotNowError, is_own_shortage
 from onebit.host.process_memory import family_of
 
@@ -23,6 +25,7 @@ _LONGEST_LINE = 2000
 _KILL_SECONDS = 10
 _PIPE_BYTES = 1 << 20
 _READ_SECONDS = 0.1
+_STEADY_SECONDS = 60
 
 
 def die_with_parent() -> Callable[[], None]:
@@ -179,3 +182,28 @@ class Child:
         return any(
             each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in self._connections()
         )
+
+
+class Restarts:
+    """Counts failures in a row. A process that did some work, or ran for a while, begins a new row."""
+
+    def __init__(self, steady_seconds: float = _STEADY_SECONDS) -> None:
+        self._steady_seconds = steady_seconds
+        self._started_at = time.monotonic()
+        self.in_a_row = 0
+
+    def started(self) -> None:
+        self._started_at = time.monotonic()
+
+    def allows(self, failure: Failure, most: int, did_work: bool = False) -> bool:
+        """Counts this failure, and says whether to start again."""
+        was_steady = did_work or time.monotonic() - self._started_at > self._steady_seconds
+        self.in_a_row = 1 if was_steady else self.in_a_row + 1
+        return failure.retryable and self.in_a_row <= most
+
+    def describe(self, failure: Failure, most: int) -> str:
+        return f"{failure.text} Restart {self.in_a_row} of at most {most}."
+
+    @property
+    def pause_seconds(self) -> float:
+        return min(0.25 * 2.0 ** min(self.in_a_row, 16), 30.0)

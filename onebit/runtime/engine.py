@@ -5,6 +5,7 @@ import signal
 import time
 from collections import deque
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -12,22 +13,32 @@ from weakref import WeakSet
 import aiohttp
 import orjson
 
+from onebit.engines.base import NO_ANSWER, NOT_ASKED, Address, EngineRequest, Kind, Port, UnservableError
+from onebit.engines.faults import Failure
+from onebit.engines.registry import kind_of
 from onebit.errors import NotNowError, from_os_error, is_own_shortage
-from onebit.kinds.address import Address, Port
-from onebit.kinds.base import NO_ANSWER, NOT_ASKED, EngineRequest, Kind, UnservableError
-from onebit.kinds.faults import Failure
-from onebit.kinds.registry import kind_of
 from onebit.plan.values import Notice, Plan
 from onebit.runtime.child import Child
 from onebit.runtime.links import Link, LinkBrokenError, Links
 from onebit.runtime.translated_link import TranslatedLink
-from onebit.runtime.work import Work
 from onebit.runtime.worker_links import Peer
 
 LINK_ERRORS = (aiohttp.ClientError, TimeoutError, OSError)
 _CANCEL_SECONDS = 0.2
 _FOLLOW_UP_SECONDS = 24 * 3600
 """The watchdog ends an engine that stays silent long before this."""
+
+
+@dataclass(eq=False, slots=True)
+class Work:
+    """The gateway's ticket puts it into the sets of its model and its engine. Every count derives from those."""
+
+    slots: int
+    """How many it occupies. 0 for a request that computes nothing, such as /tokenize or a WebSocket."""
+    unread_tokens: int = 0
+    """An upper bound on the prompt; 0 once the answer has begun."""
+    at_engine: bool = False
+    waits_on_client: bool = False
 
 
 def _session(address: Address) -> aiohttp.ClientSession:

@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 from onebit.config.schema import Settings
 from onebit.errors import OnebitError
 from onebit.plan.values import Plan
+from onebit.runtime.engine import Work
 from onebit.runtime.log import Log
-from onebit.runtime.member import Member as Member
-from onebit.runtime.room import Room
+from onebit.runtime.memory_arbiter import MemoryArbiter
+from onebit.runtime.served_model import ServedModel as ServedModel
 from onebit.runtime.supervisor import ModelState, Supervisor
 from onebit.runtime.tasks import Tasks, as_onebit_error
-from onebit.runtime.work import Work
 
 T = TypeVar("T")
 
@@ -42,10 +42,10 @@ class Fleet:
         """Set once what must be loaded at the start has been."""
         self._changing = asyncio.Lock()
         self._tasks = Tasks(log.error)
-        self.room = Room(server, has_room_now, self._tasks, log)
+        self.room = MemoryArbiter(server, has_room_now, self._tasks, log)
 
-    def new_member(self, plan: Plan) -> Member:
-        return Member(self._supervise(plan), keep_loaded=plan.settings.keep_loaded)
+    def new_member(self, plan: Plan) -> ServedModel:
+        return ServedModel(self._supervise(plan), keep_loaded=plan.settings.keep_loaded)
 
     @property
     def takes_any_name(self) -> bool:
@@ -56,7 +56,7 @@ class Fleet:
     def is_changing(self) -> bool:
         return self._changing.locked()
 
-    async def lease(self, member: Member, work: Work) -> None:
+    async def lease(self, member: ServedModel, work: Work) -> None:
         """Pair with `member.release`."""
         if self.refusal:
             raise self.refusal
@@ -74,12 +74,12 @@ class Fleet:
         if refusal:
             raise refusal
 
-    def _send_for(self, member: Member) -> None:
+    def _send_for(self, member: ServedModel) -> None:
         if not member.arrival or member.arrival.done():
             member.supervisor.error = None
             member.arrival = self._tasks.spawn(self._arrive(member))
 
-    async def _arrive(self, member: Member) -> None:
+    async def _arrive(self, member: ServedModel) -> None:
         if member.departure:
             await asyncio.wait([member.departure])
         try:
@@ -93,21 +93,21 @@ class Fleet:
             member.last_used = time.monotonic()
             member.end_waiting()
 
-    def turn_away(self, member: Member, refusal: OnebitError | None) -> None:
+    def turn_away(self, member: ServedModel, refusal: OnebitError | None) -> None:
         """Ends the model's wait for room. Its waiting requests get the refusal, or without one their leases."""
         if member.arrival:
             member.arrival.cancel()
         member.arrival = None
         member.end_waiting(refusal)
 
-    async def load(self, member: Member) -> None:
+    async def load(self, member: ServedModel) -> None:
         await self.lease(member, work := Work(slots=0))
         try:
             await member.supervisor.ready()
         finally:
             member.release(work)
 
-    async def unload(self, member: Member) -> None:
+    async def unload(self, member: ServedModel) -> None:
         while member.supervisor.held and not self.refusal:
             await asyncio.sleep(0.02)
         if self.refusal:
@@ -137,7 +137,7 @@ class Fleet:
         return task.result()
 
     @contextmanager
-    def holding(self, members: Iterable[Member]) -> Iterator[None]:
+    def holding(self, members: Iterable[ServedModel]) -> Iterator[None]:
         """For use inside `change`. Afterwards, a model that has requests and no engine is loaded."""
         members = list(members)
         for member in members:
@@ -152,7 +152,7 @@ class Fleet:
                     self._send_for(member)
 
     async def restart(
-        self, member: Member, why: str = "to restart it", answer_seconds: float | None = None
+        self, member: ServedModel, why: str = "to restart it", answer_seconds: float | None = None
     ) -> None:
         async def work() -> None:
             if not member.staying:
@@ -165,10 +165,10 @@ class Fleet:
         if member in self.members.values():
             await self.load(member)
 
-    async def pause(self, refusal: OnebitError) -> list[Member]:
+    async def pause(self, refusal: OnebitError) -> list[ServedModel]:
         """Unload everything and refuse requests. Gives what was resident."""
 
-        async def work() -> list[Member]:
+        async def work() -> list[ServedModel]:
             resident = [member for member in self.members.values() if member.staying]
             await self._stop_all(self.server.drain_timeout, refusal, True, self.server.answer_seconds)
             return resident

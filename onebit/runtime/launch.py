@@ -1,19 +1,22 @@
 """What an engine was started from, to tell whether another plan would start the same thing."""
 
+import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from onebit.engines.registry import kind_of
 from onebit.errors import NotNowError
-from onebit.plan.values import Plan
+from onebit.plan.values import Plan, applied
 
 _WRITES_A_FILE = re.compile(r"-lcd|--.*(\blog|\bpid|dynamic).*")
 Stamp = tuple[int, int, int]
+_ENGINE_VARIABLES = ("GGML_", "LLAMA_", "MTMD_", "HSA_")
 
 
 @dataclass(frozen=True)
@@ -67,3 +70,29 @@ def check_files(plan: Plan) -> None:
             raise NotNowError(
                 f"{path}: {error.strerror}.", "Put the file back, or name another and run `onebit reload`."
             ) from None
+
+
+def cache_key(plan: Plan) -> str:
+    """Equal for two launches whose saved slots fit each other. What is not known to be harmless counts."""
+    ability = kind_of(plan).slots
+    words = ability.words_shaping_cache(plan) if ability else plan.argv
+    env = applied(plan.env, os.environ)
+    variables = sorted(
+        each for each in env.items() if each[0] in plan.env or each[0].startswith(_ENGINE_VARIABLES)
+    )
+    shaping = (plan.name, plan.device, plan.engine.identity, words, variables, stamps_of_files(plan))
+    return hashlib.sha256(repr(shaping).encode()).hexdigest()[:24]
+
+
+class CacheHook:
+    """Made before the load, so that a model file which is replaced meanwhile cannot inherit the cache."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.key = cache_key(plan)
+        self.save: Callable[[bool], Awaitable[None]] | None = None
+        """Set by the scheduler once the slots hold something."""
+
+    async def before_stop(self, returning: bool) -> None:
+        """Awaited before a planned stop of a live engine. `returning` says that it starts again at once."""
+        if self.save:
+            await self.save(returning)

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onebit.kinds.base import SlotProgress
-from onebit.runtime.engine import Engine
-from onebit.runtime.work import Work
+from onebit.engines.base import SlotProgress
+from onebit.runtime.engine import Engine, Work
 
 _SLOWDOWN = 4
 _FASTEST_ASSUMED = 50.0

@@ -13,11 +13,11 @@ from onebit.errors import NotNowError, OnebitError, error_for_exit
 from onebit.plan.values import Plan
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.launch import command_of, launch_of
-from onebit.runtime.member import Member
+from onebit.runtime.served_model import ServedModel
 from onebit.runtime.tasks import as_onebit_error
 
 
-def _needs_new_engine(member: Member, plan: Plan) -> bool:
+def _needs_new_engine(member: ServedModel, plan: Plan) -> bool:
     running = member.supervisor.launch
     return running != launch_of(plan) if running else command_of(member.plan) != command_of(plan)
 
@@ -48,7 +48,7 @@ class _Reload:
         self._tried = [member for member in self._plans if self._must_start(member)]
         self._were_loaded = [member for member in self._before.values() if member.staying]
 
-    def _must_start(self, member: Member) -> bool:
+    def _must_start(self, member: ServedModel) -> bool:
         settings = self._plans[member].settings
         if member in self._added:
             return settings.preload or settings.keep_loaded
@@ -77,7 +77,7 @@ class _Reload:
         groups = {"restarted": self._restarted, "added": self._added, "removed": self._removed, "cut": cut}
         return {what: [member.name for member in members] for what, members in groups.items()}
 
-    async def _stop(self, members: Sequence[Member], why: str) -> None:
+    async def _stop(self, members: Sequence[ServedModel], why: str) -> None:
         if stops := [self._fleet.room.retire(m, why) for m in members if m.resident or m.departure]:
             await asyncio.wait(stops)
 

@@ -9,10 +9,9 @@ from typing import Any
 import psutil
 
 from onebit.config.values import is_loopback
+from onebit.engines.base import NO_ANSWER, NOT_ASKED, Port
+from onebit.engines.faults import EngineFaultError, Failure
 from onebit.errors import NotNowError
-from onebit.kinds.address import Port
-from onebit.kinds.base import NO_ANSWER, NOT_ASKED
-from onebit.kinds.faults import EngineFaultError, Failure
 from onebit.plan.values import Notice
 from onebit.runtime.engine import Engine, error_text
 from onebit.runtime.tasks import first_of

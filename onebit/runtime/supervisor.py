@@ -11,22 +11,19 @@ from enum import StrEnum
 from pathlib import Path
 
 from onebit.config.secrets import hide_known, secrets_in
+from onebit.engines.base import EngineRequest
+from onebit.engines.faults import EngineFaultError, Failure, needs_gpu_to_drain
+from onebit.engines.registry import kind_of
 from onebit.errors import NotNowError, OnebitError, RefusedError
-from onebit.kinds.faults import EngineFaultError, Failure, needs_gpu_to_drain
-from onebit.kinds.registry import kind_of
-from onebit.plan.command import applied
-from onebit.plan.values import Plan
+from onebit.plan.values import Plan, applied
 from onebit.runtime import startup
-from onebit.runtime.adapter_scales import AdapterScales
-from onebit.runtime.cache_hook import CacheHook
-from onebit.runtime.child import Child
+from onebit.runtime.child import Child, Restarts
 from onebit.runtime.engine import Engine
-from onebit.runtime.launch import Launch, check_files, launch_of
+from onebit.runtime.launch import CacheHook, Launch, check_files, launch_of
 from onebit.runtime.log import Log
-from onebit.runtime.restarts import Restarts
 from onebit.runtime.sockets import SocketFile
 from onebit.runtime.tasks import Tasks, as_onebit_error
-from onebit.runtime.watching import gpu_memory_used, watch, watched, while_alive
+from onebit.runtime.watchdog import gpu_memory_used, watch, watched, while_alive
 
 GATE_SECONDS = 10
 """How long a first start waits for a GPU, a worker, a file or memory."""
@@ -35,6 +32,33 @@ _DRAINED_SLACK = 512 << 20
 _STEADY_SECONDS = 300
 _TERM_SECONDS = 5
 _STOPPED = Failure("stopped", "The engine was stopped before this request ended")
+
+
+def _adapters(engine: Engine) -> list[str]:
+    return engine.kind.slots.adapters(engine.plan) if engine.kind.slots else []
+
+
+class AdapterScales:
+    def __init__(self) -> None:
+        self._request: EngineRequest | None = None
+        self._adapters: list[str] = []
+
+    def remember(self, engine: Engine, accepted: EngineRequest) -> None:
+        self._request, self._adapters = accepted, _adapters(engine)
+
+    async def set_again(self, engine: Engine, log: Log) -> None:
+        if self._request and self._adapters != _adapters(engine):
+            self._request = None
+            log.warning(
+                f"[{engine.plan.name}] Its adapters have changed, so they have the scales of its settings."
+            )
+        if self._request:
+            engine.scale_changes += 1
+            seconds = engine.plan.settings.stall_timeout
+            if (await engine.call(self._request.path, self._request.body, timeout=seconds))[0] != 200:
+                raise EngineFaultError(
+                    Failure("warm-up-failed", "The engine did not take its adapters' scales")
+                )
 
 
 class ModelState(StrEnum):

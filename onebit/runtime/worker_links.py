@@ -8,7 +8,7 @@ import socket
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from onebit.kinds.faults import EngineFaultError, worker_lost
+from onebit.engines.faults import EngineFaultError, worker_lost
 from onebit.runtime.child import Child
 
 Peer = tuple[str, int]

@@ -18,18 +18,17 @@ from onebit.gateway.guard import Guard
 from onebit.gateway.own_routes import Controls
 from onebit.gateway.status import unready_reason
 from onebit.host import instances
-from onebit.resolve.server_plan import ServerPlan, checked_keys
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.log import Log
-from onebit.runtime.member import Member
 from onebit.runtime.reload import reload
+from onebit.runtime.served_model import ServedModel
 from onebit.runtime.sockets import remove_stale_sockets
 from onebit.runtime.supervisor import Supervisor
 from onebit.runtime.tasks import Tasks, as_onebit_error, first_of
 from onebit.server import memory_watch, start_checks
-from onebit.server.listener import url_of
-from onebit.server.notify import Notifier
+from onebit.server.plan import ServerPlan, checked_keys
 from onebit.server.registration import Registration
+from onebit.server.systemd import Notifier
 
 _TICK_SECONDS = 0.25
 _GARBAGE_SECONDS = 15
@@ -41,7 +40,13 @@ _MOST_DESCRIPTORS = 65536
 class _Pause:
     pid: int
     mark: str
-    were_loaded: list[Member]
+    were_loaded: list[ServedModel]
+
+
+def _url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 def _raise_descriptor_limit() -> None:
@@ -70,7 +75,7 @@ class RunningServer:
         self._server, self._replan, self._listener, self._notifier = server, replan, listener, notifier
         remove_stale_sockets()
         self._bound_host, port = listener.getsockname()[:2]
-        self._url = url_of(listener)
+        self._url = _url_of(listener)
         self._had_terminal = os.isatty(2)
         checked_keys(replace(server.settings, host=self._bound_host))
         self._registration = Registration(port, self._url, trial)

@@ -10,7 +10,7 @@ from onebit.host.process_memory import held_by
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.leaks import Situation
 from onebit.runtime.log import Log
-from onebit.runtime.member import Member
+from onebit.runtime.served_model import ServedModel
 from onebit.runtime.tasks import Tasks
 
 _RAM_RESERVE = 2 * GIB
@@ -33,7 +33,7 @@ def below_floor(fleet: Fleet) -> NotNowError | None:
     return None
 
 
-def _memory_is_short(fleet: Fleet, member: Member) -> bool:
+def _memory_is_short(fleet: Fleet, member: ServedModel) -> bool:
     """Whether the floor, the kernel or the GPU's driver will soon step in."""
     machine = read_machine()
     if machine.ram_available is not None and machine.ram_available < _floor(fleet) + _RAM_RESERVE:

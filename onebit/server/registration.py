@@ -4,8 +4,8 @@ import os
 from dataclasses import replace
 
 from onebit.host import instances
-from onebit.resolve.server_plan import ServerPlan
 from onebit.runtime.sockets import SocketFile
+from onebit.server.plan import ServerPlan
 
 
 def _workers(server: ServerPlan) -> dict[str, list[int]]:

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from onebit.builds import store
+from onebit.builds.rpc import ask_worker
 from onebit.config.values import MIB, show_bytes
-from onebit.engines import store
-from onebit.engines.rpc import ask_worker
+from onebit.engines.registry import kind_of
 from onebit.errors import NotNowError
 from onebit.host import instances
 from onebit.host.machine import Machine, read_machine
-from onebit.kinds.registry import kind_of
 from onebit.plan.values import Plan
 from onebit.runtime.supervisor import GATE_SECONDS, Hooks
 from onebit.server.self_check import run_self_check

@@ -2,28 +2,77 @@
 
 import asyncio
 import signal
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 from onebit.config import folders
 from onebit.config.devices import device_profile
-from onebit.config.layers import Stack
+from onebit.config.layers import Origin, Source, Stack, derived
+from onebit.config.secrets import hide_known, secrets_in
 from onebit.config.values import is_loopback
+from onebit.engines.faults import Failure
+from onebit.engines.llama import failures
+from onebit.engines.llama.devices import find_devices
+from onebit.engines.llama.gather import first_that_works
+from onebit.engines.llama.planning.environment import Environment
 from onebit.errors import EngineError, RefusedError, UsageError
 from onebit.host import instances
 from onebit.host.machine import read_machine
-from onebit.kinds.llama.devices import find_devices
-from onebit.kinds.llama.gather import first_that_works
-from onebit.plan.command import applied
-from onebit.plan.values import Notice
-from onebit.planning.environment import Environment
+from onebit.plan.values import Notice, applied
+from onebit.runtime.child import Child, Restarts
 from onebit.runtime.log import Log
-from onebit.runtime.worker import WorkerLaunch, supervise_worker
-from onebit.server import listener, start_checks
-from onebit.server.notify import Notifier
+from onebit.server import start, start_checks
+from onebit.server.systemd import Notifier
 
 DEFAULT_PORT = 50052
 _BINARIES = ("ggml-rpc-server", "rpc-server")
+
+
+@dataclass(frozen=True)
+class WorkerLaunch:
+    argv: tuple[str, ...]
+    env: Mapping[str, str]
+    port: int
+    max_restarts: int
+    stall_timeout: float
+
+
+async def _watch(child: Child, launch: WorkerLaunch, on_ready: Callable[[], None]) -> tuple[Failure, bool]:
+    """Gives the failure that ended it, and whether it had begun to listen."""
+    listening, well_at = False, time.monotonic()
+    while not child.exited.done():
+        if not listening and (listening := child.listens_on(launch.port)):
+            on_ready()
+        if listening and not child.is_stopped():
+            well_at = time.monotonic()
+        if time.monotonic() - well_at > launch.stall_timeout:
+            return Failure("frozen", "The worker is frozen", "See `dmesg`."), listening
+        await asyncio.wait([child.exited], timeout=0.5 if listening else 0.05)
+    return failures.from_exit(
+        child.exited.result(), child.tail, listening, on_gpu="CPU" not in launch.argv
+    ), listening
+
+
+async def supervise_worker(launch: WorkerLaunch, log: Log, on_ready: Callable[[], None]) -> NoReturn:
+    restarts, served = Restarts(), False
+    while True:
+        restarts.started()
+        hide = partial(hide_known, secrets=secrets_in(launch.argv, launch.env))
+        child = Child(launch.argv, launch.env, lambda line: log.detail(f"| {line}"), log_filter=hide)
+        try:
+            failure, listened = await _watch(child, launch, on_ready)
+        finally:
+            await child.stop(grace=2)
+        failure = failure.at_restart() if served else failure
+        served |= listened
+        if not (served and restarts.allows(failure, launch.max_restarts)):
+            raise failure.as_error(log.path)
+        log.error(restarts.describe(failure, launch.max_restarts))
+        await asyncio.sleep(restarts.pause_seconds)
 
 
 @dataclass(frozen=True)
@@ -35,7 +84,7 @@ class WorkerPlan:
 
 def _address(stack: Stack) -> tuple[str, int]:
     """config.yaml's host, port and consent are about `serve`, which has keys; they do not carry over."""
-    own = Stack(tuple(layer for layer in stack.layers if layer.source != "config.yaml"))
+    own = Stack(tuple(layer for layer in stack.layers if layer.source.origin is not Origin.CONFIG))
     host = "127.0.0.1" if own.settings.host.lower() == "localhost" else own.settings.host
     port = own.settings.port if "port" in own.given else DEFAULT_PORT
     if not port or ":" in host:
@@ -60,7 +109,7 @@ def _binary(server: Path) -> Path:
 
 def plan_worker(stack: Stack) -> WorkerPlan:
     (host, port), machine = _address(stack), read_machine()
-    stack = stack.over("worker", rpc=None)
+    stack = stack.over(derived("worker"), rpc=None)
 
     def on(device: str, why: str, strict: bool, *notices: Notice) -> WorkerPlan:
         placed = find_devices(stack, device_profile(device), machine, strict)
@@ -88,7 +137,7 @@ def plan_worker(stack: Stack) -> WorkerPlan:
                     f"Use an engine of the hrx-next or upstream pin, or add --ignore-rule {rule.id}.",
                 )
             for name, items in rule.merge_env.items():
-                environment.merge(name, items, rule.id, rule.why)
+                environment.merge(name, items, Source(Origin.RULE, rule.id), rule.why)
             if rule.when.several_slots and not rule.when.gfx and (rule.args or rule.verdict):
                 need = f"needs {' '.join(rule.args)}" if rule.args else "must avoid such models"
                 notices += (Notice(rule.id, rule.why, f"With several slots, the serving machine {need}."),)
@@ -110,7 +159,7 @@ def run_worker(stack: Stack) -> None:
 def _run_worker(stack: Stack, notifier: Notifier) -> None:
     plan = start_checks.retry_until_ready(lambda: plan_worker(stack), notifier.status)
     host, port = _address(stack)
-    listener.bind(host, port).close()
+    start.bind(host, port).close()
     log = Log(instances.log_path(port))
     for notice in plan.warnings:
         log.warning(f"{notice.message} {notice.hint}")

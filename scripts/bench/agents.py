@@ -18,11 +18,11 @@ from statistics import median
 
 import httpx
 
-from onebit.checks.agents.script import SYSTEM_UNITS, AgentShape
-from onebit.checks.agents.work import AgentRun, AgentWork, run_agents
-from onebit.checks.client import Client, connect
-from onebit.checks.target import discover
-from onebit.kinds.slots import MemoryFile
+from onebit.bench.agents import AgentRun, AgentWork, run_agents
+from onebit.engines.slots import MemoryFile
+from onebit.verify.agent_script import SYSTEM_UNITS, AgentShape
+from onebit.verify.client import Client, connect
+from onebit.verify.target import discover
 from scripts import random_model, shapes
 from scripts.bench.rig import Rig, onebit, report, running
 from tests.support import tiny_models

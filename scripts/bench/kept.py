@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from onebit.gateway.scheduler.kept_files import Seal
+from onebit.scheduler.kept_files import Seal
 from scripts.bench.rig import Client, Rig, report, running
 from tests.support import tiny_models
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from onebit.checks import contention
-from onebit.checks.client import connect
-from onebit.checks.target import discover
-from onebit.prove.bench.lanes import LaneOptions, bench_running
+from onebit.bench.lanes import LaneOptions, bench_running
+from onebit.verify import contention
+from onebit.verify.client import connect
+from onebit.verify.target import discover
 from tests.support import faulty
 from tests.support.cli import onebit
 from tests.support.planning import refusal, succeeds

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from onebit.config.hashing import sha256_file
-from onebit.engines import store, trees
-from onebit.engines.steps import Runner
+from onebit.builds import store, trees
+from onebit.builds.steps import Runner
+from onebit.config.files import sha256_file
 from tests.support import projects
 from tests.support.cli import ONEBIT, onebit, onebit_json
 from tests.support.projects import answer_of

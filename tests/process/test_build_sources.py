@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from onebit.builds import pins, store
+from onebit.builds.recipe import best_buildable_device
 from onebit.cli.main import run
-from onebit.config.hashing import sha256_file
-from onebit.engines import pins, store
-from onebit.engines.default_device import best_buildable_device
+from onebit.config.files import sha256_file
 from tests.support import projects
 from tests.support.cli import onebit, onebit_json
 from tests.support.projects import answer_of, answering, commit, git

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from onebit.checks import draft, markers, suite, workloads
-from onebit.checks.client import Client, ServerError, connect
-from onebit.checks.target import discover
+from onebit.server import markers
+from onebit.verify import suite, workloads
+from onebit.verify.client import Client, ServerError, connect
+from onebit.verify.probes import draft
+from onebit.verify.target import discover
 from tests.support import faulty
 
 pytestmark = pytest.mark.usefixtures("seeded")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from onebit.builds import store
 from onebit.cli.main import run
-from onebit.engines import store
 from onebit.errors import UsageError
 from tests.support import projects
 

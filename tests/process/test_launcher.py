@@ -11,8 +11,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from onebit.desktop.launcher import entries, session
 from onebit.errors import UsageError
+from onebit.manage.service import desktop, launcher
 from tests.support.cli import onebit, onebit_json
 from tests.support.desktop import (
     AWKWARD_WORDS,
@@ -50,11 +50,11 @@ def test_any_argument_and_variable_reaches_the_process_unchanged(tmp_path):
     script = "import json,os,sys; json.dump([sys.argv[2:], os.environ['V']], open(sys.argv[1] + '~', 'w'))"
     script += "; os.rename(sys.argv[1] + '~', sys.argv[1])"
     command = [sys.executable, "-c", script, str(out), *words]
-    made = entries.DesktopEntry(
+    made = launcher.DesktopEntry(
         "a\nExec=x \\", "5% of\tit", "/a b/é.svg", command, "%f %U", {"V": "".join(words)}
     )
     path = tmp_path / "a.desktop"
-    path.write_text(entries.render(made))
+    path.write_text(launcher.render(made))
     validate(path)
     click(path)
     until(out.exists)
@@ -64,7 +64,7 @@ def test_any_argument_and_variable_reaches_the_process_unchanged(tmp_path):
 @pytest.mark.parametrize("word", ["a\x01", "a\udcff"])
 def test_what_an_entry_cannot_hold_is_refused(word):
     with pytest.raises(UsageError):
-        entries.render(entries.DesktopEntry("a", "b", "c", ["/bin/true"], word, {}))
+        launcher.render(launcher.DesktopEntry("a", "b", "c", ["/bin/true"], word, {}))
 
 
 def test_a_failed_start_is_one_notification_and_leaves_a_log(settings, entry, desk):
@@ -134,7 +134,7 @@ def test_without_notify_send_the_notification_goes_over_a_real_bus(tmp_path):
             running.append(subprocess.Popen(["dbus-monitor", "--address", address], stdout=file))
         until(lambda: "NameLost" in seen.read_text())
         # Nothing on this bus shows notifications, and the caller is told so.
-        assert session.notify('it\'s "5%" é', "a\\b <c>\n[1]", urgent=True) is False
+        assert desktop.notify('it\'s "5%" é', "a\\b <c>\n[1]", urgent=True) is False
         until(lambda: "int32 -1" in seen.read_text())
     finally:
         for process in reversed(running):

@@ -8,17 +8,17 @@ from pathlib import Path
 
 import pytest
 
-from onebit.checks.contention import LoadWatch
-from onebit.checks.generation import Generation
-from onebit.checks.measure import Batch
-from onebit.checks.results import Check
-from onebit.checks.verdict import SpeedRule
-from onebit.config.layers import Stack
+from onebit.bench.qualify.gates import QualifyOptions, qualify
+from onebit.bench.qualify.rig import QualifyRig, Timing
+from onebit.bench.verdict import SpeedRule
+from onebit.builds import store
+from onebit.config.layers import Stack, derived
 from onebit.config.values import MIB
-from onebit.engines import store
+from onebit.engines.generation import Generation
 from onebit.errors import EngineError, UsageError
-from onebit.prove.qualify.gates import QualifyOptions, qualify
-from onebit.prove.qualify.rig import QualifyRig, Timing
+from onebit.verify.contention import LoadWatch
+from onebit.verify.results import Check
+from onebit.verify.timing import Batch
 from tests.support import faulty, machines
 from tests.support.cli import ONEBIT
 from tests.support.planning import call, refusal
@@ -78,7 +78,7 @@ def engines(tmp_path):
 
 @pytest.fixture
 def stack(tiny):
-    return Stack(()).over("test", model=str(tiny), device="cpu", parallel=2, ctx_per_slot=512)
+    return Stack(()).over(derived("test"), model=str(tiny), device="cpu", parallel=2, ctx_per_slot=512)
 
 
 @pytest.fixture
@@ -154,7 +154,7 @@ def test_the_same_files_are_no_gain_and_promoted_only_if_that_is_allowed(
 
 def test_an_engine_that_does_not_start_again_fails_recovery(stack, tmp_path):
     toy = faulty.program(tmp_path / "toy", starts_once=str(tmp_path / "fuse"))
-    _, recovery = QualifyRig().load(stack.over("test", llama_server=str(toy), max_restarts=1))
+    _, recovery = QualifyRig().load(stack.over(derived("test"), llama_server=str(toy), max_restarts=1))
     assert (recovery.result, "after being killed" in recovery.detail) == ("fail", True)
 
 

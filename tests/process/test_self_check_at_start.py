@@ -2,7 +2,7 @@
 
 import pytest
 
-from onebit.engines import store
+from onebit.builds import store
 from tests.support import faulty, machines
 from tests.support.cli import onebit
 from tests.support.serving import serving

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from onebit.desktop import environment
+from onebit.manage.service import environment
 from tests.support.cli import ONEBIT, onebit, onebit_json
 from tests.support.desktop import awkward_setup, command_of, environment_of, recorder, verified, write_profile
 from tests.support.planning import call, refusal

@@ -11,9 +11,9 @@ from pathlib import Path
 import httpx
 import pytest
 
-from onebit.engines import store
-from onebit.kinds.llama import failures
-from onebit.kinds.llama.quotes import QuoteFilter
+from onebit.builds import store
+from onebit.engines.llama import failures
+from onebit.engines.llama.errors import QuoteFilter
 from tests.support import machines
 from tests.support.cli import ONEBIT, onebit, onebit_json
 from tests.support.planning import plan, value, write_profile

@@ -3,18 +3,18 @@
 import pytest
 import yaml
 
-from onebit.checks.contention import LoadWatch
-from onebit.checks.measure import Lane
-from onebit.checks.results import Check
+from onebit.bench.agents import AgentOptions
+from onebit.bench.tune.rig import Sample
+from onebit.bench.tune.search import TuneOptions, tune
+from onebit.bench.tune.space import merged, starting_point
+from onebit.builds import store
 from onebit.config import profiles
-from onebit.config.layers import Layer
-from onebit.engines import store
+from onebit.config.layers import Layer, derived
+from onebit.engines.registry import make_plan
 from onebit.errors import EngineError, UsageError
-from onebit.prove.bench.agents import AgentOptions
-from onebit.prove.tune.search import TuneOptions, tune
-from onebit.prove.tune.space import merged, starting_point
-from onebit.prove.tune.work import Sample
-from onebit.resolve.model_plan import make_plan
+from onebit.verify.contention import LoadWatch
+from onebit.verify.results import Check
+from onebit.verify.timing import Lane
 from tests.support import faulty, headers, machines
 from tests.support.planning import call, plan, refusal, value
 from tests.support.release import recorded
@@ -54,7 +54,7 @@ def search(tmp_path, tiny):
     fixed = {"model": str(tiny), "llama_server": str(faulty.program(tmp_path / "toy")), "device": "cpu"}
 
     def run(rig, *knobs, work=Lane(), budget=600, profile=None, **settings):  # noqa: B008
-        typed = Layer("typed", fixed | {"ctx_per_slot": 512} | settings)
+        typed = Layer(derived("typed"), fixed | {"ctx_per_slot": 512} | settings)
         return tune(
             starting_point(profile, typed, "tuned"), TuneOptions(work, budget, knobs, "tuned"), print, rig
         )
@@ -196,10 +196,10 @@ def test_a_change_replaces_the_same_flag_in_any_spelling():
 def test_retuning_a_profile_makes_no_circle():
     profiles.save("base", {"threads": 1})
     profiles.save("mine", {"extends": ["base"], "ctx_size": 512, "env": {"A": "1"}})
-    setup = starting_point("mine", Layer("typed", {"ctx_per_slot": 256, "env": {"B": "2"}}), "mine")
+    setup = starting_point("mine", Layer(derived("typed"), {"ctx_per_slot": 256, "env": {"B": "2"}}), "mine")
     assert setup.values == {"extends": ("base",), "ctx_per_slot": 256, "env": {"A": "1", "B": "2"}}
     with pytest.raises(UsageError, match="mine extends base"):
-        starting_point("mine", Layer("typed", {}), "base")
+        starting_point("mine", Layer(derived("typed"), {}), "base")
 
 
 def test_what_a_rule_warns_of_is_not_tried(search, tmp_path):

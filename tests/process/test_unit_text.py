@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import pytest
 
-from onebit.desktop.systemd import units
+from onebit.manage.service import unit_files
 from tests.support.desktop import AWKWARD_WORDS, command_of, environment_of, random_words, verified
 
-UNIT = units.Unit("onebit-t", "A test", [sys.executable, "serve"], {}, "127.0.0.1", 8000, 30)
+UNIT = unit_files.Unit("onebit-t", "A test", [sys.executable, "serve"], {}, "127.0.0.1", 8000, 30)
 
 
 def written(folder, unit):
-    for name, text in units.render(unit).items():
+    for name, text in unit_files.render(unit).items():
         (folder / name).write_text(text)
-    return [folder / name for name in units.render(unit)]
+    return [folder / name for name in unit_files.render(unit)]
 
 
 def test_any_argument_and_variable_reaches_the_process_unchanged(tmp_path):
@@ -60,7 +60,9 @@ def test_the_lifecycle_settings(tmp_path):
 
 
 def test_a_system_unit_leaves_gpus_models_and_caches_reachable(tmp_path):
-    account = units.Account("daemon", groups=("video",), key_file="/keys/it's 5%", writable=("/usr/a b",))
+    account = unit_files.Account(
+        "daemon", groups=("video",), key_file="/keys/it's 5%", writable=("/usr/a b",)
+    )
     (path,) = written(tmp_path, replace(UNIT, account=account, port=80))
     dump = verified(path, system=True)
     for setting in (

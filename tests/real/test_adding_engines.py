@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from onebit.config.hashing import sha256_file
-from onebit.engines import store
+from onebit.builds import store
+from onebit.config.files import sha256_file
 from tests.support.cli import onebit, onebit_json
 
 pytestmark = pytest.mark.usefixtures("sysroot")

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from onebit.config.hashing import sha256_file
+from onebit.config.files import sha256_file
 from tests.support import tiny_models
 from tests.support.cli import onebit_json
 

@@ -4,8 +4,8 @@ import json
 
 from playwright.sync_api import sync_playwright
 
-from onebit.checks.reports.page import html
-from onebit.prove.bench.record import sheet_of
+from onebit.bench.record import sheet_of
+from onebit.bench.report_formats import html
 from tests.support.programs import needed
 from tests.support.release import FOLDER
 

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from onebit.engines import builder
-from onebit.engines.pins import get_pin
+from onebit.builds import builder
+from onebit.builds.pins import get_pin
 from tests.support import headers, tiny_models
 from tests.support.cli import onebit
 

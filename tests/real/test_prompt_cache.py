@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from onebit.checks.agents.script import AgentShape
-from onebit.checks.agents.work import AgentWork
-from onebit.checks.target import discover
+from onebit.bench.agents import AgentWork
+from onebit.verify.agent_script import AgentShape
+from onebit.verify.target import discover
 from tests.support import tiny_models
 from tests.support.cli import onebit
 from tests.support.serving import remove_at_once, serving, until

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from onebit.builds import store
 from onebit.config import folders, profiles
-from onebit.engines import store
 from scripts import convert
 from tests.support.cli import onebit_json
 from tests.support.hub import serving_hub

@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from onebit.checks import draft
-from onebit.checks.client import connect
-from onebit.checks.generation import Generation, Prompt
-from onebit.checks.target import discover
-from onebit.config.hashing import sha256_file
+from onebit.config.files import sha256_file
 from onebit.config.layers import Stack, from_command_line
-from onebit.prove.verify import verify_setup
+from onebit.engines.generation import Generation, Prompt
+from onebit.verify.client import connect
+from onebit.verify.probes import draft
+from onebit.verify.suite import verify_setup
+from onebit.verify.target import discover
 from tests.support import faulty_models, tiny_models
 from tests.support.cli import onebit_json
 from tests.support.planning import call

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from onebit.config.layers import Layer, Stack
-from onebit.engines import store
-from onebit.engines.rpc import ask_worker
+from onebit.builds import store
+from onebit.builds.rpc import ask_worker
+from onebit.config.layers import Layer, Stack, derived
 from onebit.errors import EngineError, RefusedError
 from onebit.server.worker import plan_worker
 from tests.support.cli import ONEBIT, onebit, onebit_json
@@ -181,7 +181,7 @@ def test_an_engine_without_rpc_is_refused(model, old_engine):
 def test_an_hrx_worker_always_gets_the_dispatch_fix_and_must_be_sound_with_any_model(tmp_path):
     binary = standin(tmp_path, devices=[HRX])
     binary.with_name("ggml-rpc-server").touch()
-    stack = Stack((Layer("test", {"device": "hrx", "llama_server": str(binary)}),))
+    stack = Stack((Layer(derived("test"), {"device": "hrx", "llama_server": str(binary)}),))
     with pytest.raises(RefusedError, match="sees no model"):
         plan_worker(stack)
     store.save_engine(store.EngineRecord("next", binary, pin="hrx-next", devices=("hrx",)))

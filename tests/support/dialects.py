@@ -7,17 +7,17 @@ import orjson
 from yarl import URL
 
 from onebit.config.schema import Settings
+from onebit.engines.capabilities import Template
+from onebit.engines.faults import Failure
+from onebit.engines.llama.kind import Llama
 from onebit.gateway.call import Call
 from onebit.gateway.errors import ApiError
 from onebit.gateway.records import Record
 from onebit.gateway.relay import Relay
 from onebit.gateway.reply import Reply
 from onebit.gateway.routes import route_of
-from onebit.kinds.faults import Failure
-from onebit.kinds.llama.kind import Llama
-from onebit.kinds.template import Template
 from onebit.plan.values import Limits
-from onebit.runtime.work import Work
+from onebit.runtime.engine import Work
 
 
 class ScriptedLink:

@@ -7,15 +7,17 @@ from pathlib import Path
 
 from onebit.cli.main import run
 from onebit.config.devices import device_profile
-from onebit.config.layers import Layer, Stack
+from onebit.config.layers import Layer, Stack, derived
+from onebit.engines.llama.planning import planner
+from onebit.engines.llama.planning.facts import EngineFacts, Facts
 from onebit.host.machine import Machine
-from onebit.planning import planner
-from onebit.planning.facts import EngineFacts, Facts
 
 
 def facts_for(model, gpus=(), ram=64, args=(), draft=None, projector=None, **settings):
     """For the planner alone, which may choose among `gpus`. `ram` is in GiB."""
-    layer = Layer("test", {**settings, "args": tuple(args.split() if isinstance(args, str) else args)})
+    layer = Layer(
+        derived("test"), {**settings, "args": tuple(args.split() if isinstance(args, str) else args)}
+    )
     device, machine = device_profile("vulkan" if gpus else "cpu"), Machine(int(ram * (1 << 30)))
     return Facts(
         "m",

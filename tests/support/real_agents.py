@@ -17,7 +17,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from onebit.clients.asking import ask
+from onebit.cli.requests import ask
 from scripts import testbed
 from tests.support import scripted_model
 from tests.support.cli import ONEBIT

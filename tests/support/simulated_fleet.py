@@ -6,18 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-from onebit.config.layers import Layer, Stack
+from onebit.config.layers import Layer, Stack, derived
 from onebit.config.schema import Settings
-from onebit.gateway.routing import find_member
-from onebit.kinds.faults import EngineFaultError, Failure
+from onebit.engines.faults import EngineFaultError, Failure
+from onebit.gateway.model_names import find_member
 from onebit.models.facts import ModelFacts
 from onebit.plan.pools import Demand, Memory
 from onebit.plan.values import EngineInfo, Limits, Plan
+from onebit.runtime.engine import Work
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.launch import launch_of
 from onebit.runtime.reload import reload
 from onebit.runtime.supervisor import Hooks, Supervisor
-from onebit.runtime.work import Work
 
 LOAD_SECONDS = 1
 
@@ -53,7 +53,7 @@ def model(name, mib=1, *args, **settings):
         memory=Memory({}, 0, 0, 0, Demand(mib << 20), ()),
         engine=EngineInfo(Path("engine")),
         model=ModelFacts((Path(name),), {}, ()),
-        stack=Stack((Layer("test", settings),)),
+        stack=Stack((Layer(derived("test"), settings),)),
     )
 
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from onebit.engines.capabilities import Template
 from onebit.gateway.errors import ApiError
-from onebit.kinds.template import Template
 from tests.support import conversations
 from tests.support.conversations import WRITERS
 from tests.support.dialects import ScriptedEngine, adapted, call_to

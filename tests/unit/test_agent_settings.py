@@ -8,16 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onebit.clients.agents.launch import context_warning, prepare
-from onebit.clients.agents.settings import AGENTS, ServedModel, Server, agent_named
+from onebit.cli.agent import context_warning, prepare
+from onebit.cli.agent_settings import AGENTS, ModelInfo, Server, agent_named
 from onebit.errors import UsageError
 
 URL = "http://127.0.0.1:8000"
 
 
 def server(name="m", folder=Path("unused")):
-    model = ServedModel(name, 32768, 8192)
-    return Server(URL, "the-secret", model, (model, ServedModel("other", 4096, 4096, True)), folder)
+    model = ModelInfo(name, 32768, 8192)
+    return Server(URL, "the-secret", model, (model, ModelInfo("other", 4096, 4096, True)), folder)
 
 
 @pytest.mark.parametrize("name", AGENTS)
@@ -41,7 +41,7 @@ def test_a_models_name_stays_text_in_each_format(name):
 
 @given(st.integers(256, 1 << 21), st.integers(1, 16))
 def test_the_output_limit_leaves_room_for_a_prompt_and_fits_a_slots_share(context, slots):
-    assert 0 < ServedModel("m", context, context // slots).output <= min(context // 2, context // slots)
+    assert 0 < ModelInfo("m", context, context // slots).output <= min(context // 2, context // slots)
 
 
 def test_a_web_proxy_and_a_cloud_provider_are_kept_out_of_the_way(monkeypatch):
@@ -54,13 +54,13 @@ def test_a_web_proxy_and_a_cloud_provider_are_kept_out_of_the_way(monkeypatch):
 
 
 def test_a_context_that_is_too_small_gets_a_warning():
-    assert "8,192" in context_warning(AGENTS["claude"], ServedModel("m", 8192, 8192))
-    assert context_warning(AGENTS["claude"], ServedModel("m", 65536, 8192)) is None
+    assert "8,192" in context_warning(AGENTS["claude"], ModelInfo("m", 8192, 8192))
+    assert context_warning(AGENTS["claude"], ModelInfo("m", 65536, 8192)) is None
 
 
 @pytest.mark.parametrize(("trained", "helps"), [(40960, False), (262144, True), (None, True)])
 def test_a_larger_context_is_advised_only_where_the_model_has_one(trained, helps):
-    warning = context_warning(AGENTS["claude"], ServedModel("m", 40960, 40960, training_context=trained))
+    warning = context_warning(AGENTS["claude"], ModelInfo("m", 40960, 40960, training_context=trained))
     assert ("--ctx-size" in warning) is helps
 
 

@@ -8,13 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onebit.checks.agents.counting import PerfectCache
-from onebit.checks.agents.script import AgentShape
-from onebit.checks.agents.work import AgentRun, AgentWork, run_agents
-from onebit.checks.client import Client
-from onebit.checks.generation import Generation
+from onebit.bench.agents import AgentOptions, AgentRun, AgentWork, choose_shapes, run_agents
+from onebit.bench.token_counts import PerfectCache
+from onebit.engines.generation import Generation
 from onebit.errors import UsageError
-from onebit.prove.bench.agents import AgentOptions, choose_shapes
+from onebit.verify.agent_script import AgentShape
+from onebit.verify.client import Client
 
 
 class WordServer:

@@ -5,13 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from onebit.checks import contention
-from onebit.checks.generation import Generation
-from onebit.checks.measure import Batch, Lane, LaneResult, summary
-from onebit.checks.reports.markdown import markdown
-from onebit.checks.reports.page import axis_end, html
-from onebit.prove.bench.lanes import compared
-from onebit.prove.bench.record import sheet_of
+from onebit.bench.lanes import compared
+from onebit.bench.record import sheet_of
+from onebit.bench.report_formats import axis_end, html, markdown
+from onebit.engines.generation import Generation
+from onebit.verify import contention
+from onebit.verify.timing import Batch, Lane, LaneResult, summary
 from tests.support.release import FOLDER, VERSIONS
 
 

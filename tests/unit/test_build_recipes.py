@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onebit.engines import cmake_options, packages
-from onebit.engines.pins import all_pins
-from onebit.engines.rocm_search import find_rocm
-from onebit.engines.steps import line_that_matters
+from onebit.builds import cmake_options, packages
+from onebit.builds.pins import all_pins
+from onebit.builds.rocm_search import find_rocm
+from onebit.builds.steps import line_that_matters
 from onebit.errors import UsageError
 from tests.support import machines, projects
 from tests.support.planning import call, refusal, succeeds

@@ -9,7 +9,7 @@ import pytest
 from rich.console import Console
 
 from onebit.cli import chat_view
-from onebit.clients.chat import ChatSession, pick_model
+from onebit.cli.chat_session import ChatSession, pick_model
 from onebit.errors import NotNowError, OnebitError, UsageError
 
 DOCUMENT = """# Title

@@ -4,13 +4,15 @@ import random
 
 import pytest
 
-from onebit.checks import distribution, draft, gpu, markers, recall
-from onebit.checks.ability import Ability
-from onebit.checks.client import Client, ServerError
-from onebit.checks.generation import Generation
-from onebit.checks.measure import Batch, Meter
-from onebit.checks.results import Check, not_applicable, regressions
-from onebit.checks.target import Target
+from onebit.engines.generation import Generation
+from onebit.server import markers
+from onebit.verify import distribution
+from onebit.verify.client import Client, ServerError
+from onebit.verify.probes import draft, gpu, recall
+from onebit.verify.probes.ability import Ability
+from onebit.verify.results import Check, not_applicable, regressions
+from onebit.verify.target import Target
+from onebit.verify.timing import Batch, Meter
 
 
 @pytest.mark.parametrize(

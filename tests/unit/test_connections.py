@@ -10,10 +10,10 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
+from onebit.engines.base import EngineRequest, UnservableError
+from onebit.engines.llama.kind import Llama
 from onebit.gateway import call, connections
 from onebit.gateway.errors import ApiError
-from onebit.kinds.base import EngineRequest, UnservableError
-from onebit.kinds.llama.kind import Llama
 
 LARGE = 2 << 20
 

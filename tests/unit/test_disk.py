@@ -2,8 +2,8 @@
 
 import pytest
 
+from onebit.builds import store, trees
 from onebit.cli import output
-from onebit.engines import store, trees
 from onebit.host import instances
 from tests.support import headers, projects
 from tests.support.planning import call, refusal, succeeds, write_profile

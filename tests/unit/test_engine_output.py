@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onebit.engines import probe
+from onebit.builds import probe
+from onebit.engines.llama.planning.vocabulary import FlagSpec, parse_help
 from onebit.errors import NotNowError
-from onebit.planning.vocabulary import FlagSpec, parse_help
 
 HELP_COLUMN = 40
 ARITY = {"": 0, "N": 1, "FNAME": 1, "<dev1,dev2,..>": 1, "[on|off|auto]": 1, "START END": 2}

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onebit.gateway.dialects.ollama.answers import GenerationRewriter, Lines
-from onebit.gateway.dialects.ollama.dialect import Rewritten
-from onebit.gateway.dialects.openai import CHAT as CHAT_DIALECT
+from onebit.gateway.apis.ollama.answers import GenerationRewriter, Lines
+from onebit.gateway.apis.ollama.api import Rewritten
+from onebit.gateway.apis.openai import CHAT as CHAT_DIALECT
 from onebit.gateway.routes import route_of
 from tests.support.conversations import WRITERS
 from tests.support.dialects import ScriptedEngine, call_to, relayed

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from onebit.engines import no_gpu
-from onebit.kinds.llama import failures
+from onebit.builds import probe
+from onebit.engines.llama import failures
 
 ABORT = "/src/ggml/src/ggml-cuda/ggml-cuda.cu:119: ROCm error"
 NO_ROCM_DEVICE = "0.00.1 E ggml_cuda_init: failed to initialize ROCm: no ROCm-capable device is detected"
@@ -108,6 +108,6 @@ def test_an_illegal_instruction_at_the_start_means_another_processor():
 def test_the_reason_for_no_gpu_is_that_of_the_back_end_in_question():
     loader = "[Vulkan Loader] ERROR | DRIVER: vkCreateInstance: Found no drivers!"
     output = f"{NO_ROCM_DEVICE}\n{loader}\nAvailable devices:\n  (none)\n"
-    assert no_gpu.complaint_in(output, "hip") == NO_ROCM_DEVICE.removeprefix("0.00.1 E ")
-    assert no_gpu.complaint_in(output, "vulkan") == loader
-    assert no_gpu.complaint_in(output, "hrx") is None
+    assert probe.complaint_in(output, "hip") == NO_ROCM_DEVICE.removeprefix("0.00.1 E ")
+    assert probe.complaint_in(output, "vulkan") == loader
+    assert probe.complaint_in(output, "hrx") is None

@@ -9,11 +9,10 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from onebit.engines.faults import Failure
 from onebit.errors import EngineError, NotNowError, OnebitError, RefusedError
 from onebit.gateway.errors import ApiError
-from onebit.kinds.faults import Failure
-from onebit.plan.pools import Demand
-from onebit.plan.residency import Resident, victims
+from onebit.plan.pools import Demand, Resident, victims
 from tests.support.simulated_fleet import LOAD_SECONDS, World, model, simulate
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 
+from onebit.builds import probe
 from onebit.config.devices import device_profile
-from onebit.engines import probe
 from onebit.host.machine import read_machine
-from onebit.kinds.llama import gpus
-from onebit.kinds.llama.gpu_choice import pick
+from onebit.plan import gpus
+from onebit.plan.gpu_choice import pick
 from tests.support import machines
 
 RYZEN = "AMD Ryzen 9 7900X 12-Core Processor (RADV RAPHAEL_MENDOCINO) (32256 MiB, 32000 MiB free)"

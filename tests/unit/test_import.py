@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onebit.config import profiles
+from onebit.engines.llama.planning.vocabulary import BUILT_IN
 from onebit.errors import UsageError
-from onebit.importers import importing, llama_swap, router_preset, script, shell
-from onebit.importers.arguments import convert
-from onebit.importers.commands import llama_command
-from onebit.importers.entries import UnreadableError
-from onebit.planning.vocabulary import BUILT_IN
+from onebit.manage.importers import importing, llama_swap, router_preset, script, shell
+from onebit.manage.importers.arguments import convert
+from onebit.manage.importers.commands import llama_command
+from onebit.manage.importers.entries import UnreadableError
 from tests.support import headers, machines
 from tests.support.planning import call, write_profile
 

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from onebit.config.layers import derived
 from onebit.models.gguf import ModelFileError, read_header
 from tests.support import headers, machines
 from tests.support.planning import call, plan, refusal, value
@@ -25,12 +26,14 @@ def test_a_damaged_header_is_planned_for_or_refused(tmp_path, damage):
             file.seek(at)
             file.write(data)
     from onebit.config.layers import Layer, Stack
+    from onebit.engines.registry import make_plan
     from onebit.errors import OnebitError
-    from onebit.resolve.model_plan import make_plan
 
     try:
         assert (
-            make_plan(Stack((Layer("t", {"model": str(path), "device": "cpu"}),)), strict=False).limits.slots
+            make_plan(
+                Stack((Layer(derived("t"), {"model": str(path), "device": "cpu"}),)), strict=False
+            ).limits.slots
             >= 1
         )
     except OnebitError as error:

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onebit.kinds.faults import Failure
+from onebit.engines.faults import Failure
 from onebit.runtime.engine import Engine
 from onebit.runtime.links import Connection, LinkBrokenError, Links
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from onebit.config import profiles
-from onebit.config.layers import Layer
+from onebit.config.layers import Layer, derived
+from onebit.engines.llama.gather import plan_model
 from onebit.gateway.model_cards import model_list
-from onebit.kinds.llama.gather import plan_model
 from onebit.runtime.supervisor import ModelState
 from tests.support import headers
 
@@ -21,7 +21,7 @@ def test_a_client_can_read_whether_images_are_taken(tiny, tmp_path, encoders, mo
     if encoders:
         keys = {f"has_{name}_encoder": True for name in encoders}
         values["mmproj"] = str(headers.write(tmp_path / "mmproj.gguf", "clip", keys))
-    plan = plan_model(profiles.stack(None, Layer("test", values)), strict=False)
+    plan = plan_model(profiles.stack(None, Layer(derived("test"), values)), strict=False)
     member = SimpleNamespace(plan=plan, supervisor=SimpleNamespace(state=ModelState.UNLOADED))
     listed = model_list(SimpleNamespace(members={plan.name: member}))
     assert listed["data"][0]["architecture"]["input_modalities"] == modalities

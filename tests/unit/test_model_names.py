@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onebit.errors import UsageError
+from onebit.manage.quants import Quant, recommend
 from onebit.models import names
-from onebit.resolve.quants import Quant, recommend
 
 
 def choose(tag, *files):

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from onebit.server.notify import Notifier
+from onebit.server.systemd import Notifier
 
 
 @pytest.fixture

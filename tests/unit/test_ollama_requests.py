@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onebit.gateway.dialects.ollama import requests
-from onebit.gateway.dialects.ollama.dialect import OLLAMA
+from onebit.gateway.apis.ollama import requests
+from onebit.gateway.apis.ollama.api import OLLAMA
 from onebit.gateway.errors import ApiError
 
 

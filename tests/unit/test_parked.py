@@ -10,17 +10,15 @@ import pytest
 
 from onebit.config.schema import Settings
 from onebit.config.values import MIB
-from onebit.gateway.dialects.conversation import Conversation
-from onebit.gateway.scheduler.copier import Copier
-from onebit.gateway.scheduler.costs import Costs
-from onebit.gateway.scheduler.fingerprint import fingerprint
-from onebit.gateway.scheduler.parked import Parked
-from onebit.gateway.scheduler.state import Cached, Slot, State
-from onebit.kinds.base import NO_ANSWER, NOT_ASKED, NoAnswerError
-from onebit.kinds.llama.slots import LlamaSlots
-from onebit.kinds.slots import Copied, CopyError
-from onebit.plan.parking import Parking
-from onebit.runtime.cache_hook import cache_key
+from onebit.engines.base import NO_ANSWER, NOT_ASKED, NoAnswerError
+from onebit.engines.llama.slots import LlamaSlots
+from onebit.engines.slots import Copied, CopyError
+from onebit.plan.values import Parking
+from onebit.runtime.launch import cache_key
+from onebit.scheduler.copier import Copier
+from onebit.scheduler.fingerprint import Conversation, fingerprint
+from onebit.scheduler.parked import Parked
+from onebit.scheduler.state import Cached, Costs, Slot, State
 from tests.support.simulated_fleet import model
 
 KEY = "a" * 24

@@ -3,10 +3,10 @@
 import gguf
 import pytest
 
+from onebit.builds import probe, store
+from onebit.builds.pins import all_pins
 from onebit.config.devices import device_profile
 from onebit.config.schema import DEVICES
-from onebit.engines import probe, store
-from onebit.engines.pins import all_pins
 from tests.support import headers, machines
 from tests.support.planning import plan, refusal, value, warned
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from onebit.config.layers import Layer, Stack
+from onebit.config.layers import Layer, Stack, derived
+from onebit.engines.llama.planning.flags import flags_of
+from onebit.engines.llama.planning.memory import Estimator
+from onebit.engines.registry import make_plan
 from onebit.plan.pools import Accelerator
-from onebit.planning.argv import flags_of
-from onebit.planning.memory import Estimator
-from onebit.resolve.model_plan import make_plan
 from scripts import check_memory, hollow_model, shapes
 from scripts.hollow_model import Type
 from tests.support import headers, machines
@@ -174,7 +174,9 @@ def test_a_saved_sequence_has_a_fixed_part_and_a_part_for_each_token():
 @pytest.mark.parametrize(("seconds", "expected"), [("8", 8), ("-1", 0)])
 def test_the_engines_sleep_becomes_idle_unload(tiny, seconds, expected):
     given = {"model": str(tiny), "device": "cpu", "args": ("--sleep-idle-seconds", seconds)}
-    found = make_plan(Stack((Layer("config", {"idle_unload": 60.0}), Layer("test", given))), strict=False)
+    found = make_plan(
+        Stack((Layer(derived("config"), {"idle_unload": 60.0}), Layer(derived("test"), given))), strict=False
+    )
     assert found.settings.idle_unload == expected
     assert "--sleep-idle-seconds" not in found.argv
 

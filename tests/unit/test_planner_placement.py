@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
+from onebit.bench.tune.space import neighbouring_placements
 from onebit.cli.main import run
+from onebit.engines.llama.planning import planner
 from onebit.errors import RefusedError, UsageError
 from onebit.plan.pools import Accelerator
-from onebit.planning import planner
-from onebit.planning.neighbours import neighbouring_placements
 from scripts import hollow_model, placement_table, shapes
 from scripts.hollow_model import Type
 from tests.support import machines

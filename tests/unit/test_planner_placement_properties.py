@@ -5,11 +5,10 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from onebit.engines.llama.planning.flags import flags_of, parse
+from onebit.engines.llama.planning.memory import Estimator
 from onebit.errors import RefusedError
 from onebit.plan.pools import Accelerator
-from onebit.planning.argv import flags_of
-from onebit.planning.flags import parse
-from onebit.planning.memory import Estimator
 from scripts import hollow_model, shapes
 from tests.support.planning import facts_for, plan_for
 

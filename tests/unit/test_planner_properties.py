@@ -6,15 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onebit.config.devices import device_profile
-from onebit.config.layers import Layer, Stack
+from onebit.config.layers import Layer, Stack, derived
+from onebit.engines.llama.planning import planner
+from onebit.engines.llama.planning.facts import EngineFacts, Facts
 from onebit.errors import OnebitError
 from onebit.host.machine import Machine
 from onebit.models.facts import ModelFacts
 from onebit.models.gguf import Tensor
-from onebit.plan.command import applied
 from onebit.plan.pools import Accelerator
-from onebit.planning import planner
-from onebit.planning.facts import EngineFacts, Facts
+from onebit.plan.values import applied
 from tests.support.planning import value
 
 DISPATCH = "GGML_HRX_DISABLE_DISPATCH"
@@ -68,7 +68,7 @@ def test_the_planners_invariants(device, family, layers, inherited, gib):
     }
     metadata = {"general.architecture": "llama", **{f"llama.{key}": each for key, each in keys.items()}}
     model = ModelFacts((Path("/m.gguf"),), metadata, (Tensor("blk.0.w", "F16", gib << 30),))
-    stack = Stack(tuple(Layer(str(at), each) for at, each in enumerate(layers)))
+    stack = Stack(tuple(Layer(derived(str(at)), each) for at, each in enumerate(layers)))
     gpus = () if device == "cpu" else (Accelerator("X0", "", 48 << 30),)
     engine = EngineFacts(Path("/e"), family=family)
     facts = Facts(

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from onebit.builds import store
 from onebit.cli.main import run
 from onebit.config import layers, profiles, yamlfile
-from onebit.engines import store
 from onebit.errors import UsageError
-from onebit.resolve.twins import twin_notices
+from onebit.server.plan_warnings import twin_notices
 from tests.support.conversations import WRITERS
 from tests.support.dialects import adapted
 from tests.support.planning import plan, refusal, write_profile

@@ -3,8 +3,8 @@
 from types import SimpleNamespace
 
 from onebit.plan.values import Limits
+from onebit.runtime.engine import Work
 from onebit.runtime.progress import BySlots, ByStreams, Round, prefill_allowance, writing_allowance
-from onebit.runtime.work import Work
 
 STALL = 60
 

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from onebit.engines.usage import Usage
 from onebit.gateway.errors import ApiError
 from onebit.gateway.history import History
 from onebit.gateway.records import Record, clipped, log_line
-from onebit.gateway.usage import Usage
 
 ANSWERS = {
     "timings": {"timings": {"cache_n": 4000, "prompt_n": 96, "predicted_n": 7}},

@@ -6,11 +6,11 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from onebit.engines.base import EngineRequest
 from onebit.gateway.records import Record
 from onebit.gateway.relay import Relay
 from onebit.gateway.routes import route_of
-from onebit.kinds.base import EngineRequest
-from onebit.runtime.work import Work
+from onebit.runtime.engine import Work
 
 TOKEN = b'data: {"choices":[{"delta":{"content":"Hi"}}]}\n\n'
 

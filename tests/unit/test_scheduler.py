@@ -5,14 +5,12 @@ from dataclasses import dataclass, replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onebit.gateway.dialects.conversation import read_conversation
-from onebit.gateway.scheduler.costs import Costs
-from onebit.gateway.scheduler.fingerprint import Fingerprint, fingerprint
-from onebit.gateway.scheduler.order import PATIENCE_SECONDS, next_to_start
-from onebit.gateway.scheduler.reservation import output_allowed
-from onebit.gateway.scheduler.slot_choice import choose, worth_saving_start
-from onebit.gateway.scheduler.state import Cached, Loss, Need, Slot, State
-from onebit.plan.parking import Parking
+from onebit.plan.values import Parking
+from onebit.scheduler.fingerprint import Fingerprint, fingerprint, read_conversation
+from onebit.scheduler.order import PATIENCE_SECONDS, next_to_start
+from onebit.scheduler.reservation import output_allowed
+from onebit.scheduler.slot_choice import choose, worth_saving_start
+from onebit.scheduler.state import Cached, Costs, Loss, Slot, SlotRequest, State
 
 GB = 10**9
 PLAIN = Parking(possible=True, token_bytes=150_000)
@@ -42,41 +40,41 @@ def state_of(*contents, sizes=PLAIN, prefill=500, pool=None, parked=(), room=100
 
 def test_a_conversation_returns_to_its_slot_with_nothing_copied():
     state = state_of(talk("a"), talk("b"), None, parked=[talk("a").start()])
-    choice = choose(state, Need(5, content=talk("b", 3)))
+    choice = choose(state, SlotRequest(5, content=talk("b", 3)))
     assert (choice.slot.id, choice.source, choice.park, choice.share_start) == (1, None, (), False)
 
 
 def test_a_stranger_takes_an_empty_slot_and_a_copy_of_the_shared_start():
     for sizes in (PLAIN, HYBRID):
         state = state_of(talk("a"), None, sizes=sizes, parked=[talk("a").start()])
-        choice = choose(state, Need(5, content=talk("b")))
+        choice = choose(state, SlotRequest(5, content=talk("b")))
         assert (choice.slot.id, choice.source, choice.park) == (1, state.parked[0], ())
 
 
 def test_a_stranger_overwrites_nobody_while_a_slot_is_empty_even_if_nothing_can_be_copied():
     greeting = content_of({"messages": [{"role": "user", "content": "Hi"}]})
     for other in (None, greeting):
-        assert choose(state_of(talk("a", 3), other, room=0), Need(5, content=talk("b"))).slot.id == 1
+        assert choose(state_of(talk("a", 3), other, room=0), SlotRequest(5, content=talk("b"))).slot.id == 1
 
 
 def test_agents_stop_overwriting_each_other_beside_slots_of_finished_conversations():
     finished = talk("x", 9, system="other")
     state = state_of(finished, talk("b"), prefill=20_000)
     state.slots[1].cached = cached(talk("b"), used=3)
-    assert choose(state, Need(4, content=talk("c"))).slot.id == 1
+    assert choose(state, SlotRequest(4, content=talk("c"))).slot.id == 1
     state.lost = {talk("a").marks[-1]: Loss("evicted", used=2)}
-    assert choose(state, Need(4, content=talk("a", 3))).slot.id == 0
+    assert choose(state, SlotRequest(4, content=talk("a", 3))).slot.id == 0
 
 
 def test_with_no_slot_empty_a_conversation_is_parked_and_comes_back():
     state = state_of(talk("a", 3), parked=[talk("b", 3)])
-    choice = choose(state, Need(5, content=talk("b", 5)))
+    choice = choose(state, SlotRequest(5, content=talk("b", 5)))
     assert (choice.park, choice.source) == ((state.slots[0],), state.parked[0])
 
 
 def test_nothing_is_copied_where_computing_is_faster():
     state = state_of(talk("a", 3), prefill=20_000, parked=[talk("b", 3, system="other")])
-    choice = choose(state, Need(5, content=talk("b", 5, system="other")))
+    choice = choose(state, SlotRequest(5, content=talk("b", 5, system="other")))
     assert (choice.park, choice.source, choice.share_start) == ((), None, False)
 
 
@@ -95,30 +93,30 @@ def test_a_model_that_cannot_rewind_gets_no_use_of_a_strangers_slot():
 
 def test_agents_that_arrive_together_wait_for_the_start_that_one_of_them_computes():
     state = state_of(None, None, None)
-    state.slots[0].user = Need(1, content=talk("a"))
-    state.coming.append(cached(talk("a").start()))
-    sibling, unrelated = Need(2, content=talk("b")), Need(3, content=talk("c", system="other"))
+    state.slots[0].user = SlotRequest(1, content=talk("a"))
+    state.pending_caches.append(cached(talk("a").start()))
+    sibling, unrelated = SlotRequest(2, content=talk("b")), SlotRequest(3, content=talk("c", system="other"))
     assert next_to_start(state, [sibling], (), now=1) is None
     assert next_to_start(state, [sibling, unrelated], (), now=1)[0] is unrelated
 
 
 def test_a_full_pool_parks_and_empties_an_idle_slot_before_the_engine_drops_it():
     state = state_of(talk("a", 3), None, pool=32768)
-    choice = choose(state, Need(5, content=talk("b", system="other"), tokens=21000))
+    choice = choose(state, SlotRequest(5, content=talk("b", system="other"), tokens=21000))
     assert (choice.slot.id, choice.clear, choice.park) == (1, (state.slots[0],), (state.slots[0],))
 
 
 def test_a_file_that_the_pool_has_no_room_for_is_left_parked():
     state = state_of(None, None, pool=32768, parked=[talk("a", 9)])
-    need = Need(5, content=talk("b"), tokens=14000)
+    need = SlotRequest(5, content=talk("b"), tokens=14000)
     assert choose(state, need).source
-    state.slots[0].user = Need(1, tokens=16384)
+    state.slots[0].user = SlotRequest(1, tokens=16384)
     assert choose(state, need).source is None
 
 
 def test_what_is_in_a_slot_goes_first_until_another_has_waited_too_long():
     state = state_of(talk("a"))
-    waiting = [Need(1, 0, talk("b")), Need(2, 1, talk("a", 3))]
+    waiting = [SlotRequest(1, 0, talk("b")), SlotRequest(2, 1, talk("a", 3))]
     assert next_to_start(state, waiting, (), now=2)[0].number == 2
     assert next_to_start(state, waiting, (), now=PATIENCE_SECONDS + 0.5)[0].number == 1
 
@@ -126,17 +124,19 @@ def test_what_is_in_a_slot_goes_first_until_another_has_waited_too_long():
 def test_a_small_request_uses_a_free_slot_past_a_long_one_that_waits_for_room():
     state = state_of(None, None, None, None, pool=32768)
     long = 13000 + output_allowed(13000, 8192, 32768)
-    state.slots[0].user = Need(1, tokens=long)
-    waiting = [Need(2, tokens=long), Need(3, arrived_at=500, tokens=8192)]
+    state.slots[0].user = SlotRequest(1, tokens=long)
+    waiting = [SlotRequest(2, tokens=long), SlotRequest(3, arrived_at=500, tokens=8192)]
     assert next_to_start(state, waiting, (), now=500)[0].number == 3
     # A second small one beside it would leave the long one no room, and so must wait.
-    state.slots[0].user, state.slots[1].user = Need(1, tokens=14000), waiting[1]
-    assert next_to_start(state, [waiting[0], Need(4, arrived_at=500, tokens=8192)], (), now=500) is None
+    state.slots[0].user, state.slots[1].user = SlotRequest(1, tokens=14000), waiting[1]
+    assert (
+        next_to_start(state, [waiting[0], SlotRequest(4, arrived_at=500, tokens=8192)], (), now=500) is None
+    )
 
 
 def test_a_slot_is_left_for_an_earlier_request_that_is_still_being_counted():
-    assert next_to_start(state_of(None), [Need(2)], {1}, now=0) is None
-    assert next_to_start(state_of(None, None), [Need(2)], {1, 3}, now=0)
+    assert next_to_start(state_of(None), [SlotRequest(2)], {1}, now=0) is None
+    assert next_to_start(state_of(None, None), [SlotRequest(2)], {1, 3}, now=0)
 
 
 @dataclass(frozen=True)
@@ -195,7 +195,9 @@ def test_nothing_is_overfilled_and_nobody_is_delayed_by_a_later_request_once_ove
     for number, each in enumerate(script):
         now += each.after
         content = _TALKS[each.name, each.turns]
-        future.append(Need(number, now, content, each.slots, each.tokens, each.asked_slot, each.steerable))
+        future.append(
+            SlotRequest(number, now, content, each.slots, each.tokens, each.asked_slot, each.steerable)
+        )
         lasts[future[-1]] = each.lasts
     now, waiting, ends, starts = 0, [], {}, {}
     while future or waiting:
@@ -275,4 +277,4 @@ def test_any_json_is_read_or_left_to_the_engine(path, document):
     if conversation := read_conversation(path, document):
         content = fingerprint(conversation)
         assert content.turns == len(conversation.turns)
-        assert choose(state_of(talk("a")), Need(1, content=content))
+        assert choose(state_of(talk("a")), SlotRequest(1, content=content))

@@ -6,11 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from onebit.desktop import owned
-from onebit.desktop.systemd import units
 from onebit.errors import UsageError
+from onebit.manage.service import owned, unit_files
 
-UNIT = units.Unit("onebit-t", "A test", [sys.executable, "serve"], {}, "127.0.0.1", 8000, 30)
+UNIT = unit_files.Unit("onebit-t", "A test", [sys.executable, "serve"], {}, "127.0.0.1", 8000, 30)
 
 
 @pytest.mark.parametrize(
@@ -18,7 +17,7 @@ UNIT = units.Unit("onebit-t", "A test", [sys.executable, "serve"], {}, "127.0.0.
 )
 def test_what_a_unit_cannot_say_is_refused(change):
     with pytest.raises(UsageError):
-        units.render(replace(UNIT, socket=True, **change))
+        unit_files.render(replace(UNIT, socket=True, **change))
 
 
 def test_the_seal_tells_whose_a_file_is(tmp_path):

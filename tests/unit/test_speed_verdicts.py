@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onebit.checks.verdict import LANES, SpeedRule, judge
+from onebit.bench.verdict import LANES, SpeedRule, judge
 
 BASELINE = {lane: [100.0] * 3 for lane in LANES}
 

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onebit.kinds.base import EngineAnswer, EngineRequest, NoAnswerError
-from onebit.kinds.chat_server.events import Event, read_events
-from onebit.kinds.chat_server.translation import CHAT, Habits, Translation
+from onebit.engines.base import EngineAnswer, EngineRequest, NoAnswerError
+from onebit.engines.chat_server.translation import CHAT, Habits, Translation, read_events
 from onebit.plan.values import Limits
+from onebit.wire import Event
 from tests.support.serving import events
 
 PLAN = SimpleNamespace(name="public", limits=Limits(1, 100, 100, 100))

@@ -9,15 +9,13 @@ from types import SimpleNamespace
 import pytest
 
 from onebit.config.schema import Settings
+from onebit.engines.base import NO_ANSWER, NOT_ASKED, EngineRequest, Port
+from onebit.engines.faults import EngineFaultError, Failure
 from onebit.errors import NotNowError
-from onebit.kinds.address import Port
-from onebit.kinds.base import NO_ANSWER, NOT_ASKED, EngineRequest
-from onebit.kinds.faults import EngineFaultError, Failure
 from onebit.plan.values import Limits
 from onebit.runtime import startup
-from onebit.runtime.engine import Engine
+from onebit.runtime.engine import Engine, Work
 from onebit.runtime.watchdog import Watch, Watchdog
-from onebit.runtime.work import Work
 
 STALL = 0.02
 

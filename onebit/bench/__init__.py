@@ -1,0 +1,1 @@
+"""Measuring speed: `onebit bench`, `tune` and `qualify`."""

@@ -1,0 +1,244 @@
+"""Measuring one setup on the work of coding agents."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from statistics import median
+from typing import Any, Literal, TypeVar
+
+from onebit.bench import token_counts
+from onebit.bench.record import new_record, watch_for
+from onebit.bench.token_counts import Turn
+from onebit.config.layers import Stack
+from onebit.engines.generation import Generation, Prompt
+from onebit.engines.registry import make_plan
+from onebit.errors import UsageError
+from onebit.verify.agent_script import AgentShape, ScriptedAgent, ScriptedChat, write_agents
+from onebit.verify.client import Client, at_once
+from onebit.verify.contention import LoadWatch
+from onebit.verify.private_server import need_chat, started
+from onebit.verify.suite import Progress
+from onebit.verify.target import Target
+from onebit.verify.timing import summary
+from onebit.verify.workloads import PromptWriter
+
+T = TypeVar("T")
+CountedBy = Literal["engine", "answers"]
+SHAPES = ("in-turn", "at-once", "among-helpers")
+LEAST_UNIT = 16
+_FIGURES = ("computed", "least", "ratio", "seconds", "wait_median", "wait_p95")
+
+
+@dataclass(frozen=True)
+class AgentRun:
+    """A count is None where the server does not tell enough."""
+
+    replies: tuple[Generation, ...]
+    seconds: float
+    computed: int | None
+    counted_by: CountedBy | None
+    least: int | None
+
+    @property
+    def ratio(self) -> float | None:
+        """Prompt tokens computed, over the least possible."""
+        return self.computed / self.least if self.computed is not None and self.least else None
+
+    @property
+    def waits(self) -> list[float]:
+        """Each request's seconds to its first token, sorted."""
+        return sorted((reply.first_token or reply.ended) - reply.started for reply in self.replies)
+
+    @property
+    def wait_median(self) -> float:
+        return median(self.waits)
+
+    @property
+    def wait_p95(self) -> float:
+        return self.waits[math.ceil(0.95 * len(self.replies)) - 1]
+
+    @property
+    def aggregate(self) -> float:
+        """Completion tokens over the wall time."""
+        return sum(reply.completion_tokens or 0 for reply in self.replies) / self.seconds
+
+    def to_json(self) -> dict[str, Any]:
+        start = min(reply.started for reply in self.replies)
+        figures = ("computed", "counted_by", "least", "ratio", "seconds", "wait_median", "wait_p95")
+        return {key: getattr(self, key) for key in figures} | {
+            "requests": [reply.to_json(start) for reply in self.replies]
+        }
+
+
+class AgentWork:
+    """One set of conversations, which can be run in parts and go on at another server.
+
+    work = AgentWork(client, AgentShape(agents=8, order="at-once"), seed=1)
+    first = work.run(client, turns=3)
+    rest = work.run(client_after_a_restart)
+    """
+
+    def __init__(self, client: Client, shape: AgentShape, seed: int | str) -> None:
+        self.shape = shape
+        self.agents = write_agents(shape, PromptWriter(client), random.Random(f"{seed} {shape}"))
+        self._rounds_done = 0
+        self._turns: list[Turn] = []
+        self._perfect = token_counts.PerfectCache()
+
+    def run(self, client: Client, turns: int | None = None) -> AgentRun:
+        """Runs each agent's next turns, or all that are left. What earlier runs sent counts as known."""
+        rounds = range(self._rounds_done, self.shape.turns)[:turns]
+        if not rounds:
+            raise ValueError("The conversations have no turn left.")
+        earlier = list(self._turns)
+        before, start = token_counts.engine_counter(client), time.perf_counter()
+        if self.shape.order == "at-once":
+            at_once(lambda agent: self._take_turns(client, agent, rounds), self.agents)
+        else:
+            for number in rounds:
+                for agent in self.agents:
+                    self._take_turns(client, agent, [number])
+        seconds, after = time.perf_counter() - start, token_counts.engine_counter(client)
+        self._rounds_done = rounds.stop
+
+        new = self._turns[len(earlier) :]
+        least = token_counts.least_by_tokens(client, new, self._perfect) if client.native else None
+        return AgentRun(
+            tuple(turn.reply for turn in new),
+            seconds,
+            *_computed(before, after, token_counts.computed_by_answers(new)),
+            least or token_counts.least_by_usage(client, new, earlier),
+        )
+
+    def _take_turns(self, client: Client, agent: ScriptedAgent, numbers: Sequence[int]) -> None:
+        def run_errand(errand: ScriptedChat) -> None:
+            for _ in errand.questions:
+                self._ask(client, errand)
+
+        for number in numbers:
+            self._ask(client, agent.conversation)
+            self._for_each(run_errand, agent.errands[number])
+
+    def _for_each(self, work: Callable[[T], None], items: Sequence[T]) -> None:
+        if self.shape.order == "at-once":
+            at_once(work, items)
+        else:
+            for item in items:
+                work(item)
+
+    def _ask(self, client: Client, conversation: ScriptedChat) -> None:
+        number = len(conversation.replies)
+        reply = client.converse(conversation.messages(number), self.shape.tokens, ignore_eos=True)
+        conversation.replies.append(reply)
+        self._turns.append(Turn(conversation, number))
+
+
+def _computed(
+    before: int | None, after: int | None, by_answers: int | None
+) -> tuple[int | None, CountedBy | None]:
+    """Prefers the engine's counter, unless it grew by less than the answers took: then it has restarted."""
+    if before is not None and after is not None and after - before >= 0.99 * (by_answers or 0):
+        return after - before, "engine"
+    return by_answers, None if by_answers is None else "answers"
+
+
+def run_agents(client: Client, shape: AgentShape, seed: int | str = 0) -> AgentRun:
+    """One seed gives the same prompts on any server with the same tokenizer. Use it once on each."""
+    return AgentWork(client, shape, seed).run(client)
+
+
+@dataclass(frozen=True)
+class AgentOptions:
+    """None leaves the choice to onebit."""
+
+    shapes: tuple[str, ...] = SHAPES
+    agents: int = AgentShape.agents
+    unit: int | None = None
+    turns: int = AgentShape.turns
+    helpers: int | None = None
+    titles: bool | None = None
+    tokens: int = AgentShape.tokens
+    repeats: int = 1
+
+
+def check_shape_fits(shape: AgentShape, ctx_per_slot: int | None) -> None:
+    if ctx_per_slot and shape.context_needed > ctx_per_slot:
+        raise UsageError(
+            f"A conversation of {shape.units} units of {shape.unit} tokens does not fit a slot of {ctx_per_slot}.",
+            f"Lower --unit or --turns, or give a slot {shape.context_needed} tokens with --ctx-per-slot.",
+        )
+
+
+def choose_shapes(options: AgentOptions, ctx_per_slot: int | None) -> list[AgentShape]:
+    """A unit that the user did not give shrinks until the longest conversation fits a slot."""
+    base = AgentShape(options.agents, turns=options.turns, tokens=options.tokens)
+    unit = options.unit or base.unit
+    if options.unit is None and ctx_per_slot:
+        room = ctx_per_slot - replace(base, unit=0).context_needed
+        unit = max(min(unit, room // base.units), LEAST_UNIT)
+    base = replace(base, unit=unit)
+    check_shape_fits(base, ctx_per_slot)
+    shapes = []
+    for name in options.shapes:
+        shape = base.among_helpers() if name == "among-helpers" else replace(base, order=name)
+        if options.helpers is not None:
+            shape = replace(shape, helpers=options.helpers)
+        if options.titles is not None:
+            shape = replace(shape, titles=options.titles)
+        shapes.append(shape)
+    return shapes
+
+
+def warm_up(client: Client) -> None:
+    """Loads the model, if the server does that on demand, before the counter is first read."""
+    client.ask(Prompt("Hello."), 2)
+
+
+def shape_json(shape: AgentShape, runs: Sequence[AgentRun]) -> dict[str, Any]:
+    figures = {key: summary([getattr(run, key) for run in runs]) for key in _FIGURES}
+    return {"label": shape.label, **asdict(shape), **figures, "samples": [run.to_json() for run in runs]}
+
+
+def notes_on(runs: Sequence[AgentRun]) -> list[str]:
+    notes = []
+    if any(run.counted_by == "answers" for run in runs):
+        notes.append(
+            "The engine's counter could not be used, so tokens computed are added up from the answers. "
+            "A bare llama-server has that counter with --metrics."
+        )
+    if any(run.computed is None for run in runs):
+        notes.append("The server does not say how many prompt tokens it computed, so only times are given.")
+    return notes
+
+
+def _bench(
+    target: Target, options: AgentOptions, watch: LoadWatch, progress: Progress, ours: bool
+) -> dict[str, Any]:
+    shapes, seed = choose_shapes(options, target.ctx_per_slot), random.randrange(2**31)
+    progress("Warming up")
+    warm_up(target.client)
+    measured = []
+    for number, shape in enumerate(shapes, 1):
+        progress(f"Work {number} of {len(shapes)}: {shape.label}")
+        with watch.over(gpu=target.device != "cpu"):
+            runs = [run_agents(target.client, shape, f"{seed} {number} {n}") for n in range(options.repeats)]
+        measured.append((shape, runs))
+    notes = notes_on([run for _, runs in measured for run in runs])
+    record = new_record(target, watch, seed=seed, repeats=options.repeats, notes=notes, ours=ours)
+    return record | {"workload": "agents", "shapes": [shape_json(shape, runs) for shape, runs in measured]}
+
+
+def bench_running(target: Target, options: AgentOptions, progress: Progress) -> dict[str, Any]:
+    need_chat(target.mode, "bench")
+    return _bench(target, options, watch_for(target), progress, ours=False)
+
+
+def bench_setup(stack: Stack, options: AgentOptions, progress: Progress) -> dict[str, Any]:
+    plan = make_plan(stack)
+    need_chat(plan.mode, "bench")
+    choose_shapes(options, plan.limits.ctx_per_slot)  # A refusal should not wait for a load.
+    progress(f"Starting {plan.name} on {plan.device}")
+    with started(stack) as (_, target):
+        return _bench(target, options, LoadWatch(), progress, ours=True)

@@ -1,0 +1,95 @@
+"""Starting, trying and timing one engine. The gates judge only what this gives them."""
+
+import os
+import signal
+import time
+from collections.abc import Collection, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from onebit.bench.provenance import describe_setup
+from onebit.bench.qualify.pause import real_answer
+from onebit.config.layers import Stack
+from onebit.engines.generation import Prompt
+from onebit.errors import OnebitError
+from onebit.host.machine import read_machine
+from onebit.verify.client import ServerError
+from onebit.verify.contention import LoadWatch
+from onebit.verify.private_server import Trial, started
+from onebit.verify.results import Check
+from onebit.verify.suite import Progress, verify_setup
+from onebit.verify.target import Target
+from onebit.verify.timing import Batch, Lane, Meter
+
+_RECOVERY_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Timing:
+    """What one start of an engine showed."""
+
+    batches: Mapping[str, Batch]
+    memory_bytes: int | None
+
+
+def _gpu_memory() -> int:
+    return sum(gpu.memory_used for gpu in read_machine().gpus)
+
+
+def _recovery(running: Trial, target: Target) -> Check:
+    """Hangs up in mid-answer, then kills the engine, and asks for an answer after each."""
+    client = target.client
+    try:
+        with closing(
+            client.events(*client.request(Prompt("Once upon a time"), target.room(64, 32)))
+        ) as events:
+            next(events, None)
+        real_answer(client, "chat")
+    except ServerError as error:
+        return Check("fail", f"After a client hung up, the next request failed: {error.message}")
+    killed = running.status()["engine_pid"]
+    with suppress(psutil.Error):
+        if any(child.pid == killed for child in psutil.Process(running.instance.pid).children()):
+            os.kill(killed, signal.SIGKILL)
+    deadline, problem = time.monotonic() + _RECOVERY_SECONDS, "it was not replaced"
+    with suppress(OnebitError):  # A server that has given up on its engine ends, and has no status.
+        while time.monotonic() < deadline and (status := running.status())["state"] != "failed":
+            if status["engine_pid"] not in (None, killed):
+                try:
+                    real_answer(client, "chat")
+                    return Check(
+                        "pass", "It answers after a hang-up, and again after being killed and replaced."
+                    )
+                except ServerError as error:
+                    problem = error.message
+            time.sleep(0.2)
+    return Check("fail", f"It did not answer again after being killed: {problem}")
+
+
+@dataclass
+class QualifyRig:
+    watch: LoadWatch = field(default_factory=LoadWatch)
+
+    def load(self, stack: Stack) -> tuple[dict[str, Any], Check]:
+        """Gives the description of the setup and its recovery check. Raises if it does not answer."""
+        with started(stack) as (running, target):
+            real_answer(target.client, "chat")
+            return describe_setup(target, ours=True), _recovery(running, target).named("recovery")
+
+    def verify(self, stack: Stack, progress: Progress, only: Collection[str] | None = None) -> list[Check]:
+        return verify_setup(stack, progress, only)
+
+    def time(self, stack: Stack, lanes: Mapping[str, Lane], seed: int) -> Timing:
+        before, memory = _gpu_memory(), None
+        with started(stack) as (running, target):
+            meter, on_gpu = Meter(target.client, seed), target.device != "cpu"
+            meter.warm_up(list(lanes.values()))
+            with self.watch.over(gpu=on_gpu):
+                batches = {name: meter.batch(lane, 0) for name, lane in lanes.items()}
+            with suppress(psutil.Error, TypeError):
+                memory = psutil.Process(int(running.status()["engine_pid"])).memory_info().rss
+                memory += max(_gpu_memory() - before, 0) if on_gpu else 0
+        return Timing(batches, memory)

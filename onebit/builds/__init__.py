@@ -1,0 +1,1 @@
+"""Pins, sources, builds, the store of builds, and what a binary supports."""

@@ -1,1 +1,0 @@
-"""HTTP clients of any server: probes, benchmarks, verdicts and reports."""

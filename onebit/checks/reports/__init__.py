@@ -1,1 +1,0 @@
-"""A benchmark's record as a table, as Markdown and as a page with plots."""

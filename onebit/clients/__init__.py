@@ -1,1 +1,0 @@
-"""Working with a running server: its log, a chat, a coding agent."""

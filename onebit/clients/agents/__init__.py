@@ -1,1 +1,0 @@
-"""Starting a coding agent against a running server."""

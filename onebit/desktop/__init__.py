@@ -1,1 +1,0 @@
-"""systemd units, service notifications and launcher entries."""

@@ -1,1 +1,0 @@
-"""Entries in the desktop's menu."""

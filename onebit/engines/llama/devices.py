@@ -1,0 +1,190 @@
+"""For one device: which engine, and which GPUs and workers."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from onebit.builds import probe, store
+from onebit.builds.pins import get_pin
+from onebit.builds.rpc import Worker, ask_worker
+from onebit.config.devices import DeviceProfile
+from onebit.config.layers import Stack
+from onebit.engines.llama.planning.environment import Environment
+from onebit.engines.llama.planning.facts import EngineFacts
+from onebit.engines.llama.planning.request import requested_flags
+from onebit.engines.llama.planning.vocabulary import parse_help
+from onebit.errors import EngineError, OnebitError, RefusedError, UsageError
+from onebit.host import instances
+from onebit.host.machine import Machine
+from onebit.host.rocm import find_libhsa
+from onebit.plan import gpus
+from onebit.plan.gpu_choice import GpuNotUpError, Offer, offer
+from onebit.plan.pools import Accelerator
+from onebit.plan.values import Notice, applied
+
+
+class NotBuiltError(EngineError):
+    def __init__(self, device: str) -> None:
+        super().__init__(
+            f"No engine is built for {device}.", f"Run `onebit build --device {device}`, or add --yes."
+        )
+        self.device = device
+
+
+@dataclass(frozen=True)
+class Devices:
+    engine: EngineFacts
+    workers: tuple[Accelerator, ...]
+    local: Offer
+    libhsa: Path | None
+    env: Mapping[str, str]
+    notices: tuple[Notice, ...]
+
+    @property
+    def accelerators(self) -> tuple[Accelerator, ...]:
+        return (*self.workers, *self.local.first_choice)
+
+
+def _find_engine(stack: Stack, device: str) -> tuple[Path | None, store.EngineRecord | None]:
+    settings = stack.settings
+    if settings.llama_server:
+        path = Path(settings.llama_server)
+        path = path / "llama-server" if path.is_dir() else path
+        if not path.exists():
+            raise EngineError(
+                f"There is no llama-server at {path}.", "Check --llama-server, or run `onebit build`."
+            )
+        return path, store.engine_with_binary(path)
+    record = store.get_engine(settings.engine) if settings.engine else store.current_engine(device)
+    if settings.family and not settings.engine and not (record and record.family == settings.family):
+        suited = [e for e in store.list_engines() if e.family == settings.family and device in e.devices]
+        record = suited[-1] if suited else record
+    return record.binary if record else None, record
+
+
+def _family_problem(stack: Stack, record: store.EngineRecord | None) -> RefusedError:
+    family = stack.settings.family
+    has = f", and engine {record.name} is of the {record.family} family" if record else ""
+    how = f"onebit engine add NAME --binary PATH --family {family}"
+    return RefusedError(
+        f"{str(stack.source('family')).capitalize()} needs an engine of the {family} family{has}.",
+        "Run `onebit build --device hrx`." if family == "hrx" else f"Build that fork, then run `{how}`.",
+    )
+
+
+def find_devices(stack: Stack, profile: DeviceProfile, machine: Machine, strict: bool) -> Devices:
+    """When not strict, what stands in the way of a start is a warning, and the plan supposes it mended."""
+    notices: list[Notice] = []
+
+    def obstacle(name: str, error: OnebitError) -> None:
+        if strict:
+            raise error
+        notices.append(Notice(name, error.message, error.hint.replace(", or add --yes", "")))
+
+    settings, device = stack.settings, profile.name
+    binary, record = _find_engine(stack, device)
+    if settings.family and record and record.family not in (None, settings.family):
+        obstacle("engine-family", _family_problem(stack, record))
+        binary, record = None, None
+    elif not binary:
+        unpinned = settings.family not in (None, get_pin(profile.build.pin).family)
+        obstacle("engine-not-built", _family_problem(stack, None) if unpinned else NotBuiltError(device))
+    elif settings.family and not (record and record.family):
+        message = (
+            f"This setup needs an engine of the {settings.family} family, and this one's family is unknown."
+        )
+        notices.append(Notice("engine-family", message, "Register it with `onebit engine add --family`."))
+
+    libhsa = find_libhsa(record.rocm_path if record else None) if device == "hrx" else None
+    environment = Environment(stack, os.environ, None)
+    if device == "hrx":
+        environment.point_to_libhsa(libhsa)
+    env = applied(environment.changes, os.environ)
+    if binary:
+        name, family, pin = (record.name, record.family, record.pin) if record else (None, None, None)
+        vocabulary = parse_help(probe.help_text(binary, env))
+        backends = record.devices if record else probe.backends_beside(binary) or ()
+        # A script may start another build than it did when a cache was kept.
+        identity = probe.identity(binary) or (probe.version(binary) if settings.keep_cache else None)
+        engine = EngineFacts(binary, name, family, pin, identity, vocabulary=vocabulary, backends=backends)
+    else:
+        engine = EngineFacts(
+            Path("llama-server"), family=settings.family or get_pin(profile.build.pin).family
+        )
+
+    # Before the GPUs are listed, since a harmful variable can leave none.
+    best = next((each.gpu for each in gpus.supposed(profile, machine)), None) if profile.nodes else None
+    environment.drop_harmful(engine.rules_on(profile, stack), stack, best.gfx if best else None)
+    env = applied(environment.changes, os.environ)
+
+    local = Offer()
+    if profile.nodes:
+        try:
+            local = _listed_gpus(stack, profile, machine, binary, record, env) if binary else local
+        except (EngineError, GpuNotUpError) as error:
+            obstacle("device-missing", error)
+        if not local.gpus:
+            local = _supposed_gpus(stack, profile, machine)
+            if not binary and not local.gpus[0].gpu:
+                notices.append(Notice("device-missing", f"This machine shows no GPU for {device}."))
+
+    workers = []
+    for endpoint in settings.rpc:
+        try:
+            workers.append(_worker(endpoint, engine, record))
+        except OnebitError as error:
+            obstacle("worker-missing", error)
+            workers.append(Worker(endpoint, (), (0,)))
+    return Devices(engine, tuple(_remote(workers)), local, libhsa, env, tuple(notices))
+
+
+def _listed_gpus(
+    stack: Stack,
+    profile: DeviceProfile,
+    machine: Machine,
+    binary: Path,
+    record: store.EngineRecord | None,
+    env: Mapping[str, str],
+) -> Offer:
+    device, settings = profile.name, stack.settings
+    backends = record.devices if record and record.pin else probe.backends_beside(binary)
+    if backends is not None and device not in backends:
+        raise EngineError(
+            f"{binary} was built without the {device} back end.",
+            f"Run `onebit build --device {device}` and use that engine, or use --device cpu.",
+        )
+    listed = [each for each in probe.list_devices(binary, env) if each.id.startswith(profile.prefix)]
+    named_gpu = gpus.supposed(profile, machine)
+    if not listed or (all(each.software for each in listed) and (named_gpu or settings.device == "auto")):
+        gpus.check_access(profile, machine, named_gpu[0].gpu if named_gpu else None)
+        if not listed or settings.device == "auto":
+            message, advice = probe.explain(binary, device, env)
+            raise GpuNotUpError(message, f"{advice}\nSee `onebit doctor`, or use --device cpu.")
+    offered = offer(
+        gpus.matched(listed, machine, profile), settings.gpu, requested_flags(stack, None), profile
+    )
+    for each in offered.first_choice:
+        gpus.check_access(profile, machine, each.gpu)
+    return offered
+
+
+def _supposed_gpus(stack: Stack, profile: DeviceProfile, machine: Machine) -> Offer:
+    if supposed := gpus.supposed(profile, machine):
+        return offer(supposed, stack.settings.gpu, requested_flags(stack, None), profile)
+    return Offer((Accelerator(f"{profile.prefix}0", "a GPU that this machine lacks", None),))
+
+
+def _worker(endpoint: str, engine: EngineFacts, record: store.EngineRecord | None) -> Worker:
+    if not engine.accepts("--rpc"):
+        raise UsageError("This engine was built without RPC.", "Use one from `onebit build`.")
+    for instance in instances.running():
+        if endpoint in instance.workers:
+            return Worker(endpoint, (), tuple(instance.workers[endpoint]))
+    return ask_worker(endpoint, record.rpc_protocol if record else None)
+
+
+def _remote(workers: list[Worker]) -> Iterator[Accelerator]:
+    devices = [(worker.endpoint, size) for worker in workers for size in worker.memory]
+    for index, (endpoint, size) in enumerate(devices):
+        yield Accelerator(f"RPC{index}", f"worker {endpoint}", size or None, worker=endpoint)

@@ -1,0 +1,162 @@
+"""Gathering the facts for a plan, and resolving `--device auto`."""
+
+import configparser
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from onebit.builds.store import current_engine
+from onebit.config import folders
+from onebit.config.devices import device_profile
+from onebit.config.layers import Stack, derived
+from onebit.config.yamlfile import read_text
+from onebit.engines.llama.devices import NotBuiltError, find_devices
+from onebit.engines.llama.planning.facts import Facts
+from onebit.engines.llama.planning.planner import plan
+from onebit.engines.llama.planning.request import lift, requested_flags
+from onebit.engines.llama.planning.rules import RuleRefusalError
+from onebit.errors import EngineError, NotNowError, OnebitError, UsageError
+from onebit.host.machine import Machine, read_machine, sysroot
+from onebit.models.chosen import Chooser, Chosen, choose_models
+from onebit.models.facts import ModelFacts
+from onebit.models.gguf import read_header
+from onebit.plan.values import Notice, Plan
+
+_NAME = "llama.cpp/config.ini"
+_AUTO_ORDER = ("vulkan", "hip")
+T_co = TypeVar("T_co", covariant=True)
+
+
+def user_config(env: Mapping[str, str]) -> Path | None:
+    path = Path(env.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / _NAME
+    return path if os.path.exists(path) else None
+
+
+def system_config() -> dict[str, Path]:
+    """Gives each key that the machine's file sets for every model. Unlike the user's, it cannot be hidden."""
+    path = sysroot() / "etc" / _NAME
+    if not os.path.exists(path):
+        return {}
+    parser = configparser.RawConfigParser(strict=False, allow_no_value=True)
+    try:
+        parser.read_string("\n".join(["[default]", *map(str.strip, read_text(path).split("\n"))]))
+    except configparser.Error:
+        raise UsageError(f"{path}, which the engine reads, is no INI file.", "Mend or remove it.") from None
+    return {key: path for name in ("default", "*") if name in parser for key in parser[name]}
+
+
+def plan_model(stack: Stack, strict: bool = True, choose: Chooser = choose_models) -> Plan:
+    """Strict is for a start. Otherwise a missing engine, GPU or worker is a warning.
+
+    It plans from the headers that `choose` gives, whose files need not be on this machine.
+    """
+    stack, machine = lift(stack), read_machine()
+    settings = stack.settings
+    chosen = choose(settings)
+    model = _with_extra_shards(chosen.model, stack)
+    cautions = [Notice(*each) for each in chosen.cautions]
+
+    def on(device: str, why: str, strictly: bool, *notices: Notice) -> Plan:
+        profile = device_profile(device)
+        found = find_devices(stack, profile, machine, strictly)
+        facts = Facts(
+            name=chosen.name,
+            stack=stack,
+            device=profile,
+            device_why=why,
+            engine=found.engine,
+            machine=machine,
+            model=model,
+            accelerators=(*found.workers, *found.local.gpus),
+            may_choose_gpus=found.local.may_choose,
+            other_gpus=found.local.others,
+            draft=chosen.draft,
+            projector=chosen.projector,
+            inherited=dict(os.environ),
+            libhsa=found.libhsa,
+            user_config=user_config(found.env),
+            system_config=system_config(),
+            kept_cache_dir=folders.cache_dir() / "slots" if settings.keep_cache else None,
+            notices=(*cautions, *notices, *found.notices),
+            gathered_at=time.monotonic(),
+        )
+        return plan(facts)
+
+    return first_that_works(stack, machine, strict, on)
+
+
+def plan_from_headers(
+    stack: Stack, name: str, model: ModelFacts, projector: ModelFacts | None = None
+) -> Plan:
+    """How llama-server would run a model whose files need not be here. Raises `RefusedError` for a misfit."""
+    return plan_model(stack, strict=False, choose=lambda _: Chosen(name, model, projector=projector))
+
+
+def _with_extra_shards(model: ModelFacts, stack: Stack) -> ModelFacts:
+    """--shard, or --ple, names further files of the model, which may lie anywhere."""
+    paths = [Path(each) for each in requested_flags(stack, None).text("--shard").split(",") if each]
+    if not paths:
+        return model
+    tensors = {each.name: each for each in model.tensors}
+    tensors |= {each.name: each for path in paths for each in read_header(path).tensors}
+    return replace(model, tensors=tuple(tensors.values()))
+
+
+def plan_again(old: Plan) -> Plan:
+    """Asks the same binary for the numbers that the same GPUs have now."""
+    stack, passed = old.stack, requested_flags(old.stack, None)
+    same = {"device": old.device} if old.settings.device == "auto" else {}
+    addresses = [each.gpu and each.gpu.pci for each in old.accelerators if not each.worker]
+    if addresses and all(addresses) and not (passed.get("--device") or passed.get("-mg")):
+        same["gpu"] = ",".join(map(str, addresses))
+    model = {"model": str(old.model.path), "alias": old.aliases, "llama_server": str(old.engine.path)}
+    return plan_model(stack.over(stack.source("model"), **model).over(derived("auto"), **same))
+
+
+class _Attempt(Protocol[T_co]):
+    def __call__(self, device: str, why: str, strict: bool, /, *notices: Notice) -> T_co: ...
+
+
+def first_that_works(stack: Stack, machine: Machine, strict: bool, on: _Attempt[T_co]) -> T_co:
+    """A model that does not fit the GPU is refused with what would fit; it never moves to the CPU unasked."""
+    settings = stack.settings
+    if settings.device != "auto":
+        return on(settings.device, f"The {settings.device} device, as asked.", strict)
+    obstacles: dict[str, OnebitError] = {}
+    for device in _AUTO_ORDER:
+        why = (
+            f"{device} is the first of vulkan, hip and cpu that works here. {_passed_over(obstacles)}".strip()
+        )
+        try:
+            return on(device, why, True)
+        except (EngineError, NotNowError, RuleRefusalError) as error:
+            obstacles[device] = error
+    if isinstance(obstacles["vulkan"], NotBuiltError) and _worth_building(machine, stack):
+        return on("vulkan", "This machine has a GPU, and vulkan is the first choice.", strict)
+    if settings.gpu:
+        raise next((e for e in obstacles.values() if not isinstance(e, NotBuiltError)), obstacles["vulkan"])
+    plain = not machine.gpus and all(isinstance(error, NotBuiltError) for error in obstacles.values())
+    why = "This machine shows no GPU." if plain else _passed_over(obstacles)
+    notices = []
+    if not settings.rpc:
+        hint = "See `onebit doctor`; --device cpu silences this."
+        notices.append(Notice("cpu-only", f"RUNNING ON THE CPU. {why}", hint))
+    late = [error for error in obstacles.values() if isinstance(error, NotNowError)]
+    if late and machine.gpus:
+        notices.append(Notice("gpu-not-up", late[0].message, late[0].hint))
+    return on("cpu", why, strict, *notices)
+
+
+def _passed_over(obstacles: dict[str, OnebitError]) -> str:
+    return " ".join(f"Not {device}: {error.message}" for device, error in obstacles.items())
+
+
+def _worth_building(machine: Machine, stack: Stack) -> bool:
+    """Whether `auto` means Vulkan although it has no engine: before the first build, or for a snapshot."""
+    usable = any(gpu.render_access is not False for gpu in machine.gpus)
+    return usable and bool(
+        not current_engine("cpu") or os.environ.get("ONEBIT_SYSROOT") or stack.settings.gpu
+    )

@@ -1,0 +1,173 @@
+"""How to reach a llama-server, warm it up and see its progress."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from onebit.builds import registering
+from onebit.builds.store import EngineRecord
+from onebit.config.layers import Stack
+from onebit.engines.base import (
+    NO_ANSWER,
+    NOT_ASKED,
+    Address,
+    EngineRequest,
+    EngineToAdd,
+    Kind,
+    NoAnswerError,
+    RunningEngine,
+    SlotProgress,
+    UnservableError,
+)
+from onebit.engines.faults import Failure, Refusal
+from onebit.engines.llama import errors, failures, gather
+from onebit.engines.llama.errors import QuoteFilter
+from onebit.engines.llama.slots import LlamaSlots, launch_flags
+from onebit.engines.llama.template import LlamaTemplates
+from onebit.errors import NotNowError, UsageError
+from onebit.models.chosen import Chooser
+from onebit.plan.values import Plan
+
+_SECONDS = 120
+_CHAT_COUNTER = "/v1/chat/completions/input_tokens"
+_COUNTER_OF_ROUTE = {
+    "/chat/completions": _CHAT_COUNTER,
+    "/responses": "/v1/responses/input_tokens",
+    "/messages": "/v1/messages/count_tokens",
+}
+_LARGEST_BODY = 100 << 20
+_VERBOSITY_FLAGS = {"-lv", "--verbosity", "--log-verbosity", "-v", "--verbose", "--log-verbose"}
+
+
+async def _ask(engine: RunningEngine, path: str, body: Any, key: str) -> Any:
+    """Gives one field of the answer, or None when the engine lacks the route or rejects the request."""
+    status, answer = await engine.call(path, body, timeout=_SECONDS)
+    if status == NO_ANSWER:
+        raise NoAnswerError
+    if status == NOT_ASKED:
+        raise NotNowError(answer)
+    return answer.get(key) if status == 200 and isinstance(answer, dict) else None
+
+
+async def _count_text(engine: RunningEngine, prompt: Any) -> int | None:
+    if isinstance(prompt, list) and all(isinstance(each, int) for each in prompt):
+        return len(prompt)
+    tokens = await _ask(engine, "/tokenize", {"content": prompt, "add_special": True}, "tokens")
+    return len(tokens) if isinstance(tokens, list) and isinstance(prompt, str | list) else None
+
+
+async def _count_chat(engine: RunningEngine, counter: str, body: bytes) -> int | None:
+    counted = await _ask(engine, counter, body, "input_tokens")
+    # Older engines have no route that counts, but can render the prompt. Images would be missing from that.
+    if counted is None and counter == _CHAT_COUNTER and not engine.plan.projector:
+        text = await _ask(engine, "/apply-template", body, "prompt")
+        return await _count_text(engine, text) if text else None
+    return counted if isinstance(counted, int) else None
+
+
+class LlamaCounter:
+    async def count(self, engine: RunningEngine, request: EngineRequest) -> int | None:
+        route = request.route.removeprefix("/v1")
+        if counter := _COUNTER_OF_ROUTE.get(route):
+            return await _count_chat(engine, counter, request.body)
+        if route == "/infill":
+            return None
+        # A completion may carry several prompts. A list with a number in it is one prompt of token ids.
+        prompt: Any = request.document.get("prompt")
+        several = isinstance(prompt, list) and prompt and not any(isinstance(each, int) for each in prompt)
+        counts = [await _count_text(engine, each) for each in (prompt if several else [prompt])]
+        return None if None in counts else max(count or 0 for count in counts)
+
+
+def _progress(slot: dict[str, Any]) -> SlotProgress:
+    following = slot.get("next_token") or {}
+    decoded = (following[0] if isinstance(following, list) else following).get("n_decoded", 0)
+    return SlotProgress(slot.get("id_task"), slot.get("n_prompt_tokens_processed", 0), decoded)
+
+
+class Llama(Kind):
+    name = "llama"
+    reports_progress = True
+    counter = LlamaCounter()
+    slots = LlamaSlots()
+    templates = LlamaTemplates()
+
+    def inspect(self, asked: EngineToAdd) -> EngineRecord:
+        if asked.command or asked.binary is None:
+            raise UsageError(
+                "A llama-server is added with --binary PATH.", "For a --command, give --kind openai as well."
+            )
+        return registering.inspect_llama_server(asked.name, asked.binary, asked.family)
+
+    def plan(self, stack: Stack, strict: bool) -> Plan:
+        return gather.plan_model(stack, strict)
+
+    def preview(self, stack: Stack, choose: Chooser) -> Plan:
+        return gather.plan_model(stack, strict=False, choose=choose)
+
+    def replan(self, plan: Plan) -> Plan:
+        return gather.plan_again(plan)
+
+    def command(self, plan: Plan, address: Address) -> list[str]:
+        assert isinstance(address, Path)
+        return [*plan.argv, *launch_flags(plan), "--host", str(address)]
+
+    def settings_to_log_placement(self, plan: Plan) -> dict[str, Any]:
+        is_quiet = plan.device != "cpu" and not _VERBOSITY_FLAGS.intersection(plan.argv)
+        # 1 would report only the warm-up's graph, and a fall to the CPU may come only with several sequences.
+        report = {"env": {"GGML_HRX_REPORT": "2"}} if plan.device == "hrx" else {}
+        return report | ({"args": ("-lv", "4")} if is_quiet else {})
+
+    def log_filter(self) -> Callable[[str], str | None]:
+        return QuoteFilter()
+
+    async def is_loaded(self, engine: RunningEngine) -> bool:
+        return (await engine.call("/health", timeout=1))[0] == 200
+
+    async def try_request(self, engine: RunningEngine, timeout: float) -> tuple[int, Any]:
+        if engine.plan.mode == "embedding":
+            return await engine.call("/embeddings", {"input": "Hello"}, timeout=timeout)
+        if engine.plan.mode == "reranking":
+            return await engine.call(
+                "/v1/rerank", {"query": "Hello", "documents": ["Hello"]}, timeout=timeout
+            )
+        body = {"prompt": "One, two, three,", "n_predict": 2, "temperature": 0, "cache_prompt": False}
+        return await engine.call("/completion", body, timeout=timeout)
+
+    async def progress(self, engine: RunningEngine, timeout: float) -> list[SlotProgress] | None:
+        status, slots = await engine.call("/slots", timeout=timeout)
+        if status != 200 or not isinstance(slots, list):
+            return None
+        return [_progress(slot) for slot in slots if isinstance(slot, dict) and slot.get("is_processing")]
+
+    async def is_responsive(self, engine: RunningEngine, timeout: float) -> bool:
+        return (await engine.call("/health", timeout=timeout))[0] > 0
+
+    async def metrics(self, engine: RunningEngine) -> str:
+        status, text = await engine.call("/metrics", timeout=2)
+        return text if status == 200 and isinstance(text, str) else ""
+
+    async def has_page(self, engine: RunningEngine) -> bool:
+        # 415 is how an engine says that it has the page, but only compressed.
+        return (await engine.call("/", timeout=2))[0] in (200, 415)
+
+    def recognise(self, lines: Iterable[str], on_gpu: bool = True) -> Failure | None:
+        return failures.recognise(lines, on_gpu)
+
+    def explain_exit(self, status: int, lines: Iterable[str], served: bool, on_gpu: bool) -> Failure:
+        return failures.from_exit(status, lines, served, on_gpu)
+
+    def fit_request(self, plan: Plan, request: EngineRequest) -> None:
+        if len(request.body) > _LARGEST_BODY:
+            raise UnservableError(413, "The request's body is over llama-server's limit of 100 MiB.")
+
+    def refusal(self, plan: Plan, message: str) -> Refusal | None:
+        return errors.refusal(plan, message)
+
+    def missing_gpu(self, plan: Plan, lines: Iterable[str]) -> Failure | None:
+        found = failures.recognise(lines)
+        if plan.device == "cpu" or not found or found.cause != "no-gpu":
+            return None
+        # A build with several back ends complains about those that it is not using.
+        about_ours = ("vulkan" in str(found.line)) == (plan.device == "vulkan")
+        return found if about_ours or "no usable GPU" in str(found.line) else None

@@ -1,0 +1,270 @@
+"""The planner: a pure function from facts to the engine's command line, with a reason for every part."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from onebit.config.devices import STRICTEST_HRX_PIN
+from onebit.config.layers import ONEBIT, derived
+from onebit.engines.llama.planning import vision
+from onebit.engines.llama.planning.device_flags import add_device_defaults, add_layout
+from onebit.engines.llama.planning.environment import environment_for
+from onebit.engines.llama.planning.facts import Facts
+from onebit.engines.llama.planning.flags import JOINED, Flags, flag, lookup
+from onebit.engines.llama.planning.layout import given_shares
+from onebit.engines.llama.planning.memory import Estimator, context_of
+from onebit.engines.llama.planning.placing import engine_fits, shares_out_devices
+from onebit.engines.llama.planning.prompt_cache import add_prompt_cache, limit_checkpoints, widen_checkpoints
+from onebit.engines.llama.planning.request import requested_flags
+from onebit.engines.llama.planning.rules import apply_rules, check_ignored, matching_rules, standing_rules
+from onebit.engines.llama.planning.sizing import Sizer
+from onebit.engines.llama.planning.speculation import add_speculation, speculation_notices
+from onebit.engines.llama.planning.spelling import spell
+from onebit.engines.llama.planning.vocabulary import BUILT_IN
+from onebit.engines.llama.planning.ways_out import WaysOut
+from onebit.errors import RefusedError, UsageError
+from onebit.models.facts import ModelFacts
+from onebit.models.projector import output_width
+from onebit.plan import anatomy, architectures
+from onebit.plan.placement import Placement
+from onebit.plan.values import Limits, Notice, Plan, Reason, public_names
+
+# --rpc must come before any flag that names a device.
+_FIRST = ("-m", "--alias", "--rpc", "--device", "-ngl", "-np", "-c", "-kvu")
+_ENGINE_BATCH, _ENGINE_UBATCH = 2048, 512
+
+
+def plan(facts: Facts) -> Plan:
+    settings = facts.stack.settings
+    check_ignored(settings.ignore_rule)
+    mode = _mode(facts)
+    aliases = tuple(dict.fromkeys(settings.alias or public_names(facts.name)))
+    flags = requested_flags(facts.stack, facts.engine.vocabulary)
+    _add_model(facts, flags, mode, aliases)
+    if mode == "chat":
+        add_speculation(facts, flags)
+    add_device_defaults(facts, flags)
+    estimator = Estimator(facts, flags)
+    if mode == "chat":
+        limit_checkpoints(estimator, flags)
+    unplanned_devices = _unplanned_devices(facts, flags)
+    sizing = Sizer(estimator, flags, mode).choose()
+    ways_out = WaysOut(estimator, flags, mode, sizing)
+    flags, estimator = sizing.flags.copy(), estimator.with_layout(sizing.layout)
+    placement = _placement(estimator, flags)
+    add_layout(estimator, flags)
+    widen_checkpoints(estimator, flags)
+    facts = replace(facts, accelerators=sizing.layout.devices)
+
+    env = environment_for(facts)
+    notices = [*facts.notices, *unplanned_devices, *env.notices, *apply_rules(facts, flags, env)]
+    why = "Each slot owns its share of the context. Stated, since a variable or config.ini could change it."
+    flags.default(flag("--no-kv-unified", None, ONEBIT, why, optional=True))
+    prompt_cache = add_prompt_cache(facts, flags, estimator, mode)
+    ordered = sorted(flags, key=lambda each: _FIRST.index(each.key) if each.key in _FIRST else len(_FIRST))
+    spelled = list(spell(ordered, facts.engine.vocabulary))
+
+    context = context_of(flags)
+    _check_context(context)
+    _check_system_config(facts, flags)
+    memory = prompt_cache.counted_in(estimator.estimate(flags), facts.machine.ram_total)
+    if not memory.fits:
+        misfit = ways_out.refusal(memory)
+        if settings.memory_check:
+            raise misfit
+        notices.append(Notice("memory", misfit.message, "It is started anyway, as asked."))
+    elif shortfall := ways_out.small_context() or ways_out.experts_held_back_by_gtt():
+        notices.append(shortfall)
+    total = context.cells * context.streams
+    share = min(total // context.slots, flags.number("--kv-unified-per-slot", total))
+    training = _longest_context(facts, flags)
+    longest = training or share
+    notices += speculation_notices(facts, flags)
+    notices += _cautions(facts, flags, longest if share > anatomy.padded(longest) else None)
+
+    in_force = [rule for rule in matching_rules(facts, flags, env) if rule.id not in settings.ignore_rule]
+    limits = Limits(
+        slots=context.slots,
+        ctx_size=total,
+        ctx_per_slot=min(share, longest),
+        longest_context=min(context.cells, flags.number("--kv-unified-per-slot", total), training or total),
+        kv_unified=context.unified,
+        batch_size=flags.number("-b", _ENGINE_BATCH),
+        ubatch_size=context.ubatch,
+        default_output=max(flags.number("-n", 0), 0) or None,
+    )
+    return Plan(
+        kind="llama",
+        name=aliases[0],
+        aliases=aliases,
+        argv=(str(facts.engine.path), *(word for each in spelled for word in each.words)),
+        env=env.changes,
+        device=facts.device.name,
+        mode=mode,
+        limits=limits,
+        memory=memory,
+        engine=facts.engine,
+        model=facts.model,
+        stack=facts.stack,
+        draft=facts.draft if any(each.key == "--spec-type" for each in spelled) else None,
+        projector=facts.projector,
+        accelerators=facts.accelerators,
+        placement=placement,
+        ram_total=facts.machine.ram_total,
+        kv_types=(context.type_k, context.type_v),
+        speculation=flags.text("--spec-type") or None,
+        repeatable=all(rule.repeatable for rule in standing_rules(facts)),
+        long_prompt_rule=next((rule for rule in in_force if rule.check_long_prompt), None),
+        parking=prompt_cache.parking,
+        kept_cache_dir=facts.kept_cache_dir,
+        reasons=(
+            *(Reason(each.spelling, each.value, each.source, each.why) for each in spelled),
+            *prompt_cache.reasons,
+            *env.entries.values(),
+        ),
+        warnings=tuple(notices),
+        gathered_at=facts.gathered_at,
+    )
+
+
+def _mode(facts: Facts) -> str:
+    settings, role = facts.stack.settings, facts.model.role
+    facts.model.check_servable()
+    if settings.reranking or (role == "reranking" and settings.reranking is None and not settings.embedding):
+        return "reranking"
+    return (
+        "embedding" if settings.embedding or (role == "embedding" and settings.embedding is None) else "chat"
+    )
+
+
+def _add_model(facts: Facts, flags: Flags, mode: str, aliases: tuple[str, ...]) -> None:
+    stack, model = facts.stack, facts.model
+
+    source = stack.source
+
+    shards = f", the first of {len(model.files)} shards" if len(model.files) > 1 else ""
+    flags.set(
+        flag(
+            "-m",
+            model.path,
+            source("model", source("default_model", derived("library"))),
+            f"The model{shards}.",
+        )
+    )
+    # The engine sorts its aliases and answers under the first, so it gets only the public name.
+    flags.set(flag("--alias", aliases[0], source("alias", ONEBIT), "The name in the engine's answers.", True))
+    if mode != "chat":
+        flags.set(
+            flag(f"--{mode}", None, source(mode, derived("model file")), f"This model is served for {mode}.")
+        )
+    if mode == "embedding" and not model.number("pooling_type"):
+        flags.default(
+            flag("--pooling", "mean", ONEBIT, "The model names no pooling, and /v1/embeddings needs one.")
+        )
+    if projector := facts.projector:
+        if projector.role != "projector":
+            raise UsageError(f"{projector.path.name} is not a projector.", "Name the model's mmproj file.")
+        flags.set(
+            flag("--mmproj", projector.path, source("mmproj", derived("library")), "This model's projector.")
+        )
+        if not flags.get("-b") and facts.engine.pin_for_rules(facts.device.name) != STRICTEST_HRX_PIN:
+            _fit_an_image(projector, flags)
+    if flags.number("-ub", 0) > _ENGINE_BATCH:
+        flags.default(
+            flag("-b", flags.text("-ub"), ONEBIT, "The engine would cut -ub down to its default -b.")
+        )
+
+
+def _fit_an_image(projector: ModelFacts, flags: Flags) -> None:
+    tokens = min(anatomy.padded(vision.tokens_in_one_ubatch(projector, flags)), _ENGINE_BATCH)
+    if tokens > _ENGINE_UBATCH:
+        flags.default(flag("-ub", tokens, ONEBIT, "This model needs a whole image in one micro-batch."))
+
+
+def _unplanned_devices(facts: Facts, flags: Flags) -> list[Notice]:
+    """A --device that is passed through stays as it is, even where it names what the plan cannot count on."""
+    known = {"", "none", *(each.id.lower() for each in facts.accelerators)}
+    unknown = [name for name in flags.text("--device").split(",") if name.lower() not in known]
+    if not unknown:
+        return []
+    message = f"--device names {', '.join(unknown)}, which is no {facts.device.name} GPU here, and is not in the sums."
+    return [Notice("unknown-device", message, "Leave out that flag, and choose GPUs with --gpu.")]
+
+
+def _placement(estimator: Estimator, flags: Flags) -> Placement:
+    facts = estimator.facts
+    is_free = facts.may_choose_gpus and not facts.stack.settings.rpc and not shares_out_devices(flags)
+    return replace(
+        estimator.placement,
+        by_engine=engine_fits(flags) and bool(facts.accelerators),
+        gpu_choices=tuple(each.address for each in facts.accelerators if is_free and not each.integrated),
+    )
+
+
+def _longest_context(facts: Facts, flags: Flags) -> int | None:
+    """The training context, at which the engine caps a slot, as an override or YaRN changes it."""
+    model = facts.model
+    overridden = re.search(r"\.context_length=int:(\d{1,10})", flags.text("--override-kv"))
+    training = int(overridden[1]) if overridden else model.training_context
+    scale = flags.real("--rope-scale") or 1 / (flags.real("--rope-freq-scale") or 1)
+    if scale == 1 or flags.text("--rope-scaling", str(model.get("rope.scaling.type"))) != "yarn":
+        return training
+    original = flags.number("--yarn-orig-ctx", 0) or model.number("rope.scaling.original_context_length")
+    return int(min((original or training or 0) * scale, 2**31))
+
+
+def _check_context(context: anatomy.Context) -> None:
+    if context.total >= 2**31:
+        raise UsageError(
+            f"A context of {context.total} tokens is more than the engine can count.", "Ask for less."
+        )
+    if not context.flash_attention and context.type_v not in ("f16", "bf16", "f32"):
+        raise UsageError(
+            f"A {context.type_v} V cache needs flash attention.", "Use --flash-attn on, or --cache-type f16."
+        )
+
+
+def _check_system_config(facts: Facts, flags: Flags) -> None:
+    """A flag beats the file, unless the engine adds the two up. The rest would apply unseen by the rules."""
+    vocabulary = facts.engine.vocabulary or BUILT_IN
+    stated = {"--host", "--port", *(each.key for each in flags if each.key not in JOINED)}
+    for key, path in facts.system_config.items():
+        spec = (
+            vocabulary.find(f"--{key}") or vocabulary.find(f"-{key}") or vocabulary.for_variable(key.upper())
+        )
+        if spec and lookup(spec.names[0], vocabulary)[0] not in stated:
+            raise RefusedError(
+                f"{path} sets {key}, which the engine would apply behind the plan's back.",
+                "Take it out of that file. The engine's settings go under `args`, in a profile or config.yaml.",
+            )
+
+
+def _cautions(facts: Facts, flags: Flags, capped_at: int | None) -> Iterator[Notice]:
+    model = facts.model
+    if model.architecture not in architectures.KNOWN:
+        message = (
+            f"The memory estimate does not know the architecture {model.architecture}, so it may be off."
+        )
+        yield Notice("unknown-architecture", message, "Leave some memory spare, or set --memory-floor.")
+    if capped_at:
+        message = f"The engine caps each slot at the training context of {capped_at} tokens."
+        yield Notice("context-over-training", message, "Ask for less context, or for more slots.")
+    width = output_width(facts.projector) if facts.projector else None
+    if width and width != model.number("embedding_length"):
+        message = f"The projector's width is {width} and the model's {model.number('embedding_length')}."
+        yield Notice("projector-width", message, "Check that the two belong together.")
+    image = vision.tokens_in_one_ubatch(facts.projector, flags) if facts.projector else 0
+    if min(image, _ENGINE_BATCH) > (ubatch := context_of(flags).ubatch):
+        message = f"An image of {image} tokens must fit one micro-batch of {ubatch}: the engine shrinks it, or aborts."
+        yield Notice(
+            "image-over-ubatch", message, f"Use --ubatch-size {anatomy.padded(image)}, or --mmproj none."
+        )
+    if len(given_shares(flags)) > len(facts.accelerators) > 0:
+        message = f"-ts has more shares than the {len(facts.accelerators)} device(s) in use, and the rest are ignored."
+        yield Notice("unused-shares", message, "See the GPUs with `onebit doctor`.")
+    if facts.accelerators and flags.text("-ngl") == "0":
+        yield Notice(
+            "no-gpu-layers", "With 0 GPU layers, the model runs on the CPU.", "Leave out --gpu-layers."
+        )
+    if flags.is_on("--context-shift"):
+        yield Notice("context-shift", "With --context-shift, long replies lose the start of their prompt.")

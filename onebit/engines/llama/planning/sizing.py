@@ -1,0 +1,144 @@
+"""Choosing the sizes that nobody set, and a layout for them. Context comes before speed, and speed before slots."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from onebit.config.layers import ONEBIT
+from onebit.engines.llama.planning.environment import environment_for
+from onebit.engines.llama.planning.flags import Flags, flag
+from onebit.engines.llama.planning.layout import Layout
+from onebit.engines.llama.planning.memory import Estimator, Needs
+from onebit.engines.llama.planning.placing import Placer, Spare, engine_fits
+from onebit.engines.llama.planning.rules import apply_rules, standing_rules
+from onebit.errors import RefusedError
+from onebit.plan.anatomy import CONTEXT_STEP, padded
+
+AGENT_CONTEXT = 32768
+"""With less, a coding agent's own instructions and tools leave it little room to work in."""
+_USUAL_CONTEXT = 65536
+_USUAL_FOR_EMBEDDINGS = 8192
+_LEAST_CONTEXT = 2048
+_UNKNOWN_CONTEXT = 4096
+
+
+def largest(candidates: range, fits: Callable[[int], object]) -> int | None:
+    at = bisect_left(candidates, True, key=lambda each: not fits(each))
+    return candidates[at - 1] if at else None
+
+
+@dataclass(frozen=True)
+class Sizing:
+    flags: Flags
+    """Those given, with the slots and the context."""
+    layout: Layout
+    short_of: int | None = None
+    """The context of a slot that onebit wanted, where memory allowed only less."""
+
+
+class Sizer:
+    def __init__(self, estimator: Estimator, flags: Flags, mode: str) -> None:
+        self._estimator, self._facts, self._flags, self._mode = estimator, estimator.facts, flags, mode
+        self.placer = Placer(self._facts, flags, estimator.weights)
+        self._by_engine = engine_fits(flags) and bool(self._facts.accelerators)
+
+    def _sized(self, slots: int, total: int, why_slots: str = "", why_context: str = "") -> Flags:
+        flags = self._flags.copy()
+        flags.default(flag("-np", slots, ONEBIT, why_slots))
+        if flags.number("-c", 0) != total:
+            source = self._facts.stack.source("ctx_per_slot", ONEBIT)
+            flags.set(flag("-c", total, given.source if (given := flags.get("-c")) else source, why_context))
+        if self._mode != "chat":
+            longest = min(total // slots, _USUAL_FOR_EMBEDDINGS * 4)
+            why = "An input to embed or rank must fit one batch."
+            flags.default(flag("-ub", min(longest, flags.number("-b", longest)), ONEBIT, why))
+            flags.default(flag("-b", flags.text("-ub"), ONEBIT, why))
+        return flags
+
+    def needs(self, slots: int, total: int) -> Needs:
+        """With what the rules will add for that many slots, since the KV layout changes the sums."""
+        flags = self._sized(slots, total)
+        with suppress(RefusedError):
+            apply_rules(self._facts, flags, environment_for(self._facts))
+        return Needs(self._estimator, flags)
+
+    def layout_for(self, slots: int, total: int) -> Layout | None:
+        """For sizes that must be had. A model that can stay whole does, with or without memory to spare."""
+        placer, needs = self.placer, self.needs(slots, total)
+        return (
+            placer.whole(needs, Spare.NONE)
+            or placer.with_experts_in_ram(needs, Spare.NONE)
+            or (placer.with_layers_on_cpu(needs, Spare.USUAL) if self._by_engine else None)
+        )
+
+    def _required(self, slots: int, total: int) -> Layout:
+        return self.layout_for(slots, total) or self.placer.nearest(self.needs(slots, total))
+
+    def choose(self) -> Sizing:
+        facts, flags = self._facts, self._flags
+        asked_slots = flags.number("-np", 0)
+        slots = asked_slots or 1
+        if flags.get("-c"):
+            total = flags.number("-c", 0) or facts.model.training_context or _UNKNOWN_CONTEXT
+            why = "One slot gets all of the context that was asked for."
+            sized = self._sized(slots, total, why, "The model's training context.")
+            return Sizing(sized, self._required(slots, total))
+
+        short_of = None
+        if given := facts.stack.settings.ctx_per_slot or flags.number("--kv-unified-per-slot", 0):
+            each = padded(given)
+            layout, why = self._required(slots, slots * each), f"{each} tokens for each slot, as asked."
+        else:
+            wanted, why = self._wanted(slots)
+            each, layout = self._most_context(slots, wanted)
+            if each < wanted:
+                short_of, why = wanted, "the most that fits with some memory to spare."
+            why = f"{each} tokens a slot: {why}"
+        if not asked_slots and not short_of:
+            slots, layout = self._most_slots(each, layout)
+        why_slots = (
+            f"As many slots as fit with their whole context, up to {facts.device.auto_slots} on this device."
+        )
+        return Sizing(self._sized(slots, slots * each, why_slots, why), layout, short_of)
+
+    def _limit_by_rules(self) -> tuple[int, str]:
+        rules = standing_rules(self._facts, self._mode)
+        limits = [(rule.max_auto_context, rule.why) for rule in rules if rule.max_auto_context]
+        return min(limits, default=(2**31 - CONTEXT_STEP, ""))
+
+    def _wanted(self, slots: int) -> tuple[int, str]:
+        """The context of a slot, memory aside, and the reason for it."""
+        training = padded(self._facts.model.training_context or _UNKNOWN_CONTEXT)
+        usual = _USUAL_CONTEXT if self._mode == "chat" else _USUAL_FOR_EMBEDDINGS
+        least = padded(self._flags.number("-fitc", 0))
+        most, why_most = self._limit_by_rules()
+        if most // slots < min(training, max(usual, least)):
+            return max(most // slots // CONTEXT_STEP, 1) * CONTEXT_STEP, why_most
+        if training <= max(usual, least):
+            return training, "the model's training context."
+        if least > usual:
+            return least, "the least that --fit-ctx allows."
+        return usual, "enough for an agent, leaving memory for slots."
+
+    def _most_context(self, slots: int, wanted: int) -> tuple[int, Layout]:
+        def roomy(tokens: int) -> Layout | None:
+            return self.placer.best(self.needs(slots, slots * tokens), Spare.USUAL)
+
+        if layout := roomy(wanted):
+            return wanted, layout
+        # Whoever lets the engine move layers to the CPU has chosen context over speed.
+        least = self._flags.number("-fitc", AGENT_CONTEXT if self._by_engine else _LEAST_CONTEXT)
+        least = min(padded(max(least, 1)), wanted)
+        tokens = largest(range(least, wanted, CONTEXT_STEP), roomy)
+        if tokens and (layout := roomy(tokens)):
+            return tokens, layout
+        return least, self._required(slots, slots * least)
+
+    def _most_slots(self, each: int, layout: Layout) -> tuple[int, Layout]:
+        """A further slot is never worth another GPU, or more experts in RAM."""
+        most, _ = self._limit_by_rules()
+        for slots in range(min(self._facts.device.auto_slots, most // each), 1, -1):
+            if wider := self.placer.again(self.needs(slots, slots * each), layout):
+                return slots, wider
+        return 1, layout

@@ -1,0 +1,126 @@
+"""The flags for speculative decoding: a draft model or a model's own head, an n-gram lookup, or both."""
+
+from collections.abc import Iterator
+
+from onebit.config.devices import When
+from onebit.config.layers import ONEBIT, Source, derived
+from onebit.config.types import NGRAM_KINDS
+from onebit.engines.llama.planning.draft_pairs import ENGINE_TYPES, check_pair
+from onebit.engines.llama.planning.facts import Facts
+from onebit.engines.llama.planning.flags import Flag, Flags, flag
+from onebit.errors import UsageError
+from onebit.models.facts import ModelFacts
+from onebit.plan.values import Notice
+
+_WIDTHS = {"draft": 8, "mtp": 2, "eagle": 3}
+_DEFAULT_BLOCK = 16
+_NGRAM_LOOKUP = 12
+_NGRAM_WIDTH_FLAGS = {"ngram-simple": "--spec-ngram-simple-size-m", "ngram-mod": "--spec-ngram-mod-n-max"}
+
+
+def add_speculation(facts: Facts, flags: Flags) -> None:
+    chosen = _chosen_types(facts, flags)
+    flags.remove("--spec-type")
+    flags.remove("--spec-default")
+    if chosen:
+        flags.set(chosen)
+    types = chosen.value.split(",") if chosen else []
+    if chosen and (drafting := [each for each in types if each.startswith("draft-")]):
+        _add_draft(facts, flags, drafting[-1], chosen.source)
+        return
+    _size_ngrams(flags, types)
+    for key in [each.key for each in flags if each.key.startswith("--spec-draft-")]:
+        flags.remove(key)
+
+
+def speculation_notices(facts: Facts, flags: Flags) -> Iterator[Notice]:
+    chosen = "spec" in facts.stack.given or "draft-" in flags.text("--spec-type")
+    is_faulty = any(rule.when == When(speculation=("draft-mtp",)) for rule in facts.rules)
+    is_usable = facts.engine.accepts("--spec-type", "draft-mtp") and not is_faulty
+    if facts.model.can_draft_for_itself and is_usable and not chosen:
+        yield Notice(
+            "unused-mtp-head",
+            "This model has an MTP head, which can speed up its answers, and the head is not used.",
+            "Add --spec mtp, or let `onebit tune` measure it. --spec none silences this.",
+        )
+
+
+def _chosen_types(facts: Facts, flags: Flags) -> Flag | None:
+    """Passed-through types add to the setting's, as the engine adds them up. A passed draft type replaces its."""
+    stack, passed = facts.stack, flags.get("--spec-type")
+    types = passed.value.split(",") if passed else []
+    if "none" in types or (not passed and stack.settings.spec == "none"):
+        return None
+    if flags.get("--spec-default"):
+        types.append("ngram-mod")
+
+    asked = [word for word in stack.settings.spec.split(",") if word not in ("auto", "none")]
+    kinds = list(asked)
+    if facts.draft and all(kind in NGRAM_KINDS for kind in asked):
+        kinds.insert(0, facts.draft.draft_kind)
+    if any(each.startswith("draft-") for each in types):
+        kinds = [kind for kind in kinds if kind in NGRAM_KINDS]
+    joined = ",".join(dict.fromkeys([*(ENGINE_TYPES[kind] for kind in kinds), *types]))
+    if not joined:
+        return None
+    if passed:
+        return flag("--spec-type", joined, passed.source, passed.why)
+    if kinds and not asked:
+        return flag(
+            "--spec-type", joined, derived("draft file"), f"The draft file is of the kind {kinds[0]}."
+        )
+    named = " and ".join(kinds or types)
+    return flag("--spec-type", joined, stack.source("spec"), f"Speculation of the kind {named}.")
+
+
+def _add_draft(facts: Facts, flags: Flags, engine_type: str, source: Source) -> None:
+    draft = facts.draft
+    if draft:
+        kind = check_pair(facts.model, draft, engine_type)
+        flags.set(flag("-md", draft.path, facts.stack.source("draft"), "The draft model."))
+        why = "The draft runs with its target."
+        flags.default(flag("--spec-draft-ngl", 99 if facts.accelerators else 0, ONEBIT, why))
+    elif engine_type == ENGINE_TYPES["mtp"] and facts.model.has_mtp_head:
+        kind = "mtp"
+    else:
+        raise UsageError(
+            f"Speculation of the kind {engine_type} (from {source}) needs a draft model.",
+            "Give --draft FILE, or --spec none. `onebit pull REPO --draft` fetches a repository's draft.",
+        )
+    if kind in _WIDTHS:
+        why = f"A safe width for the kind {kind}."
+        flags.default(flag("--spec-draft-n-max", _WIDTHS[kind], ONEBIT, why))
+    elif draft:
+        _size_block(flags, draft)
+    if facts.engine.accepts("--spec-draft-sampling") and not flags.real("--spec-draft-p-min"):
+        why = "Lets sampled requests speculate too, with the distribution of their output unchanged."
+        flags.default(flag("--spec-draft-sampling", "probabilistic", ONEBIT, why))
+
+
+def _size_block(flags: Flags, draft: ModelFacts) -> None:
+    """A DFlash draft fills a block at each step. The block's first place is a guess only in DSpark."""
+    block = draft.number("block_size") or _DEFAULT_BLOCK
+    if draft.draft_kind == "dspark" and draft.get("sample_from_anchor") is not False:
+        widest, why = block, "The draft's block size."
+    else:
+        widest, why = block - 1, "One less than the draft's block size."
+    flags.default(flag("--spec-draft-n-max", widest, derived("draft file"), why))
+    if flags.number("--spec-draft-n-max", 0) > widest:
+        raise UsageError(
+            f"This draft yields at most {widest} tokens at a step, not {flags.text('--spec-draft-n-max')}.",
+            f"Use --draft-max {widest} or less.",
+        )
+
+
+def _size_ngrams(flags: Flags, types: list[str]) -> None:
+    """With no draft model, --draft-max is the width of the n-gram drafts, which have flags of their own."""
+    asked = flags.get("--spec-draft-n-max")
+    for engine_type, width_flag in _NGRAM_WIDTH_FLAGS.items():
+        if asked and engine_type in types:
+            flags.default(flag(width_flag, asked.value, asked.source, asked.why))
+    width = flags.number("--spec-ngram-simple-size-m", 0)
+    if "ngram-simple" in types and 0 < width < _NGRAM_LOOKUP:
+        why = (
+            f"The engine drops any draft shorter than its lookup, which is {_NGRAM_LOOKUP} tokens by default."
+        )
+        flags.default(flag("--spec-ngram-simple-size-n", width, ONEBIT, why))

@@ -1,0 +1,178 @@
+"""What to tell a user whose model does not fit, or fits only a short context. Each way has been tried."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from onebit.config.layers import DEFAULT, ONEBIT, Origin
+from onebit.config.values import GIB
+from onebit.engines.llama.planning.environment import environment_for
+from onebit.engines.llama.planning.flags import Flags, flag
+from onebit.engines.llama.planning.memory import Estimator
+from onebit.engines.llama.planning.placing import Spare
+from onebit.engines.llama.planning.rules import apply_rules
+from onebit.engines.llama.planning.sizing import AGENT_CONTEXT, Sizer, Sizing, largest
+from onebit.engines.llama.planning.weights import OVERRIDES
+from onebit.errors import RefusedError
+from onebit.host.machine import advised_gtt, how_to_raise_gtt
+from onebit.models.folders import repository_name
+from onebit.plan.anatomy import CONTEXT_STEP
+from onebit.plan.pools import Memory
+from onebit.plan.values import Notice
+
+_PLACING_FLAGS = ("-ngl", "-ts", "-sm", "-mg", *OVERRIDES)
+_SHORTEST_USEFUL = 2048
+_PERCENT = 100
+_SMALLEST_QUANT_PERCENT = 25
+
+
+class WaysOut:
+    def __init__(self, estimator: Estimator, flags: Flags, mode: str, sizing: Sizing) -> None:
+        """`flags` are those from before the sizing."""
+        self._estimator, self._facts, self._flags, self._mode = estimator, estimator.facts, flags, mode
+        self._sizing = sizing
+        self._slots, self._total = sizing.flags.number("-np", 1), sizing.flags.number("-c", 0)
+        if sizing.short_of:
+            self._total = self._slots * min(sizing.short_of, AGENT_CONTEXT)
+
+    def refusal(self, memory: Memory) -> RefusedError:
+        short = "; ".join(str(pool) for pool in memory.pools if not pool.fits)
+        ways = [*self._keeping_context(), *self._fuller_gpu(), *self._less_context(), *self._dearer()]
+        ways += ["Add machines with --rpc.", "--no-memory-check starts it anyway."]
+        sums = f"The sums, for {self._sizing.flags.number('-c', 0)} tokens of context: {memory.sums}."
+        return RefusedError(
+            f"{self._facts.name} does not fit in memory: it needs {short}. {sums}", _listed(ways)
+        )
+
+    def experts_held_back_by_gtt(self) -> Notice | None:
+        """For an integrated GPU that would hold the whole model if the kernel let it use more of RAM."""
+        if not self._sizing.layout.experts_in_ram or not (larger := self._with_advised_gtt()):
+            return None
+        estimator, how = larger
+        sizer = self._sizer({}, estimator)
+        if not sizer.placer.whole(sizer.needs(self._slots, self._total), Spare.USUAL):
+            return None
+        message = "Some experts run on the CPU only because the kernel keeps the GPU to part of RAM."
+        return Notice("gtt-limit", message, f"To run all of the model on the GPU, {how}.")
+
+    def small_context(self) -> Notice | None:
+        each = self._sizing.flags.number("-c", 0) // self._slots
+        if self._mode != "chat" or not self._sizing.short_of or self._slots * each >= self._total:
+            return None
+        message = f"Only {each} tokens of context fit in a slot. That is too little for a coding agent."
+        if self._flags.get("-fitc"):
+            return Notice("small-context", message, f"Raise --fit-ctx to {AGENT_CONTEXT}.")
+        ways = [*self._keeping_context(), *self._fewer_slots(), *self._dearer()]
+        return Notice("small-context", message, _listed(ways or ["Take a smaller model."]))
+
+    def _sizer(self, changes: dict[str, object], estimator: Estimator | None = None) -> Sizer:
+        """A change of None removes its flag."""
+        flags = self._flags.copy()
+        for name, value in changes.items():
+            flags.remove(name)
+            if value is not None:
+                flags.set(flag(name, value, DEFAULT, ""))
+        return Sizer(estimator or self._estimator, flags, self._mode)
+
+    def _fits(self, changes: dict[str, object], estimator: Estimator | None = None) -> bool:
+        """A context that onebit chooses must also leave its usual memory spare."""
+        sizer = self._sizer(changes, estimator)
+        if self._sizing.short_of:
+            return bool(sizer.placer.best(sizer.needs(self._slots, self._total), Spare.USUAL))
+        return bool(sizer.layout_for(self._slots, self._total))
+
+    def _with_advised_gtt(self) -> tuple[Estimator, str] | None:
+        """The same launch once an integrated GPU may use most of RAM, and how to allow that."""
+        facts, ram = self._facts, self._facts.machine.ram_total
+        if not ram:
+            return None
+        larger = tuple(
+            replace(each, gtt=max(each.gtt, advised_gtt(ram))) if each.gtt and each.gpu else each
+            for each in facts.accelerators
+        )
+        if larger == facts.accelerators:
+            return None
+        return Estimator(replace(facts, accelerators=larger), self._flags), how_to_raise_gtt(ram)
+
+    def _keeping_context(self) -> Iterator[str]:
+        facts, flags = self._facts, self._flags
+        placing = [each for key in _PLACING_FLAGS if (each := flags.get(key)) and each.source != ONEBIT]
+        placing = [each for each in placing if each.source.origin is not Origin.DEVICE_PROFILE]
+        if placing and facts.accelerators:
+            unplaced = Flags([each for each in flags if each not in placing])
+            if self._fits(dict.fromkeys(each.key for each in placing), Estimator(facts, unplaced)):
+                named = " and ".join(f"{each.spelling} (from {each.source})" for each in placing)
+                yield f"Leave out {named}, and onebit places it."
+        if facts.other_gpus and not placing:
+            every = replace(
+                facts, accelerators=(*facts.accelerators, *facts.other_gpus), may_choose_gpus=False
+            )
+            if self._fits({}, Estimator(every, flags)):
+                built = ", with an engine built for each card's --gfx" if facts.device.name == "hip" else ""
+                yield f"Use every card: --gpu all{built}."
+        if larger := self._with_advised_gtt():
+            estimator, how = larger
+            if self._fits({}, estimator):
+                yield f"Let the GPU use more of RAM: {how}."
+        if flags.number("--cache-ram", 0) > 0 and self._fits({"--cache-ram": 0}):
+            yield "Keep no prompts in RAM: --cache-ram 0."
+        if self._may_quantize_cache() and self._fits({"-ctk": "q8_0", "-ctv": "q8_0"}):
+            yield "Halve the KV cache, at a small loss of accuracy: --cache-type q8_0."
+
+    def _fuller_gpu(self) -> Iterator[str]:
+        """Where RAM is what is short, a few more experts may fit in what the GPU was to keep spare."""
+        in_ram = self._sizing.layout.experts_in_ram
+        for count in range(in_ram - 1, max(in_ram - 5, 0), -1):
+            flags = self._flags.copy()
+            flags.set(flag("-ncmoe", count, DEFAULT, ""))
+            if self._fits({"-ncmoe": count}, Estimator(self._facts, flags)):
+                yield f"Leave the GPU less to spare: -- --n-cpu-moe {count}."
+                return
+
+    def _may_quantize_cache(self) -> bool:
+        flags = self._flags.copy()
+        if flags.text("-fa") == "off" or flags.text("-ctk", "f16") != "f16":
+            return False
+        for name in ("-ctk", "-ctv"):
+            flags.set(flag(name, "q8_0", DEFAULT, ""))
+        try:
+            apply_rules(self._facts, flags, environment_for(self._facts))
+        except RefusedError:
+            return False
+        return True
+
+    def _fewer_slots(self) -> Iterator[str]:
+        each = self._total // self._slots
+
+        def fits(slots: int) -> object:
+            return self._sizer({"-np": slots}).layout_for(slots, slots * each)
+
+        if slots := largest(range(1, self._slots), fits):
+            yield f"Serve fewer at once: --parallel {slots} -c {slots * each}."
+
+    def _less_context(self) -> Iterator[str]:
+        yield from self._fewer_slots()
+        sizer, step = self._sizer({}), CONTEXT_STEP * self._slots
+        totals = range(_SHORTEST_USEFUL * self._slots, self._total, step)
+        if total := largest(totals, lambda tokens: sizer.layout_for(self._slots, tokens)):
+            yield f"The largest context that fits is -c {total} with --parallel {self._slots}."
+
+    def _dearer(self) -> Iterator[str]:
+        weights, model = self._estimator.weights, self._facts.model
+
+        def fits(percent: int) -> bool:
+            return self._fits({}, self._estimator.with_weights(weights.scaled(percent / _PERCENT)))
+
+        if percent := largest(range(1, _PERCENT), fits):
+            size = ((model.size - weights.lookup_table) * percent / _PERCENT + weights.lookup_table) / GIB
+            quant = f"quant (`onebit pull {repository_name(model.path) or 'REPO'} --list`)"
+            smaller = quant if percent >= _SMALLEST_QUANT_PERCENT else "model"
+            gib = int(size * 10) / 10
+            yield f"Weights of up to {gib} GiB would fit with {self._total} tokens: take a smaller {smaller}."
+        sizer = self._sizer({"-ncmoe": 0})
+        layout = sizer.placer.with_layers_on_cpu(sizer.needs(self._slots, self._total), Spare.USUAL)
+        if layout and layout.devices and sum(layout.split) < layout.layers:
+            yield f"With part of it on the CPU, and so much slower, it fits with --gpu-layers {sum(layout.split)}."
+
+
+def _listed(ways: list[str]) -> str:
+    return ways[0] if len(ways) == 1 else "\n".join(["Ways out, best first:", *(f"- {way}" for way in ways)])

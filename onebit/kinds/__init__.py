@@ -1,1 +1,0 @@
-"""All that differs between engines. Nothing outside this package asks which kind it has."""

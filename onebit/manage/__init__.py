@@ -1,0 +1,1 @@
+"""Looking after an installation: the doctor, units and launchers, imports, models and disk space."""

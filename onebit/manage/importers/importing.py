@@ -1,0 +1,294 @@
+"""`onebit import`: from a file to planned and saved profiles, with an account of every difference."""
+
+import os
+import re
+import shlex
+import shutil
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from onebit.builds import probe, store
+from onebit.config import profiles, yamlfile
+from onebit.config.files import FORMAT
+from onebit.config.layers import Layer, Origin, Source, from_entries
+from onebit.config.listings import shared_listings
+from onebit.config.values import is_loopback
+from onebit.engines.llama.planning.vocabulary import Vocabulary, parse_help
+from onebit.engines.registry import make_plan
+from onebit.errors import OnebitError, UsageError
+from onebit.manage.importers import arguments, llama_swap, router_preset, script
+from onebit.manage.importers.arguments import Converted, convert
+from onebit.manage.importers.commands import LlamaCommand, llama_command
+from onebit.manage.importers.entries import Contents, Difference, ImportEntry, UnreadableError
+from onebit.models import names
+from onebit.models.library import NotDownloadedError
+
+_MOST_NAMED_PROFILES = 8
+_FIRST_KEYS = ("description", "model", "alias")
+
+
+@dataclass
+class ImportOutcome:
+    """What became of one model."""
+
+    name: str
+    profile: str | None = None
+    result: str = "not moved"
+    """moved, unchanged, exists, preset or not moved."""
+    detail: str = ""
+    """The plan in a few words, or what stands in the way."""
+    can_serve: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)
+    changes: list[Difference] = field(default_factory=list)
+    commands: list[str] = field(default_factory=list)
+    """What the user could run to get it served."""
+
+
+@dataclass
+class Report:
+    format: str
+    models: list[ImportOutcome]
+    changes: list[Difference]
+    command: str | None
+    """The one that serves them."""
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass
+class _Draft:
+    """A profile before it is planned and saved."""
+
+    outcome: ImportOutcome
+    converted: Converted
+    own_binary: str | None
+    on_our_engine: Converted
+    """What is planned. It differs from `converted` where the profile keeps its own binary, which is never run."""
+    settings: dict[str, Any]
+
+    def values(self, converted: Converted) -> dict[str, Any]:
+        values = converted.profile() | self.settings
+        return {key: values[key] for key in (*_FIRST_KEYS, *values) if key in values}
+
+
+def _our_engine() -> Vocabulary | None:
+    """The flags of the engine that onebit would use. No binary that the file names is ever asked."""
+    current = store.current_names()
+    device = store.best_device(current)
+    try:
+        return parse_help(probe.help_text(store.get_engine(current[device]).binary)) if device else None
+    except OnebitError:
+        return None
+
+
+def _read(path: Path, engine: Vocabulary | None) -> Contents:
+    text, suffix = yamlfile.read_text(path), path.suffix.lower()
+    by_content = suffix not in (".ini", ".sh", ".service") and not text.startswith("#!")
+    if suffix in (".yaml", ".yml") or (
+        by_content and re.search(r'^\{?\s{0,4}"?models"?:', text, re.MULTILINE)
+    ):
+        return llama_swap.read(text, path, os.environ)
+    has_sections = re.search(r"^\[[^ \]][^\]\n]*\] *$", text, re.MULTILINE) and "[Service]" not in text
+    if suffix == ".ini" or (by_content and has_sections):
+        return router_preset.read(text, path, engine)
+    return script.read(text, path, os.environ)
+
+
+class _Names:
+    """Hands out each name once. Letter case does not tell two apart, in a profile's name or in a request."""
+
+    def __init__(self) -> None:
+        self._profiles: set[str] = set()
+        self._public: set[str] = set()
+
+    def profile(self, wanted: str) -> str:
+        plain = (
+            re.sub(r"[^\w.+-]+", "-", wanted).strip("-.+").encode()[:90].decode(errors="ignore") or "model"
+        )
+        candidates = (
+            plain if count == 1 else f"{plain}-{count}" for count in range(1, len(self._profiles) + 2)
+        )
+        name = next(each for each in candidates if each.lower() not in self._profiles)
+        self._profiles.add(name.lower())
+        return name
+
+    def public(self, wanted: list[str], outcome: ImportOutcome) -> list[str]:
+        free = []
+        for typed in dict.fromkeys(wanted):
+            name = typed.strip().replace(",", "_")
+            if name != typed.strip():
+                outcome.changes.append(
+                    Difference(typed[:60], f"Named {name[:60]}, since a comma parts names.")
+                )
+            if name.lower() in self._public:
+                outcome.changes.append(Difference(name[:60], "Left out: an earlier model has that name."))
+            elif name:
+                self._public.add(name.lower())
+                free.append(name)
+        return free
+
+
+def _binary_to_keep(
+    command: LlamaCommand, entry: ImportEntry, converted: Converted, has_engine: bool
+) -> str | None:
+    """The command's own llama-server stays in use if onebit has no engine yet, or lacks some of its flags."""
+    if has_engine and not converted.foreign:
+        return None
+    program = os.path.expanduser(command.program)
+    found = shutil.which(entry.folder / program if "/" in program else program, path=command.env.get("PATH"))
+    return os.path.abspath(found) if found and not store.engine_with_binary(Path(found)) else None
+
+
+def _draft(entry: ImportEntry, outcome: ImportOutcome, engine: Vocabulary | None, given: _Names) -> _Draft:
+    if entry.problem:
+        raise UnreadableError(entry.problem)
+    entry = script.out_of_shell(entry, os.environ)
+    command = llama_command(entry, _Names().profile(outcome.name))
+    converted = on_our_engine = convert(command, entry.folder, engine)
+    model = entry.settings.get("model") or converted.values.get("model")
+    if not model:
+        raise UnreadableError("It names no model, with -m or -hf.")
+    if binary := _binary_to_keep(command, entry, converted, engine is not None):
+        converted = convert(command, entry.folder, engine, own_binary=True)
+        lacking = f"lacks {', '.join(converted.foreign)[:200]}" if engine else "is not built yet"
+        why = f"Kept as `llama_server`, since onebit's engine {lacking}. It was not run, so its flags are unchecked."
+        converted.changes.insert(0, Difference(binary, why))
+    aliases = list(converted.values.get("alias", ()))
+    if not entry.names:
+        stem = names.stem(os.path.basename(model.partition(":")[0]))
+        outcome.name = next(iter(aliases), entry.label or stem)
+    outcome.profile = given.profile(outcome.name)
+    outcome.changes += converted.changes
+    settings = {key: value for key, value in entry.settings.items() if value is not False}
+    settings["alias"] = given.public([*(entry.names or [outcome.name]), *aliases], outcome)
+    settings["alias"] = settings["alias"] or given.public([outcome.profile], outcome)
+    return _Draft(outcome, converted, binary, on_our_engine, settings)
+
+
+def _share_engines(drafts: list[_Draft]) -> list[_Draft]:
+    """Makes models that differ only in their sampling one profile, in which each name is a preset."""
+    groups: dict[str, list[_Draft]] = {}
+    for draft in drafts:
+        shaping = sorted(
+            (each.key, each.values, each.on) for each in arguments.split(draft.converted.flags)[0]
+        )
+        values = sorted((draft.converted.values | draft.settings | {"alias": None, "preload": None}).items())
+        groups.setdefault(repr((shaping, values)), []).append(draft)
+    for first, *others in groups.values():
+        fields = [arguments.split(each.converted.flags)[1] for each in (first, *others)]
+        if all(each == fields[0] for each in fields):
+            continue
+        for converted in (first.converted, first.on_our_engine):
+            converted.flags = arguments.split(converted.flags)[0]
+        presets = first.settings["presets"] = {first.settings["alias"][0]: {"defaults": fields[0]}}
+        for other, defaults in zip(others, fields[1:], strict=True):
+            presets |= {name: {"defaults": dict(defaults)} for name in other.settings["alias"]}
+            first.settings |= {"preload": True} if other.settings.get("preload") else {}
+            other.outcome.result, other.outcome.profile = "preset", first.outcome.profile
+            other.outcome.detail = (
+                f"Only its sampling differs, so it shares the engine of {first.outcome.name}."
+            )
+    return [each for each in drafts if each.outcome.result != "preset"]
+
+
+def _layer(name: str, values: dict[str, Any], path: Path) -> Layer:
+    """Reads the values as the saved profile will be read."""
+    return from_entries(yamlfile.parse(yamlfile.dump(values), path), path, Source(Origin.PROFILE, name))
+
+
+def _plan(draft: _Draft, path: Path) -> None:
+    outcome = draft.outcome
+    layer = _layer(str(outcome.profile), draft.values(draft.on_our_engine), path)
+    try:
+        plan = make_plan(profiles.stack(None, layer), strict=False)
+        if plan.projector and not (draft.converted.finds_projector or "mmproj" in layer.values):
+            draft.settings["mmproj"] = "none"
+            why = f"Set to none, as the file loads none. Remove that, and {plan.projector.path.name} is used."
+            outcome.changes.append(Difference("mmproj", why))
+            return _plan(draft, path)
+    except NotDownloadedError as error:
+        outcome.detail = f"{error.hub_reference} is not on this machine yet."
+        outcome.commands.append(shlex.join(["onebit", "pull", str(error.hub_reference)]))
+    except OnebitError as error:
+        outcome.detail = f"{error.message} {error.hint}".strip()
+    else:
+        limits, outcome.can_serve = plan.limits, True
+        pool = f" of a shared {limits.ctx_size}" if limits.shares_a_pool else ""
+        outcome.detail = f"{plan.device}, {limits.slots} x {limits.ctx_per_slot} tokens{pool}"
+    return None
+
+
+def _save(draft: _Draft, path: Path, dry_run: bool, force: bool) -> None:
+    outcome, name = draft.outcome, str(draft.outcome.profile)
+    outcome.settings = draft.values(draft.converted) | (
+        {"llama_server": draft.own_binary} if draft.own_binary else {}
+    )
+    _layer(name, outcome.settings, path)
+    existing = next((file for own, file in profiles.own().items() if own.lower() == name.lower()), None)
+    if existing and existing.read_bytes() == yamlfile.dump({"format": FORMAT, **outcome.settings}).encode():
+        outcome.result = "unchanged"
+    elif existing and not force:
+        outcome.result, outcome.can_serve = "exists", False
+        outcome.detail = f"{existing} differs, and was left as it is. --force replaces it."
+    else:
+        if not dry_run:
+            profiles.save(existing.stem if existing else name, outcome.settings, force)
+        outcome.result = "moved"
+
+
+def _address_options(drafts: list[_Draft], changes: list[Difference]) -> list[str]:
+    if any(not is_loopback(each.converted.address.get("--host", "localhost")) for each in drafts):
+        why = "Left out. For other machines to reach onebit, serve with --host 0.0.0.0 --api-key-file FILE."
+        changes.append(Difference("--host", why))
+    port, *others = {each.converted.address.get("--port", "") for each in drafts}
+    if others:
+        changes.append(
+            Difference("--port", "Left out. All models share one port, and a request names its model.")
+        )
+    return ["--port", port] if port.isdigit() and not others else []
+
+
+def _serve_command(drafts: list[_Draft], contents: Contents) -> str | None:
+    """Naming the profiles serves just those, but one that fails stops the rest. With --all it is only left out."""
+    saved = [each for each in drafts if each.outcome.result in ("moved", "unchanged")]
+    if not saved:
+        return None
+    named = len(saved) <= _MOST_NAMED_PROFILES and all(each.outcome.can_serve for each in saved)
+    words = (
+        [word for each in saved for word in ("--profile", str(each.outcome.profile))] if named else ["--all"]
+    )
+    if contents.has_the_public_address:
+        words += _address_options(saved, contents.changes)
+    return shlex.join(["onebit", "serve", *words])
+
+
+def import_file(path: Path, dry_run: bool = False, force: bool = False) -> Report:
+    path = Path(os.path.abspath(path.expanduser()))
+    with shared_listings():
+        engine = _our_engine()
+        contents = _read(path, engine)
+        if not contents.entries:
+            raise UsageError(
+                f"{path} was read as {contents.format}, and no model was found in it.",
+                "Give a llama-swap file, a router preset, or a script with llama-server lines.",
+            )
+        outcomes, drafts, given = [], [], _Names()
+        for number, entry in enumerate(contents.entries, 1):
+            outcome = ImportOutcome(
+                next(iter(entry.names), entry.label or f"{path.stem}-{number}"), changes=entry.changes
+            )
+            outcomes.append(outcome)
+            try:
+                drafts.append(_draft(entry, outcome, engine, given))
+            except UnreadableError as error:
+                outcome.detail, outcome.commands, outcome.changes = str(error), list(error.instead), []
+        for draft in _share_engines(drafts) if contents.shares_engines else drafts:
+            try:
+                _plan(draft, path)
+                _save(draft, path, dry_run, force)
+            except UsageError as error:
+                message = re.sub(rf"^{re.escape(str(path))}, line \d+: ", "", error.message)
+                draft.outcome.detail, draft.outcome.can_serve = f"{message} {error.hint}", False
+    return Report(contents.format, outcomes, contents.changes, _serve_command(drafts, contents))

@@ -1,0 +1,1 @@
+"""systemd units and desktop launchers."""

@@ -1,1 +1,0 @@
-"""verify, bench, tune and qualify: HTTP clients of a real `onebit serve`."""

@@ -1,1 +1,0 @@
-"""Gathering the facts, and making the plan of a model and of a server."""

@@ -1,0 +1,157 @@
+"""The small state that the scheduler decides on: what each slot holds, and what is parked."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from onebit.plan.values import Parking
+from onebit.scheduler.fingerprint import UNKNOWN, Fingerprint
+
+_UNMEASURED_PREFILL = 500.0
+_UNMEASURED_COPY = 1.5e9
+# Below these, the time is mostly the request's own overhead.
+_LEAST_TIMED_TOKENS = 128
+_LEAST_TIMED_BYTES = 16 << 20
+_CALL_SECONDS = 0.001
+_CHECKPOINTS_A_TURN = 3
+BYTES_A_TOKEN = 4
+"""A guess, for text that the engine has not counted yet."""
+
+
+@dataclass(slots=True)
+class Speed:
+    """The best of the recent samples: the slower ones shared the engine with other requests."""
+
+    unmeasured: float
+    least_amount: int
+    _samples: deque[float] = field(default_factory=lambda: deque(maxlen=16))
+    per_second: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.per_second = self.unmeasured
+
+    def saw(self, amount: int, seconds: float) -> None:
+        if amount >= self.least_amount and seconds > 0:
+            self._samples.append(amount / seconds)
+            self.per_second = max(self._samples)
+
+
+@dataclass(slots=True)
+class Costs:
+    sizes: Parking
+    prefill: Speed = field(default_factory=lambda: Speed(_UNMEASURED_PREFILL, _LEAST_TIMED_TOKENS))
+    saving: Speed = field(default_factory=lambda: Speed(_UNMEASURED_COPY, _LEAST_TIMED_BYTES))
+    restoring: Speed = field(default_factory=lambda: Speed(_UNMEASURED_COPY, _LEAST_TIMED_BYTES))
+
+    def file_bytes(self, tokens: int, turns: int) -> int:
+        sizes = self.sizes
+        checkpoints = min(sizes.checkpoint_bytes, _CHECKPOINTS_A_TURN * max(turns, 1) * sizes.fixed_bytes)
+        return sizes.fixed_bytes + checkpoints + sizes.token_bytes * tokens
+
+    def compute(self, tokens: int) -> float:
+        return tokens / self.prefill.per_second
+
+    def save(self, tokens: int, turns: int) -> float:
+        return _CALL_SECONDS + self.file_bytes(tokens, turns) / self.saving.per_second
+
+    def restore(self, tokens: int, turns: int) -> float:
+        return _CALL_SECONDS + self.file_bytes(tokens, turns) / self.restoring.per_second
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Cached:
+    """Text that has been computed, in a slot or parked."""
+
+    content: Fingerprint = UNKNOWN
+    tokens: int = 0
+    used: int = 0
+    """The number of the request that last used it."""
+    used_at: float = 0.0
+
+    @property
+    def is_shared_prefix(self) -> bool:
+        """Whether it is tools and a system prompt alone, with nobody's turns."""
+        return bool(self.content.marks) and not self.content.turns
+
+    def reusable(self, wanted: Fingerprint, rewinds: bool) -> int:
+        """How many of its tokens would spare computing `wanted`."""
+        own = self.content
+        if wanted.extends(own):
+            return self.tokens
+        shared = own.shared_marks(wanted)
+        if not rewinds:
+            # It can go back only to a checkpoint, and only that before its last message is sure to be there.
+            before_last = own.turn_marks[-2] if own.turns > 1 else len(own.marks)
+            shared = before_last if shared >= before_last else 0
+        return self.tokens * own.bytes_in(shared) // own.size if shared else 0
+
+
+EMPTY = Cached()
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """What became of a conversation that is no longer anywhere."""
+
+    fate: str
+    used: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class SlotRequest:
+    """What a request asks of the scheduler."""
+
+    number: int
+    """Its place in the order of arrival."""
+    arrived_at: float = 0.0
+    content: Fingerprint = UNKNOWN
+    slots: int = 1
+    tokens: int = 0
+    """Room in a shared pool, for its prompt and its longest answer."""
+    asked_slot: int | None = None
+    """The client's own choice."""
+    steerable: bool = True
+    """False when the engine will choose the slot, by its own rule."""
+    copyable: bool = True
+    """False when its cache must neither come from a file nor go to one."""
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    id: int
+    cached: Cached = EMPTY
+    copyable: bool = True
+    scales: int | None = 0
+    """After how many changes of the adapters' scales its cache was computed. None if with a request's own."""
+    user: SlotRequest | None = None
+    """The request that has it now."""
+    winding_down: bool = False
+    """Its client has left, and the engine is finishing a batch."""
+
+
+@dataclass(slots=True)
+class State:
+    slots: list[Slot]
+    pool: int | None
+    """The tokens of a pool that the slots share. None when each has its own."""
+    costs: Costs
+    parked: Sequence[Cached] = ()
+    pending_caches: list[Cached] = field(default_factory=list)
+    """Being parked, or computed to be shared."""
+    lost: Mapping[bytes, Loss] = field(default_factory=dict)
+    """By each conversation's last mark."""
+    most_parked_bytes: int = 0
+    """The largest file that there is room for. 0 when nothing can be parked."""
+
+    @property
+    def idle(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.user is None]
+
+    @property
+    def running(self) -> set[SlotRequest]:
+        return {slot.user for slot in self.slots if slot.user}
+
+    def loss_of(self, content: Fingerprint) -> Loss | None:
+        """Finds the latest turn of this conversation that was lost."""
+        ends = (content.marks[count - 1] for count in reversed(content.turn_marks) if count)
+        return next((self.lost[mark] for mark in ends if mark in self.lost), None)

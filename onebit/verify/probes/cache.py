@@ -1,0 +1,105 @@
+"""The prompt cache: A B C C B A, then A with another ending, then A again."""
+
+import random
+from dataclasses import dataclass
+
+from onebit.engines.generation import Generation, Prompt, shared_length
+from onebit.server import markers
+from onebit.verify.probes.ability import WEAK, Ability
+from onebit.verify.results import Check
+from onebit.verify.target import Target
+from onebit.verify.workloads import PromptWriter
+
+_ORDER = ("A", "B", "C", "C", "B", "A", "A'", "A")
+_SHARED_TOKENS = 96
+_HINT = "Cached state is wrong. Try --cache-ram 0, -- --no-cache-prompt or another engine."
+
+
+@dataclass(frozen=True)
+class Step:
+    label: str
+    marker: str
+    prompt: Prompt
+    reply: Generation
+
+
+def run_cycle(target: Target, ability: Ability) -> tuple[Step, ...]:
+    client, rng = ability.client, random.Random()
+    size = target.room(_SHARED_TOKENS, 64 if client.native else 144, client)
+    starts = {
+        label: f"{number}.{PromptWriter(client).fill(rng, size)}\n"
+        for label, number in zip("ABC", rng.sample(range(10**5, 10**6), 3), strict=True)
+    }
+    own = dict(zip(("A", "B", "C", "A'"), markers.new_markers(4), strict=True))
+    prompts = {label: markers.recall_prompt(marker, before=starts[label[0]]) for label, marker in own.items()}
+    return tuple(
+        Step(label, own[label], prompts[label], markers.ask_marker(client, prompts[label], cached=True))
+        for label in _ORDER
+    )
+
+
+def check_answers(steps: tuple[Step, ...], ability: Ability) -> Check:
+    own = [step.marker for step in steps]
+    if found := markers.leaks(own, [step.reply for step in steps], own):
+        return Check("fail", f"In the order {' '.join(_ORDER)}, {found[0]}.", _HINT)
+    if not ability.able:
+        return Check("skip", WEAK)
+    missed = [step for step in steps if not markers.holds(step.reply, step.marker)]
+    known = {step.label for step in steps if step not in missed}
+    # Only a prompt that the model gets right without the cache says anything about the cache.
+    lost = [
+        step
+        for step in missed
+        if step in steps[3:]
+        and (
+            step.label in known or markers.holds(markers.ask_marker(ability.client, step.prompt), step.marker)
+        )
+    ]
+    if lost:
+        evidence = f"{lost[0].label} got {markers.quoted(lost[0].reply.text)} for {lost[0].marker}"
+        # Other batch sizes can flip one near-tie, but not for two prompts, and not into garbage.
+        certain = len({step.label for step in lost}) > 1 or any(markers.run_of(s.reply.text) for s in lost)
+        return Check(
+            "fail" if certain else "warn",
+            f"{len(lost)} of 5 answers from the cache lost a marker that they hold without it: {evidence}.",
+            _HINT,
+        )
+    if len(missed) * 2 >= len(steps):
+        return Check(
+            "skip", f"The model missed {len(missed)} of {len(steps)} markers, with or without the cache."
+        )
+    return Check(
+        "pass",
+        f"{len(steps) - len(missed)} of {len(steps)} answers held their own marker, and none another's.",
+    )
+
+
+def check_reuse(steps: tuple[Step, ...], ability: Ability) -> Check:
+    if any(step.reply.cached_tokens is None or not step.reply.prompt_tokens for step in steps):
+        return Check("skip", "The server does not say how many tokens came from its cache.")
+    cached = [step.reply.cached_tokens or 0 for step in steps]
+    sizes = [step.reply.prompt_tokens or 0 for step in steps]
+    shown = "cache_n was " + ", ".join(
+        f"{step.label} {count}/{size}" for step, count, size in zip(steps, cached, sizes, strict=True)
+    )
+    # The most that each step has in common with those before it. A chat template adds a shared start.
+    new = [max(size - _SHARED_TOKENS // 2, 16) for size in sizes[:3]]
+    fork = sizes[6] - 8
+    if ability.client.native:
+        fork = shared_length(*(ability.client.tokenize(step.prompt.body) for step in steps[5:7]))
+    if any(count > most for count, most in zip(cached, [*new, *sizes[3:6], fork, sizes[7]], strict=True)):
+        return Check("fail", f"The server reused tokens that it cannot have seen: {shown}.", _HINT)
+    if cached[3] * 2 < sizes[3]:
+        return Check(
+            "fail" if ability.client.native and not any(cached[3:]) else "warn",
+            f"A prompt that was repeated at once was processed again: {shown}.",
+            "Every turn of a conversation will pay for all of it. Check that the prompt cache is on, "
+            "and that a recurrent model has context checkpoints.",
+        )
+    if any(cached[at] * 2 < sizes[at] for at in (4, 5)):
+        return Check(
+            "warn",
+            f"Earlier prompts were forgotten: {shown}.",
+            "Switching between conversations will be slow. Raise --cache-ram or --parallel.",
+        )
+    return Check("pass", f"{shown}.")

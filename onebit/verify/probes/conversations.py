@@ -1,0 +1,106 @@
+"""With more conversations than slots, none may see another's text.
+
+They share a long system prompt and have long histories, so that a server which copies a shared start
+from slot to slot, or parks a conversation and brings it back, has reason to do both.
+"""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onebit.engines.generation import Generation
+from onebit.server import markers
+from onebit.verify.agent_script import ScriptedChat
+from onebit.verify.client import Client, at_once
+from onebit.verify.results import Check
+from onebit.verify.target import Target
+from onebit.verify.workloads import PromptWriter
+
+_TURNS = 3
+_MOST_SLOTS = 32
+_SYSTEM_TOKENS, _NOTES_TOKENS = 640, 320
+_ANSWER_TOKENS = 20
+_SPARE_TOKENS = 256
+"""For the markers, the questions, the answers and the chat template."""
+_LEAST_TEXT_TOKENS = 96
+_HINT = (
+    "A copied or restored slot holds the wrong state. Try --cache-ram 0, another --device or another engine, "
+    "and report it with the output of `onebit plan`."
+)
+
+
+@dataclass(frozen=True)
+class _Talker:
+    marker: str
+    chat: ScriptedChat
+
+    def ask(self, client: Client) -> Generation:
+        answer = client.converse(self.chat.messages(len(self.chat.replies)), _ANSWER_TOKENS)
+        self.chat.replies.append(answer)
+        return answer
+
+    def recalls_without_cache(self, client: Client, turn: int) -> bool:
+        answer = client.converse(self.chat.messages(turn), _ANSWER_TOKENS, cache_prompt=False)
+        return markers.holds(answer, self.marker)
+
+
+def _talkers(client: Client, count: int, text_tokens: int) -> list[_Talker]:
+    writer, rng = PromptWriter(client), random.Random()
+    notes_tokens = text_tokens * _NOTES_TOKENS // (_SYSTEM_TOKENS + _NOTES_TOKENS)
+    system = f"{rng.randrange(10**5, 10**6)}.{writer.fill(rng, text_tokens - notes_tokens)}"
+    talkers = []
+    for marker in markers.new_markers(count):
+        first = f"{writer.fill(rng, notes_tokens).strip()}\n{markers.stating(marker)}{markers.QUESTION}"
+        talkers.append(
+            _Talker(marker, ScriptedChat(system, [first] + [markers.QUESTION.strip()] * (_TURNS - 1)))
+        )
+    return talkers
+
+
+def _take_turn(client: Client, talkers: Sequence[_Talker], turn: int) -> list[Generation]:
+    """The middle turn goes one by one, so that each conversation finds its slot taken by another."""
+    if turn == 1:
+        return [talker.ask(client) for talker in talkers]
+    return at_once(lambda talker: talker.ask(client), talkers)
+
+
+def _judge_recall(client: Client, talkers: Sequence[_Talker], slots: int) -> Check:
+    answers = [answer for talker in talkers for answer in talker.chat.replies]
+    missed = [
+        (talker, turn)
+        for talker in talkers
+        for turn, answer in enumerate(talker.chat.replies)
+        if not markers.holds(answer, talker.marker)
+    ]
+    held = f"{len(answers) - len(missed)} of {len(answers)} answers held their own marker"
+    if len(missed) * 4 > len(answers):
+        # Other batch sizes can flip a near-tie, but not in every conversation that is asked again.
+        retried = list({talker.marker: (talker, turn) for talker, turn in reversed(missed)}.values())[:3]
+        if len(retried) > 1 and all(talker.recalls_without_cache(client, turn) for talker, turn in retried):
+            talker, turn = retried[0]
+            evidence = markers.quoted(talker.chat.replies[turn].text)
+            return Check("fail", f"Only {held} ({evidence}), and without the cache they do.", _HINT)
+    if len(missed) * 2 > len(answers):
+        return Check("skip", f"No answer leaked, but only {held}, which is too few to judge.")
+    detail = f"In {len(talkers)} conversations on {slots} {'slot' if slots == 1 else 'slots'}, {held}"
+    detail += ", and none another's."
+    if all(answer.cached_tokens is not None and answer.prompt_tokens for answer in answers):
+        cached, read = (sum(getattr(a, key) for a in answers) for key in ("cached_tokens", "prompt_tokens"))
+        detail += f" {cached / read:.0%} of their prompts came from the cache."
+    return Check("pass", detail)
+
+
+def check_conversations(target: Target) -> Check:
+    text_tokens = target.room(_SYSTEM_TOKENS + _NOTES_TOKENS, _SPARE_TOKENS)
+    if text_tokens < _LEAST_TEXT_TOKENS:
+        return Check("skip", f"A slot's {target.ctx_per_slot} tokens leave no room for a conversation.")
+    slots = target.slots or 4
+    if slots > _MOST_SLOTS:
+        return Check("skip", f"To fill {slots} slots would take too long.", "Verify it with --parallel 4.")
+    talkers = _talkers(target.client, slots + 2, text_tokens)
+    own = [talker.marker for talker in talkers]
+    for turn in range(_TURNS):
+        if found := markers.leaks(own, _take_turn(target.client, talkers, turn), own):
+            detail = f"In turn {turn + 1}, {len(found)} of {len(own)} conversations leaked: {found[0]}."
+            return Check("fail", detail, _HINT)
+    return _judge_recall(target.client, talkers, slots)

@@ -1,0 +1,49 @@
+"""Embedding and reranking models: an input's result must not depend on its neighbours."""
+
+import math
+import random
+from typing import Any
+
+from onebit.verify.client import Client, ServerError, at_once
+from onebit.verify.results import Check
+from onebit.verify.workloads import function, sentence
+from onebit.wire import dig
+
+_HINT = "Inputs are mixed within a batch, or the back end computes garbage. Try --parallel 1 or --device cpu."
+
+
+def _numbers(found: Any, path: str) -> list[float]:
+    if not isinstance(found, list) or not found:
+        raise ServerError(f"{path} answered without numbers.")
+    return [float(each) if isinstance(each, int | float) else math.nan for each in found]
+
+
+def embed(client: Client, text: str) -> list[float]:
+    return _numbers(
+        dig(client.post("/v1/embeddings", {"input": text}), "data", 0, "embedding"), "/v1/embeddings"
+    )
+
+
+def score(client: Client, text: str) -> list[float]:
+    answer = client.post("/v1/rerank", {"query": "Who crossed the river?", "documents": [text]})
+    return _numbers([dig(answer, "results", 0, "relevance_score")], "/v1/rerank")
+
+
+def check_vectors(client: Client, mode: str) -> Check:
+    ask, rng = embed if mode == "embedding" else score, random.Random()
+    texts = [
+        "The farmer crossed the river.",
+        sentence(rng) + sentence(rng),
+        function(rng),
+        "Seven is a prime.",
+    ]
+    alone = [ask(client, text) for text in texts]
+    batched = at_once(lambda text: ask(client, text), texts)
+    if not all(math.isfinite(number) for vector in alone + batched for number in vector):
+        return Check("fail", "Results hold values that are not numbers (NaN).", _HINT)
+    spread = max(math.dist(one, other) for one in alone for other in alone)
+    if not spread:
+        return Check("fail", "Different inputs all get the same result.", _HINT)
+    drift = max(map(math.dist, alone, batched)) / spread
+    detail = f"Sent at once, {len(texts)} results moved by {drift:.1%} of the distance between inputs."
+    return Check("fail", detail, _HINT) if drift > 0.25 else Check("pass", detail)
