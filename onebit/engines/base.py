@@ -1,24 +1,15 @@
-"""What a kind of engine must say about itself, and what it is given to say it with."""
+"""What a kind of engine is given to work with: an address, a running engine, and a request for it."""
 
-import json
 import socket
-from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import orjson
-
-from onebit.builds.store import EngineRecord
-from onebit.config.layers import Stack
-from onebit.engines.capabilities import TemplateAbility
-from onebit.engines.faults import Failure, Refusal
-from onebit.engines.slots import SlotAbility
-from onebit.errors import OnebitError
-from onebit.models.chosen import Chooser
-from onebit.plan.values import Notice, Plan
+from onebit.errors import NotNowError, OnebitError
+from onebit.plan.values import Plan
+from onebit.wire import dumps
 
 LOOPBACK = "127.0.0.1"
 _MOST_TRIES = 100
@@ -60,11 +51,20 @@ class NoAnswerError(Exception):
 
 
 class UnservableError(OnebitError):
-    """A request that this kind of engine cannot serve. The client gets the status, the message and the fields."""
+    """A request that this engine cannot serve. The client gets the status, the message and the fields."""
 
     def __init__(self, status: int, message: str, **fields: Any) -> None:
         super().__init__(message)
         self.status, self.fields = status, fields
+
+
+def context_exceeded(tokens: int, context: int, at_least: bool = False) -> UnservableError:
+    """In llama-server's own words and fields, which clients look for."""
+    size = f"at least {tokens}" if at_least else tokens
+    message = f"request ({size} tokens) exceeds the available context size ({context} tokens)"
+    return UnservableError(
+        400, message, type="exceed_context_size_error", n_prompt_tokens=tokens, n_ctx=context
+    )
 
 
 class RunningEngine(Protocol):
@@ -77,6 +77,16 @@ class RunningEngine(Protocol):
 
     async def ask(self, path: str, document: dict[str, Any], *, timeout: float) -> tuple[int, Any]:
         """Like `call`, but fitted to the kind and translated, as a client's request would be."""
+
+
+async def ask_json(engine: RunningEngine, path: str, body: Any = None, *, timeout: float) -> dict[str, Any]:
+    """Empty when the engine lacks the route or rejects the request. Raises NoAnswerError and NotNowError."""
+    status, answer = await engine.call(path, body, timeout=timeout)
+    if status == NO_ANSWER:
+        raise NoAnswerError
+    if status == NOT_ASKED:
+        raise NotNowError(answer)
+    return answer if status == 200 and isinstance(answer, dict) else {}
 
 
 @dataclass
@@ -113,7 +123,7 @@ class Translator(Protocol):
 
 @dataclass(slots=True, weakref_slot=True)
 class EngineRequest:
-    """A request as the engine will get it. The dialect makes it; the kind and the scheduler may change it."""
+    """A request as the engine will get it. The API makes it; the kind and the scheduler may change it."""
 
     path: str
     """With its query string."""
@@ -135,11 +145,15 @@ class EngineRequest:
     @property
     def body(self) -> bytes:
         if self.encoded is None:
-            try:
-                self.encoded = orjson.dumps(self.document)
-            except TypeError:  # orjson writes less nesting than it reads.
-                self.encoded = json.dumps(self.document).encode()
+            self.encoded = dumps(self.document)
         return self.encoded
+
+
+def prompts_in(document: dict[str, Any]) -> list[Any]:
+    """A completion may carry several prompts. A list with a number in it is one prompt of token ids."""
+    prompt = document.get("prompt")
+    is_batch = isinstance(prompt, list) and prompt and not any(isinstance(each, int) for each in prompt)
+    return list(document["prompt"]) if is_batch else [prompt]
 
 
 @dataclass(frozen=True)
@@ -159,98 +173,3 @@ class EngineToAdd:
     binary: str | None = None
     command: str | None = None
     family: str | None = None
-
-
-class TokenCounter(Protocol):
-    async def count(self, engine: RunningEngine, request: EngineRequest) -> int | None:
-        """Counts the request's longest prompt exactly. None if it cannot be counted. Raises NoAnswerError."""
-
-
-class Kind(ABC):
-    """Holds no state: one object serves every engine of its kind."""
-
-    name: str
-    reports_progress = False
-    """Whether `progress` works. If not, the engine is judged by its streams, and is left alone while idle."""
-    counter: TokenCounter | None = None
-    slots: SlotAbility | None = None
-    """Set where a request can be given a slot, and a slot can be saved."""
-    templates: TemplateAbility | None = None
-    """Set where the engine can show what its chat template makes of a conversation."""
-
-    @abstractmethod
-    def inspect(self, asked: EngineToAdd) -> EngineRecord:
-        """Checks a program that the user built or installed, and makes its record."""
-
-    @abstractmethod
-    def plan(self, stack: Stack, strict: bool) -> Plan:
-        """Strict is for a start. Otherwise a missing engine, GPU or worker is a warning."""
-
-    def preview(self, stack: Stack, choose: Chooser) -> Plan | None:
-        """Plans from the headers that `choose` reads on the hub. None for a kind that needs the files."""
-        return None
-
-    def replan(self, plan: Plan) -> Plan:
-        """The same model on the same engine and GPU, by the numbers that the devices have now."""
-        return plan
-
-    def address(self, socket: Path) -> Address:
-        """Chooses where one start is to listen. `socket` is a private path that it may use."""
-        return socket
-
-    @abstractmethod
-    def command(self, plan: Plan, address: Address) -> list[str]:
-        """The plan's argv, with the address to listen on."""
-
-    def settings_to_log_placement(self, plan: Plan) -> dict[str, Any]:
-        """Further settings that make the engine print what it put on the GPU."""
-        return {}
-
-    def log_filter(self) -> Callable[[str], str | None]:
-        """Makes a filter for one process's output, which takes out what it quotes of requests."""
-        return lambda line: line
-
-    @abstractmethod
-    async def is_loaded(self, engine: RunningEngine) -> bool: ...
-
-    @abstractmethod
-    async def try_request(self, engine: RunningEngine, timeout: float) -> tuple[int, Any]:
-        """Sends the smallest request that makes the model compute."""
-
-    async def progress(self, engine: RunningEngine, timeout: float) -> list[SlotProgress] | None:
-        """The busy slots. None when the engine does not say."""
-        return None
-
-    async def is_responsive(self, engine: RunningEngine, timeout: float) -> bool | None:
-        """Whether it answers a request that it would answer however busy it is. None if there is no such request."""
-        return None
-
-    async def metrics(self, engine: RunningEngine) -> str:
-        """The engine's own figures, in Prometheus's text format."""
-        return ""
-
-    async def has_page(self, engine: RunningEngine) -> bool:
-        """Whether the engine has a web page of its own at `/`."""
-        return False
-
-    @abstractmethod
-    def recognise(self, lines: Iterable[str], on_gpu: bool = True) -> Failure | None:
-        """Names the failure that these lines of output show, if any."""
-
-    @abstractmethod
-    def explain_exit(self, status: int, lines: Iterable[str], served: bool, on_gpu: bool) -> Failure: ...
-
-    def missing_gpu(self, plan: Plan, lines: Iterable[str]) -> Failure | None:
-        """For an engine that has loaded: whether its output shows that it runs without the planned GPU."""
-        return None
-
-    def load_warnings(self, plan: Plan, lines: Iterable[str]) -> list[Notice]:
-        """For an engine that has loaded: what its output shows that it does otherwise than planned."""
-        return []
-
-    def refusal(self, plan: Plan, message: str) -> Refusal | None:
-        """Reads the message of an answer with a status of 500 or more. None unless the request is at fault."""
-        return None
-
-    def fit_request(self, plan: Plan, request: EngineRequest) -> None:  # noqa: B027 (most kinds need nothing)
-        """Changes a request, or gives it a translator, where this kind would trip. Raises UnservableError."""

@@ -1,12 +1,28 @@
-"""What a loaded chat template does with each shape of conversation."""
+"""What one running engine can do, and what its chat template does. Both are learned by asking it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
 
-from onebit.plan.values import Plan
+from onebit.engines.slots import SlotApi
 
-if TYPE_CHECKING:
-    from onebit.engines.base import RunningEngine
+
+@dataclass(frozen=True)
+class Capabilities:
+    """Learned once, at warm-up, by the kind's `learn_capabilities`. The defaults are those of a plain chat server."""
+
+    reports_progress: bool = False
+    """Whether it tells how far its slots have come. If not, it is judged by its streams."""
+    slots: SlotApi | None = None
+    """Set where a request can be given a slot. Whether slots are also saved is the plan's choice."""
+    routes_ignoring_slot: tuple[str, ...] = ()
+    """The routes on which it chooses the slot itself, whatever the request says."""
+    ignores_extra_params: bool = False
+    """Whether it drops this field of a Responses or Messages request, as older llama-servers do."""
+    renders_template: bool = False
+    """Whether it shows what its chat template makes of a conversation."""
+    media: frozenset[str] | None = None
+    """Which of image, audio and video the model takes. None if that is not known."""
+    has_page: bool = False
+    """Whether it has a web page of its own at `/`."""
 
 
 @dataclass(frozen=True)
@@ -44,15 +60,3 @@ class Template:
     user_after_result: bool = True
     reasoning_outlasts_user: bool = True
     """False where a user message takes the reasoning before it out of the prompt, and so out of the cache."""
-    extra_params: bool = True
-    """Whether the engine reads this field of a Responses or Messages request. Older builds do not."""
-    media: frozenset[str] | None = None
-    """Which of image, audio and video the model takes. None if that is not known."""
-
-
-class TemplateAbility(Protocol):
-    async def learn(self, engine: "RunningEngine") -> Template:
-        """Asks the engine, without using a slot. Raises NoAnswerError."""
-
-    def source(self, plan: Plan) -> str:
-        """The text of the template that the plan will load, as far as its files tell."""

@@ -1,16 +1,14 @@
-"""The optional ability of a kind to be told which slot to use, and to save and restore one."""
+"""What onebit can ask of an engine's slots: to run a request in a given one, and to save and restore one."""
 
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from onebit.engines.base import EngineRequest, RunningEngine
 from onebit.plan.values import Plan
-
-if TYPE_CHECKING:
-    from onebit.engines.base import EngineRequest, RunningEngine
 
 
 class CopyError(Exception):
@@ -37,7 +35,7 @@ class Copied:
 
 
 @dataclass(frozen=True)
-class SlotWishes:
+class SlotOptions:
     """What a request itself says about slots."""
 
     slot: int | None = None
@@ -59,34 +57,30 @@ class MemoryFile:
         os.close(self._descriptor)
 
 
-class SlotAbility(ABC):
+class SlotApi(ABC):
     @abstractmethod
-    def wishes(self, request: "EngineRequest") -> SlotWishes: ...
+    def options(self, request: EngineRequest) -> SlotOptions: ...
 
     @abstractmethod
-    async def takes_slot_number(self, engine: "RunningEngine", path: str) -> bool:
-        """Whether this engine lets a request on that route name its slot. Raises NoAnswerError."""
-
-    @abstractmethod
-    def steer(self, request: "EngineRequest", slot: int) -> None:
+    def pin_slot(self, request: EngineRequest, slot: int) -> None:
         """Makes the request run in that slot."""
 
     @abstractmethod
     async def prefill(
-        self, engine: "RunningEngine", path: str, document: dict[str, Any], slot: int
+        self, engine: RunningEngine, path: str, document: dict[str, Any], slot: int
     ) -> bytes | None:
         """Computes a request's prompt in that slot, and writes next to nothing. Gives the answer, if it is one."""
 
     @abstractmethod
-    async def save(self, engine: "RunningEngine", slot: int, target: Path) -> Copied:
+    async def save(self, engine: RunningEngine, slot: int, target: Path) -> Copied:
         """Raises CopyError unless the whole slot is in the file."""
 
     @abstractmethod
-    async def restore(self, engine: "RunningEngine", slot: int, source: Path) -> Copied:
+    async def restore(self, engine: RunningEngine, slot: int, source: Path) -> Copied:
         """Raises CopyError, after which the slot is empty."""
 
     @abstractmethod
-    async def erase(self, engine: "RunningEngine", slot: int) -> None: ...
+    async def erase(self, engine: RunningEngine, slot: int) -> None: ...
 
     @abstractmethod
     def action_in(self, method: str, path: str, query: Mapping[str, str]) -> SlotAction | None: ...
@@ -99,11 +93,7 @@ class SlotAbility(ABC):
     def adapters(self, plan: Plan) -> list[str]:
         """The words of the command that give the model adapters."""
 
-    @abstractmethod
-    def words_shaping_cache(self, plan: Plan) -> list[str]:
-        """The words of the command, less only those that are known to change nothing in a slot."""
-
-    async def copy(self, engine: "RunningEngine", from_slot: int, to_slot: int) -> bool:
+    async def copy(self, engine: RunningEngine, from_slot: int, to_slot: int) -> bool:
         """Copies one slot to another through memory. False when the engine cannot."""
         if not engine.plan.parking.possible:
             return False

@@ -5,8 +5,6 @@ import time
 from contextlib import suppress
 from typing import Any
 
-import orjson
-
 from onebit import wire
 
 _CACHED = ("cache_n", "cache_read_input_tokens", "cached_tokens")
@@ -42,11 +40,10 @@ class Usage:
                 if isinstance(value, int | float) and 0 <= value < _LARGEST_FIGURE:
                     self._figures[name] = value
 
-    def read_whole(self, body: bytes) -> None:
+    def read_body(self, body: bytes) -> None:
         """Reads an answer that is not streamed. Of the answers to several prompts, the last counts."""
-        with suppress(orjson.JSONDecodeError):
-            document = orjson.loads(body)
-            self._read(document[-1] if isinstance(document, list) and document else document)
+        document = wire.json_or_text(body)
+        self._read(document[-1] if isinstance(document, list) and document else document)
 
     def read_beside_vectors(self, body: bytes) -> None:
         """For an answer in which the model writes no text, and which may be too large to parse whole."""

@@ -11,7 +11,7 @@ from typing import Any, cast
 from aiohttp import web
 
 from onebit.gateway.apis.openai import OPENAI
-from onebit.gateway.call import MAX_HEADER_BYTES, MAX_HEADERS
+from onebit.gateway.body import MAX_HEADER_BYTES, MAX_HEADERS
 from onebit.gateway.errors import ApiError
 from onebit.gateway.reply import STUCK_READER_SECONDS
 from onebit.runtime.log import Log

@@ -1,11 +1,10 @@
-"""An error for a client, before its dialect has framed it."""
+"""An error for a client, before its API has framed it."""
 
 from typing import Any
 
-import orjson
-
 from onebit.engines.base import UnservableError
 from onebit.errors import OnebitError
+from onebit.wire import error_fields, json_or_text
 
 _TYPES = {
     400: "invalid_request_error",
@@ -35,16 +34,12 @@ class ApiError(Exception):
     @classmethod
     def from_engine(cls, status: int | None, body: bytes) -> "ApiError":
         """Keeps every field that the engine gave. An error within a stream has no status, so its code may be one."""
-        try:
-            found = orjson.loads(body)
-        except orjson.JSONDecodeError:
-            unexplained = _TOO_LARGE if status == 413 else f"The engine answered with status {status or 500}."
-            found = body.decode(errors="replace")[:1000] or unexplained
-        found = found.get("error", found) if isinstance(found, dict) else found
-        fields = dict(found) if isinstance(found, dict) else {"message": found}
+        unexplained = _TOO_LARGE if status == 413 else f"The engine answered with status {status or 500}."
+        answer = json_or_text(body)
+        fields = error_fields((answer[:1000] or unexplained) if isinstance(answer, str) else answer)
         code = fields.get("code")
         status = status or (code if isinstance(code, int) and 400 <= code < 600 else 500)
-        error = cls(status, str(fields.pop("message", "")))
+        error = cls(status, fields.pop("message"))
         error.fields, error.from_the_engine = fields, True
         return error
 

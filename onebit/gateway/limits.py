@@ -1,11 +1,13 @@
 """Refusing, before it reaches an engine, a request that would stall it or swell it for everyone."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import orjson
 
+from onebit.engines.base import context_exceeded
 from onebit.gateway.call import Call
 from onebit.gateway.errors import ApiError
 
@@ -80,9 +82,7 @@ def check_size(call: Call) -> None:
     A message with several parts or calls counts as that many, since the engine may make a message of each.
     """
     document = call.document
-    messages = _list_at(document, "messages")
-    if not messages and "/responses" in call.request.path:
-        messages = _list_at(document, "input")
+    messages = _list_at(document, "messages") or _list_at(document, call.api.form.messages_key or "messages")
     count = len(messages)
     if count <= MAX_MESSAGES:
         count = sum(
@@ -107,7 +107,7 @@ def check_prompt_length(call: Call, context: int) -> None:
     if len(call.body) <= limit:
         return
     document = call.document
-    is_conversation = "messages" in document or call.route.dialect.turns is not None
+    is_conversation = "messages" in document or call.api.turns is not None
     # A list with a number in it is one prompt.
     lists = [key for key in _BATCH_KEYS if _list_at(document, key) and int not in map(type, document[key])]
     batches = [] if is_conversation else lists
@@ -115,11 +115,4 @@ def check_prompt_length(call: Call, context: int) -> None:
     lengths = [_characters(each) for key in batches for each in document[key]]
     _check_count(sum(lengths), max(limit, MAX_BATCH_CHARACTERS), "characters in one batch")
     if (length := shared + max(lengths, default=0)) > limit:
-        tokens = -(-length // MAX_CHARACTERS_A_TOKEN)
-        raise ApiError(
-            400,
-            f"request (at least {tokens} tokens) exceeds the available context size ({context} tokens)",
-            type="exceed_context_size_error",
-            n_prompt_tokens=tokens,
-            n_ctx=context,
-        )
+        raise context_exceeded(math.ceil(length / MAX_CHARACTERS_A_TOKEN), context, at_least=True)

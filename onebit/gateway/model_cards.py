@@ -17,10 +17,10 @@ def input_modalities(plan: Plan) -> list[str]:
     return ["text", *(name for name, key in _ENCODERS.items() if metadata.get(key))]
 
 
-def model_card(member: ServedModel, name: str) -> dict[str, Any]:
+def model_card(model: ServedModel, name: str) -> dict[str, Any]:
     """In the shapes of OpenAI, Anthropic and llama-server."""
-    plan = member.plan
-    limits, model = plan.limits, plan.model
+    plan = model.plan
+    limits, facts = plan.limits, plan.model
     return {
         "id": name,
         "object": "model",
@@ -31,7 +31,7 @@ def model_card(member: ServedModel, name: str) -> dict[str, Any]:
         "owned_by": "onebit",
         "aliases": plan.aliases,
         "mode": plan.mode,
-        "state": member.supervisor.state.value,
+        "state": str(model.supervisor.state),
         "context_length": limits.ctx_per_slot,
         "max_model_len": limits.ctx_per_slot,
         "longest_context": limits.longest_context,
@@ -39,10 +39,10 @@ def model_card(member: ServedModel, name: str) -> dict[str, Any]:
         "architecture": {"input_modalities": input_modalities(plan), "output_modalities": ["text"]},
         "meta": {
             "n_ctx": limits.ctx_per_slot,
-            "n_ctx_train": model.training_context,
-            "n_vocab": model.vocabulary_size,
-            "n_embd": model.number("embedding_length"),
-            "size": model.size,
+            "n_ctx_train": facts.training_context,
+            "n_vocab": facts.vocabulary_size,
+            "n_embd": facts.number("embedding_length"),
+            "size": facts.size,
         },
     }
 
@@ -59,9 +59,7 @@ def _capabilities_card(card: dict[str, Any]) -> dict[str, Any]:
 
 
 def model_list(fleet: Fleet) -> dict[str, Any]:
-    cards = [
-        model_card(member, name) for member in fleet.members.values() for name in served_names(member.plan)
-    ]
+    cards = [model_card(model, name) for model in fleet.models.values() for name in served_names(model.plan)]
     return {
         "object": "list",
         "data": cards,

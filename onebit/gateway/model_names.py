@@ -37,32 +37,30 @@ def preset_named(plan: Plan, asked: str | None) -> str | None:
     return next((names[each] for each in tried if each in names), None)
 
 
-def member_named(fleet: Fleet, name: str) -> ServedModel | None:
+def model_named(fleet: Fleet, name: str) -> ServedModel | None:
     """The model that has this name, in any letter case. It takes no other name for it."""
     for spelling in _spellings(name):
-        for member in fleet.members.values():
-            if member.answers_to(spelling) or spelling in map(str.lower, member.settings.presets or ()):
-                return member
+        for model in fleet.models.values():
+            if model.answers_to(spelling) or spelling in map(str.lower, model.settings.presets or ()):
+                return model
     return None
 
 
-def find_member(
+def find_model(
     fleet: Fleet, name: str | None, fall_back: bool = True, for_vectors: bool = False
 ) -> ServedModel:
     """A lone model, or the fallback, takes any name. Vectors do not: another model's would spoil an index."""
-    members, fallback = fleet.members, fleet.server.fallback_model
-    if name and (member := members.get(name) or member_named(fleet, name)):
-        return member
-    if fleet.takes_any_name or (len(members) == 1 and not name):
-        other: ServedModel | None = next(iter(members.values()))
+    models, fallback = fleet.models, fleet.server.fallback_model
+    if name and (model := models.get(name) or model_named(fleet, name)):
+        return model
+    if fleet.takes_any_name or (len(models) == 1 and not name):
+        other: ServedModel | None = next(iter(models.values()))
     else:
-        other = member_named(fleet, fallback) if fallback and fall_back else None
+        other = model_named(fleet, fallback) if fallback and fall_back else None
     is_for_vectors = for_vectors or (other is not None and other.plan.mode == "embedding")
     if other and not (name and is_for_vectors):
         return other
-    choices = [
-        each for member in members.values() for each in (member.name, *(member.settings.presets or ()))
-    ]
+    choices = [each for model in models.values() for each in (model.name, *(model.settings.presets or ()))]
     problem = f"There is no model {name[:200]!r}" if name else "The request names no model"
     advice = " Vectors go only by their model's own names. If this is one, serve it with --alias."
     raise ApiError(

@@ -7,8 +7,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from onebit.engines.usage import Usage
 from onebit.gateway.errors import ApiError
+from onebit.scheduler.request import RequestStats
 
 ID_HEADER = "X-Request-Id"
 HUNG_UP = 499
@@ -26,7 +26,7 @@ _BEFORE_ANY_QUOTE = re.compile(r"""(?:Field '\w{1,40}')?[^:'"`{\n]*""")
 
 
 @dataclass(slots=True, eq=False)
-class Record:
+class Record(RequestStats):
     """Each stage of the gateway fills in its own part."""
 
     method: str = "POST"
@@ -34,10 +34,7 @@ class Record:
     client: str = ""
     program: str = ""
     """The client's User-Agent."""
-    key: int | None = None
-    """The place of its key among the server's, from 1."""
     id: str = field(default_factory=lambda: f"{_RUN}-{next(_ARRIVALS)}")
-    usage: Usage = field(default_factory=Usage)
     streams: bool = False
     asked_model: str | None = None
     model: str | None = None
@@ -49,15 +46,6 @@ class Record:
     cause: str | None = None
     """Why it did not succeed. Whoever knows better than the error's message may set it first."""
     adaptations: list[str] = field(default_factory=list)
-    load_seconds: float = 0.0
-    """Spent waiting for the model to load or restart."""
-    queue_seconds: float = 0.0
-    """Spent waiting for a slot, and for the slot's cache to be made ready."""
-    slot: int | None = None
-    cache: str | None = None
-    """Where its cached tokens came from, or why it had few, in a few words."""
-    computed_ahead: int = 0
-    """Tokens of its start that onebit had computed just before. The engine reports them as reused."""
     ended_at: float | None = None
 
     def succeed(self, status: int) -> None:
@@ -119,7 +107,7 @@ class Record:
             "time": round(time.time() - (now - usage.arrived_at), 3),
             "client": self.client,
             "program": self.program or None,
-            "key": self.key,
+            "key": self.caller.key,
             "method": self.method,
             "route": self.path,
             "stream": self.streams,

@@ -1,4 +1,4 @@
-"""Passing one request to the engine and its answer back. Bytes pass as they are, unless the dialect needs them."""
+"""Passing one request to the engine and its answer back. Bytes pass as they are, unless the API needs them."""
 
 import asyncio
 import time
@@ -10,9 +10,9 @@ from onebit.engines.base import EngineRequest
 from onebit.gateway.apis.base import UNCHANGED
 from onebit.gateway.call import Call
 from onebit.gateway.errors import ApiError, EngineGoneError
-from onebit.gateway.reply import Reply
-from onebit.runtime.engine import Engine, Work
+from onebit.runtime.engine import ActiveRequest, Engine
 from onebit.runtime.links import Link, LinkBrokenError
+from onebit.scheduler.request import Task
 
 ADAPTED_HEADER = "X-Onebit-Adapted"
 _HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "content-length"}
@@ -38,7 +38,7 @@ def _request_head(request: web.BaseRequest, path: str, length: int) -> bytes:
     return b"".join([line.encode(errors="surrogateescape"), *passed, b"\r\n"])
 
 
-def _needs_a_look(data: bytes) -> bool:
+def _has_error_or_usage(data: bytes) -> bool:
     return b"error" in data or b'_tokens"' in data or b'"timings"' in data
 
 
@@ -48,22 +48,20 @@ async def broken(engine: Engine, log_path: str) -> ApiError:
 
 
 class Relay:
-    """One attempt. `whole` says whether the engine is known to be done with the request."""
+    """One attempt. `engine_finished` says whether the engine is known to be done with the request."""
 
-    __slots__ = ("_answer", "_held", "_last", "call", "engine", "log_path", "reply", "usage", "whole", "work")
-
-    def __init__(self, call: Call, reply: Reply, engine: Engine, work: Work, log_path: str) -> None:
-        self.call, self.reply, self.engine, self.work = call, reply, engine, work
+    def __init__(self, call: Call, engine: Engine, work: ActiveRequest, log_path: str) -> None:
+        self.call, self.reply, self.engine, self.work = call, call.reply, engine, work
         self.usage, self.log_path = call.record.usage, log_path
-        self.whole = False
+        self.engine_finished = False
         self._answer = UNCHANGED
-        self._held = b""
+        self._partial_event = b""
         """The start of an event whose end has not come."""
-        self._last = b""
+        self._last_events = b""
         """The latest whole events."""
 
     async def run(self, outgoing: EngineRequest) -> web.StreamResponse:
-        self._answer = self.call.route.dialect.answer(self.call, outgoing, self.engine)
+        self._answer = self.call.api.answer(self.call.document, outgoing, self.engine)
         if adaptations := self.call.record.adaptations:
             await self.reply.annotate(ADAPTED_HEADER, ", ".join(adaptations))
         try:
@@ -72,8 +70,8 @@ class Relay:
             raise self._answer.explained(await broken(self.engine, self.log_path)) from None
         except (asyncio.CancelledError, ConnectionError):
             # Clients leave as soon as they have the last event, which can be before the engine ends its body.
-            if (ending := self.call.route.last_event) and ending.search(self._last):
-                self.whole = self.usage.succeeded = True
+            if (ending := self.call.api.last_event) and ending.search(self._last_events):
+                self.engine_finished = self.usage.succeeded = True
             raise
 
     async def _exchange(self, outgoing: EngineRequest) -> web.StreamResponse:
@@ -81,7 +79,7 @@ class Relay:
         try:
             link = await self.engine.connect(outgoing, self.work)
         except OSError:
-            self.whole = True
+            self.engine_finished = True
             raise EngineGoneError from None
         reusable = False
         try:
@@ -95,42 +93,44 @@ class Relay:
             ]
             if link.status == 200 and "content-length" not in found and request.method != "HEAD":
                 self.reply.is_events = found.get("content-type", "").startswith(wire.EVENT_STREAM)
-                own_type = self.call.route.dialect.stream_type
+                own_type = self.call.api.stream_type
                 if self.reply.is_events and own_type != wire.EVENT_STREAM:
                     headers = [("Content-Type", own_type)]
-                if self.reply.is_events or not self.call.route.limit_keys:
+                if self.reply.is_events or self.call.task is not Task.GENERATE:
                     await self.reply.begin(link.status, headers)
-                    return await self._as_it_comes(link)
+                    return await self._relay_stream(link)
             pieces = []
             while request.method != "HEAD" and (piece := await link.read()):
                 pieces.append(piece)
             # Never after a stream: some engines then close the connection without saying so.
             reusable = link.reusable and request.method != "HEAD"
-            return await self._at_once(link.status, headers, b"".join(pieces))
+            return await self._relay_body(link.status, headers, b"".join(pieces))
         finally:
             if reusable:
                 self.engine.links.keep(link)
             else:
                 link.close()
 
-    async def _at_once(self, status: int, headers: list[tuple[str, str]], body: bytes) -> web.StreamResponse:
-        self.whole = True
-        route, reply = self.call.route, self.reply
+    async def _relay_body(
+        self, status: int, headers: list[tuple[str, str]], body: bytes
+    ) -> web.StreamResponse:
+        self.engine_finished = True
+        task, reply = self.call.task, self.reply
         if status >= 400:
             error = ApiError.from_engine(status, body)
             if status >= 500:
                 self._check_who_failed(error)
-            if not (body and route.dialect.passes_engine_errors) or reply.stream is not None:
+            if not (body and self.call.api.passes_engine_errors) or reply.stream is not None:
                 raise error
         else:
-            if route.uses_slot:
-                (self.usage.read_whole if route.limit_keys else self.usage.read_beside_vectors)(body)
+            if task is not None:
+                (self.usage.read_body if task is Task.GENERATE else self.usage.read_beside_vectors)(body)
                 self.usage.succeeded = True
-            body = self._answer.whole(body)
+            body = self._answer.rewrite_body(body)
         if reply.stream is not None:
             await reply.send(body)
             return reply.stream
-        return await reply.whole(status, headers, body)
+        return await reply.send_body(status, headers, body)
 
     def _check_who_failed(self, error: ApiError) -> None:
         """Raises a 400 for a server error that the request caused. After any other, the engine is probed."""
@@ -138,20 +138,20 @@ class Relay:
         if refusal := engine.kind.refusal(engine.plan, error.message):
             self.call.record.cause = refusal.cause
             raise ApiError(400, refusal.message)
-        if self.call.route.uses_slot:
+        if self.call.task is not None:
             engine.suspect.set()
 
     def _pass_token(self, data: bytes) -> bool:
         """The common case, with no task woken: whole events that hold only text, for a client that keeps up."""
-        if self._held or self.usage.first_token_at is None:
+        if self._partial_event or self.usage.first_token_at is None:
             return False
-        plain = len(data) > _PING_BYTES and data.endswith(wire.END_OF_EVENT) and not _needs_a_look(data)
+        plain = len(data) > _PING_BYTES and data.endswith(wire.END_OF_EVENT) and not _has_error_or_usage(data)
         if not plain or self._answer.must_see(data) or not self.reply.send_now(data):
             return False
-        self._last, self.engine.progressed_at = data, self.reply.sent_at
+        self._last_events, self.engine.progressed_at = data, self.reply.sent_at
         return True
 
-    async def _as_it_comes(self, link: Link) -> web.StreamResponse:
+    async def _relay_stream(self, link: Link) -> web.StreamResponse:
         reply, is_events = self.reply, self.reply.is_events
         link.shortcut = self._pass_token if is_events else None
         while data := await link.read():
@@ -164,37 +164,37 @@ class Relay:
 
         if is_events and self._stopped_early():
             raise LinkBrokenError
-        self.whole = self.usage.succeeded = True
-        if self._held:
-            await reply.send(self._held)
+        self.engine_finished = self.usage.succeeded = True
+        if self._partial_event:
+            await reply.send(self._partial_event)
         assert reply.stream is not None
         return reply.stream
 
     def _stopped_early(self) -> bool:
-        ending = self.call.route.last_event
+        ending = self.call.api.last_event
         if ending is None or "response_fields" in self.call.document:
             return False
-        return not (ending.search(self._last) or ending.fullmatch(self._held.strip()))
+        return not (ending.search(self._last_events) or ending.fullmatch(self._partial_event.strip()))
 
     async def _read_events(self, data: bytes) -> bytes:
         """Takes the next bytes of a stream, and gives what the client is to get."""
         # Half an event is no use to a client, and would spoil an error or keep-alive sent after it.
-        data, end, self._held = (self._held + data).rpartition(wire.END_OF_EVENT)
+        data, end, self._partial_event = (self._partial_event + data).rpartition(wire.END_OF_EVENT)
         data += end
         if len(data) > _PING_BYTES:
-            self._last, self.engine.progressed_at = data, time.monotonic()
+            self._last_events, self.engine.progressed_at = data, time.monotonic()
             await self._check_for_error(data)
             self.usage.read_event(data, self.engine.progressed_at)
             if self.usage.first_token_at is not None:
                 self.work.unread_tokens = 0
-        return self._answer.events(data) if data else data
+        return self._answer.rewrite_events(data) if data else data
 
     async def _check_for_error(self, data: bytes) -> None:
         """Sends the events that come before an error, and raises it."""
         at = 0
         for event in wire.split_events(data):
             if event.startswith(_ERROR_STARTS):
-                if before := self._answer.events(data[:at]):
+                if before := self._answer.rewrite_events(data[:at]):
                     await self.reply.send(before)
                 error = ApiError.from_engine(None, event[max(event.find(b"{"), 0) :])
                 if error.status >= 500:

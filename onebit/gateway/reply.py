@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from onebit.gateway.apis.base import Dialect
+from onebit.gateway.apis.base import Api
 from onebit.gateway.errors import ApiError
 from onebit.wire import dumps
 
@@ -26,10 +26,10 @@ def json_response(document: object, status: int = 200, headers: Headers = ()) ->
 
 
 class Reply:
-    __slots__ = ("dialect", "headers", "is_events", "request", "sent_at", "stream", "writing")
+    __slots__ = ("api", "headers", "is_events", "request", "sent_at", "stream", "writing")
 
-    def __init__(self, request: web.BaseRequest, dialect: Dialect) -> None:
-        self.request, self.dialect = request, dialect
+    def __init__(self, request: web.BaseRequest, api: Api) -> None:
+        self.request, self.api = request, api
         self.headers: dict[str, str] = {}
         """onebit's own, added to whatever is sent."""
         self.is_events = False
@@ -37,7 +37,7 @@ class Reply:
         self.sent_at = time.monotonic()
         self.writing = False
 
-    async def whole(self, status: int, headers: Headers, body: bytes) -> web.Response:
+    async def send_body(self, status: int, headers: Headers, body: bytes) -> web.Response:
         """Sends a small answer at once, so that its client does not wait for the request to be wound up.
 
         A large one goes out after the handler has ended, so that a slow reader holds no slot.
@@ -65,7 +65,7 @@ class Reply:
     async def annotate(self, header: str, text: str) -> None:
         """Adds a header of onebit's own. A stream that keep-alives have already begun gets it as a comment."""
         self.headers[header] = text
-        if self.stream is not None and (comment := self.dialect.comment(f"{header}: {text}")):
+        if self.stream is not None and (comment := self.api.comment(f"{header}: {text}")):
             await self.send(comment)
 
     def send_now(self, data: bytes) -> bool:
@@ -83,7 +83,7 @@ class Reply:
         self.sent_at = time.monotonic()
         return True
 
-    async def tend(self, now: float) -> None:
+    async def tick(self, now: float) -> None:
         """Called every so often for each open reply. It never waits on the client."""
         transport = self.request.transport
         if transport is None or transport.is_closing():
@@ -96,20 +96,20 @@ class Reply:
             and now - self.sent_at >= KEEP_ALIVE_SECONDS
             and not transport.get_write_buffer_size()
         ):
-            await self.begin(200, [("Content-Type", self.dialect.stream_type)])
-            await self.send(self.dialect.keep_alive())
+            await self.begin(200, [("Content-Type", self.api.stream_type)])
+            await self.send(self.api.keep_alive())
 
     async def fail(self, error: ApiError) -> web.StreamResponse:
         """With its real status while that is possible, and else in the stream."""
         if self.stream is None:
             if error.retry_after:
                 self.headers["Retry-After"] = str(error.retry_after)
-            status = self.dialect.error_status(error)
-            return json_response(self.dialect.error_document(error), status, self.headers.items())
+            status = self.api.error_status(error)
+            return json_response(self.api.error_document(error), status, self.headers.items())
         if self.is_events:
             with suppress(TimeoutError):
                 async with asyncio.timeout(STUCK_READER_SECONDS):  # Nothing tends a reply that has failed.
-                    await self.send(self.dialect.error_event(error))
+                    await self.send(self.api.error_event(error))
                 return self.stream
         if transport := self.request.transport:
             transport.abort()  # A body that just stopped must not look whole.

@@ -1,55 +1,104 @@
-"""The engine's routes that onebit must understand, and the dialect of each."""
+"""The route table. Nothing else in the gateway or the scheduler looks at a request's path to decide what it is."""
 
-import re
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+from aiohttp import web
+
+from onebit.gateway import ollama_routes as ollama
+from onebit.gateway import own_routes as own
 from onebit.gateway.apis.anthropic import ANTHROPIC
-from onebit.gateway.apis.base import Dialect
-from onebit.gateway.apis.fields import CHAT_LIMIT_KEYS
+from onebit.gateway.apis.base import Api
 from onebit.gateway.apis.ollama.api import OLLAMA
-from onebit.gateway.apis.openai import CHAT, COMPLETION, OPENAI
-from onebit.gateway.apis.responses import RESPONSES, RESPONSES_LIMIT_KEYS
+from onebit.gateway.apis.openai import CHAT, COMPLETION, NATIVE, OPENAI
+from onebit.gateway.apis.responses import RESPONSES
+from onebit.gateway.call import Call
+from onebit.gateway.own_routes import Context, relay
+from onebit.scheduler.request import Role, Task
+
+Handler = Callable[[Context, Call], Awaitable[web.StreamResponse | dict[str, Any]]]
+"""A dict is sent as JSON."""
 
 
 @dataclass(frozen=True)
 class Route:
-    dialect: Dialect = OPENAI
-    uses_slot: bool = False
-    limit_keys: tuple[str, ...] = ()
-    """The fields that limit the output, strongest first. Empty for a route that generates no text."""
-    last_event: re.Pattern[bytes] | None = None
-    """Matches in the last event of a whole stream. A model's text cannot, since quotes and line ends are escaped."""
-    gives_vectors: bool = False
+    methods: str
+    """GET stands for every method but POST and OPTIONS."""
+    paths: str
+    """One that ends in `*` matches all that begin so. An exact path wins, and then the earliest row."""
+    handler: Handler
+    role: Role
+    """The least that may call it."""
+    api: Api = OPENAI
+    task: Task | None = None
+    """None for a route that takes no slot."""
+    loads_model: bool = False
 
 
-_DONE = re.compile(rb"^data: \[DONE\]", re.MULTILINE)
-_CHAT = Route(CHAT, True, CHAT_LIMIT_KEYS, _DONE)
-_NATIVE = Route(COMPLETION, True, CHAT_LIMIT_KEYS, re.compile(rb'"stop": ?true'))
-_RESPONSE_ENDS = re.compile(rb'"type": ?"response\.(completed|incomplete|failed)"')
-_COMPUTING_PATHS = ("/rerank", "/reranking", "/audio/transcriptions", "/audio/speech", "/tts", "/systemone")
-# A prompt is counted and rendered as it would be sent, so those routes have the same dialect.
-_WITH_OR_WITHOUT_V1 = {
-    **dict.fromkeys(_COMPUTING_PATHS, Route(uses_slot=True)),
-    **dict.fromkeys(("/embedding", "/embeddings"), Route(uses_slot=True, gives_vectors=True)),
-    "/chat/completions": _CHAT,
-    "/chat/completions/input_tokens": Route(CHAT),
-    "/responses": Route(RESPONSES, True, RESPONSES_LIMIT_KEYS, _RESPONSE_ENDS),
-    "/responses/input_tokens": Route(RESPONSES),
+def _of_model(paths: str, api: Api, task: Task | None, handler: Handler = relay) -> Route:
+    return Route("POST", paths, handler, Role.USER, api, task, loads_model=True)
+
+
+ROUTES = (
+    _of_model("/v1/chat/completions /chat/completions", CHAT, Task.GENERATE),
+    _of_model("/v1/responses /responses", RESPONSES, Task.GENERATE),
+    _of_model("/v1/messages", ANTHROPIC, Task.GENERATE),
+    _of_model("/v1/completions", COMPLETION, Task.GENERATE),
+    _of_model("/completion /completions /infill", NATIVE, Task.GENERATE),
+    _of_model("/v1/embeddings /embeddings /v1/embedding /embedding", OPENAI, Task.EMBED),
+    _of_model("/v1/rerank /rerank /v1/reranking /reranking /v1/systemone /systemone", OPENAI, Task.SCORE),
+    _of_model("/v1/audio/transcriptions /audio/transcriptions", OPENAI, Task.AUDIO),
+    _of_model("/v1/audio/speech /audio/speech /v1/tts /tts", OPENAI, Task.AUDIO),
+    # A prompt is counted and rendered as it would be sent, so these are adapted too.
+    _of_model("/v1/chat/completions/input_tokens /chat/completions/input_tokens /apply-template", CHAT, None),
+    _of_model("/v1/responses/input_tokens /responses/input_tokens", RESPONSES, None),
+    _of_model("/v1/messages/count_tokens", ANTHROPIC, None),
+    # Ollama's
+    _of_model("/api/chat", OLLAMA, Task.GENERATE, ollama.chat),
+    _of_model("/api/generate", OLLAMA, Task.GENERATE, ollama.generate),
+    _of_model("/api/embed", OLLAMA, Task.EMBED, ollama.embed),
+    _of_model("/api/embeddings", OLLAMA, Task.EMBED, partial(ollama.embed, is_old_form=True)),
+    Route("GET", "/api/version", ollama.version, Role.USER, OLLAMA),
+    Route("GET", "/api/tags", ollama.tags, Role.USER, OLLAMA),
+    Route("GET", "/api/ps", ollama.running, Role.USER, OLLAMA),
+    Route("POST", "/api/show", ollama.show, Role.USER, OLLAMA),
+    Route("POST", "/api/pull", ollama.pull, Role.USER, OLLAMA),
+    Route("GET POST", "/api/*", ollama.not_served, Role.USER, OLLAMA),
+    Route("OPTIONS", "/api/*", own.preflight, Role.ANONYMOUS, OLLAMA),
+    # onebit's own
+    Route("OPTIONS", "*", own.preflight, Role.ANONYMOUS),
+    Route("GET", "/health /v1/health", own.health, Role.ANONYMOUS),
+    Route("GET", "/", own.front_page, Role.ANONYMOUS),
+    Route("GET", "/onebit", own.to_dashboard, Role.ANONYMOUS),
+    Route("GET", "/onebit/ /onebit/static/*", own.dashboard_file, Role.ANONYMOUS),
+    Route("GET", "/v1/models /models", own.model_list, Role.USER),
+    Route("GET", "/v1/models/*", own.model_card, Role.USER),
+    Route("GET", "/metrics", own.metrics, Role.ADMIN),
+    Route("GET", "/onebit/status", own.instance_status, Role.ADMIN),
+    Route("GET", "/onebit/requests", own.requests, Role.ADMIN),
+    Route("GET", "/onebit/log", own.log_lines, Role.ADMIN),
+    Route("GET", "/onebit/key", own.key_for_agent, Role.OWNER),
+    Route("POST", "/onebit/load", own.load, Role.ADMIN, loads_model=True),
+    Route("POST", "/onebit/unload", own.unload, Role.ADMIN),
+    Route("POST", "/onebit/restart", own.restart, Role.ADMIN, loads_model=True),
+    Route("POST", "/onebit/reload", own.reload, Role.ADMIN, loads_model=True),
+    Route("POST", "/onebit/pause", own.pause, Role.ADMIN),
+    Route("POST", "/onebit/resume", own.resume, Role.ADMIN, loads_model=True),
+    Route("POST", "/onebit/*", own.no_such_control, Role.ADMIN),
+    Route("GET", "/onebit/* /favicon.ico", own.no_such_route, Role.ADMIN),
+    # Whatever else the engine may have.
+    Route("GET POST", "*", relay, Role.ADMIN, loads_model=True),
+)
+_BY_PATH = {
+    (method, path): row for row in ROUTES for method in row.methods.split() for path in row.paths.split()
 }
-_ROUTES = {
-    **{prefix + path: route for path, route in _WITH_OR_WITHOUT_V1.items() for prefix in ("", "/v1")},
-    **dict.fromkeys(("/completion", "/completions", "/infill"), _NATIVE),
-    "/apply-template": Route(CHAT),
-    "/v1/completions": Route(COMPLETION, True, CHAT_LIMIT_KEYS, _DONE),
-    "/v1/messages": Route(ANTHROPIC, True, ("max_tokens",), re.compile(rb'"type": ?"message_stop"')),
-    "/v1/messages/count_tokens": Route(ANTHROPIC),
-    **dict.fromkeys(("/api/chat", "/api/generate"), Route(OLLAMA, True, CHAT_LIMIT_KEYS)),
-    **dict.fromkeys(("/api/embed", "/api/embeddings"), Route(OLLAMA, True)),
-}
-OTHER, _OTHER_OF_OLLAMA = Route(), Route(OLLAMA)
+_BY_PREFIX = [(method, path[:-1], row) for (method, path), row in _BY_PATH.items() if path.endswith("*")]
 
 
 def route_of(method: str, path: str) -> Route:
-    if method == "POST" and path in _ROUTES:
-        return _ROUTES[path]
-    return _OTHER_OF_OLLAMA if path.startswith("/api/") else OTHER
+    method = method if method in ("POST", "OPTIONS") else "GET"
+    return _BY_PATH.get((method, path)) or next(
+        row for of_row, prefix, row in _BY_PREFIX if of_row == method and path.startswith(prefix)
+    )

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 from onebit import __version__
-from onebit.gateway.accounts import Accounts
-from onebit.gateway.traffic import Traffic
+from onebit.gateway.proxy import Proxy
+from onebit.gateway.request_log import RequestLog
 from onebit.host.machine import read_machine
 from onebit.plan.pools import HOST, fill_pools
 from onebit.runtime.fleet import Fleet
@@ -22,10 +22,10 @@ def unready_reason(fleet: Fleet) -> str | None:
     if fleet.refusal:
         return fleet.refusal.message
     down = [
-        m for m in fleet.members.values() if m.supervisor.state not in (ModelState.READY, ModelState.UNLOADED)
+        m for m in fleet.models.values() if m.supervisor.state not in (ModelState.READY, ModelState.UNLOADED)
     ]
-    swapping = len(fleet.members) > 1 and not all(m.supervisor.state is ModelState.FAILED for m in down)
-    if fleet.started and (len(down) < len(fleet.members) or swapping):
+    swapping = len(fleet.models) > 1 and not all(m.supervisor.state is ModelState.FAILED for m in down)
+    if fleet.started.is_set() and (len(down) < len(fleet.models) or swapping):
         return None
     states = (
         f"{m.name} is {m.supervisor.state}{f': {d}' if (d := m.supervisor.detail) else ''}" for m in down
@@ -33,24 +33,24 @@ def unready_reason(fleet: Fleet) -> str | None:
     return "; ".join(states) or "starting"
 
 
-def model_status(member: ServedModel, traffic: Traffic, accounts: Accounts) -> dict[str, Any]:
-    supervisor, plan, history = member.supervisor, member.plan, accounts.history(member)
+def _model_status(model: ServedModel, proxy: Proxy, request_log: RequestLog) -> dict[str, Any]:
+    supervisor, plan, history = model.supervisor, model.plan, request_log.history(model)
     failure = supervisor.last_failure
     from_engine = supervisor.engine.warnings if supervisor.engine else ()
-    notices = (*history.warnings.values(), *plan.warnings, *from_engine, member.leaks.warning)
+    notices = (*history.warnings.values(), *plan.warnings, *from_engine, model.leaks.warning)
     return {
-        "name": member.name,
+        "name": model.name,
         "aliases": plan.aliases,
         "presets": list(plan.settings.presets or ()),
         "profile": plan.profile,
-        "state": supervisor.state.value,
+        "state": str(supervisor.state),
         "detail": supervisor.detail,
         "load_progress": supervisor.load_progress,
         "device": plan.device,
         "engine_pid": supervisor.engine.child.pid if supervisor.engine else None,
         "engine_socket": str(supervisor.engine.address if supervisor.engine else supervisor.socket),
         "slots": plan.limits.slots,
-        **traffic.describe(member),
+        **proxy.describe(model),
         "ctx_per_slot": plan.limits.ctx_per_slot,
         "longest_context": plan.limits.longest_context,
         "requests": history.requests,
@@ -59,16 +59,20 @@ def model_status(member: ServedModel, traffic: Traffic, accounts: Accounts) -> d
         and {key: getattr(failure, key) for key in ("cause", "message", "line", "hint")}
         | {"time": supervisor.failed_at},
         "warnings": [asdict(notice) for notice in notices if notice],
-        "held": member.leaks.to_json(plan),
+        "held": model.leaks.to_json(plan),
         "recent": list(history.recent),
         "acceptance": history.acceptance(),
         "plan": plan.to_json(),
     }
 
 
+def model_statuses(fleet: Fleet, proxy: Proxy, request_log: RequestLog) -> list[dict[str, Any]]:
+    return [_model_status(model, proxy, request_log) for model in fleet.models.values()]
+
+
 def _memory(fleet: Fleet) -> dict[str, Any]:
     machine = read_machine()
-    demands = [member.plan.memory.demand for member in fleet.members.values() if member.resident]
+    demands = [model.plan.memory.demand for model in fleet.models.values() if model.resident]
     cards = {device.gpu.card for demand in demands for device, _ in demand.devices if device.gpu}
     used: dict[str, int | None] = {}
     total = {HOST: machine.ram_total}
@@ -92,10 +96,10 @@ def _memory(fleet: Fleet) -> dict[str, Any]:
 
 
 def instance_status(
-    fleet: Fleet, traffic: Traffic, accounts: Accounts, address: dict[str, Any]
+    fleet: Fleet, proxy: Proxy, request_log: RequestLog, address: dict[str, Any]
 ) -> dict[str, Any]:
     reason = unready_reason(fleet)
-    models = [model_status(member, traffic, accounts) for member in fleet.members.values()]
+    statuses = model_statuses(fleet, proxy, request_log)
     return {
         "version": __version__,
         "pid": os.getpid(),
@@ -103,7 +107,7 @@ def instance_status(
         "uptime_seconds": time.time() - STARTED,
         "ready": reason is None,
         "detail": reason or "",
-        "profiles": [model["profile"] for model in models if model["profile"]],
+        "profiles": [each["profile"] for each in statuses if each["profile"]],
         "memory": _memory(fleet),
-        "models": models,
+        "models": statuses,
     }

@@ -7,8 +7,8 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
+from onebit.gateway.auth import KEY_PROTOCOL
 from onebit.gateway.errors import ApiError
-from onebit.gateway.guard import KEY_PROTOCOL
 from onebit.gateway.relay import broken
 from onebit.runtime.engine import LINK_ERRORS, Engine
 

@@ -4,17 +4,19 @@ import asyncio
 import signal
 import time
 from collections import deque
-from contextlib import closing, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
 import aiohttp
-import orjson
 
-from onebit.engines.base import NO_ANSWER, NOT_ASKED, Address, EngineRequest, Kind, Port, UnservableError
+from onebit.engines.base import NO_ANSWER, NOT_ASKED, Address, EngineRequest, Port, UnservableError
+from onebit.engines.capabilities import Capabilities, Template
 from onebit.engines.faults import Failure
+from onebit.engines.kind import Kind
 from onebit.engines.registry import kind_of
 from onebit.errors import NotNowError, from_os_error, is_own_shortage
 from onebit.plan.values import Notice, Plan
@@ -22,16 +24,18 @@ from onebit.runtime.child import Child
 from onebit.runtime.links import Link, LinkBrokenError, Links
 from onebit.runtime.translated_link import TranslatedLink
 from onebit.runtime.worker_links import Peer
+from onebit.wire import dumps, json_or_text
 
 LINK_ERRORS = (aiohttp.ClientError, TimeoutError, OSError)
+_ANY_CONVERSATION = Template()
 _CANCEL_SECONDS = 0.2
 _FOLLOW_UP_SECONDS = 24 * 3600
 """The watchdog ends an engine that stays silent long before this."""
 
 
 @dataclass(eq=False, slots=True)
-class Work:
-    """The gateway's ticket puts it into the sets of its model and its engine. Every count derives from those."""
+class ActiveRequest:
+    """A request, as far as the runtime knows it. Its ticket puts it into the sets of its model and its engine."""
 
     slots: int
     """How many it occupies. 0 for a request that computes nothing, such as /tokenize or a WebSocket."""
@@ -55,15 +59,15 @@ def _session(address: Address) -> aiohttp.ClientSession:
     )
 
 
-def _json_or_text(body: bytes) -> Any:
-    with suppress(orjson.JSONDecodeError):
-        return orjson.loads(body)
-    return body.decode(errors="replace")
-
-
 class Engine:
-    def __init__(self, plan: Plan, child: Child, address: Address) -> None:
-        self.plan, self.child = plan, child
+    def __init__(self, plan: Plan, child: Child, address: Address, cache_key: str) -> None:
+        self.plan, self.child, self.cache_key = plan, child, cache_key
+        self.capabilities = Capabilities()
+        """Learned at warm-up."""
+        self._template: Template | None = None
+        self._learning_template = asyncio.Lock()
+        self.park_slots: Callable[[bool], Awaitable[None]] | None = None
+        """Set by the scheduler, and awaited before a planned stop. Its argument: a new engine follows at once."""
         self.links = Links(address)
         self.session = _session(address)
         """For onebit's own requests, and for WebSockets."""
@@ -73,9 +77,9 @@ class Engine:
         """When onebit last lacked the means to reach the engine."""
         self._answers: set[aiohttp.StreamReader] = set()
         """Bodies that `call` is reading. Closing the session would leave it waiting for its whole timeout."""
-        self.requests: set[Work] = set()
+        self.requests: set[ActiveRequest] = set()
         """Those that it is working on."""
-        self.abandoned: set[Work] = set()
+        self.abandoned: set[ActiveRequest] = set()
         """Work whose client has left, while the engine may still be at it."""
         self.counting = asyncio.Semaphore(2)
         """Counting tokens takes the engine's HTTP threads, which /health needs too."""
@@ -120,6 +124,13 @@ class Engine:
         """The most tokens that it may write for its open requests before it sends anything."""
         return max((link.translator.silent_tokens for link in self._translated if not link.closed), default=0)
 
+    async def template(self) -> Template:
+        """Learning it takes dozens of requests, so the first that needs it asks. Raises NoAnswerError."""
+        if self._template is None and self.capabilities.renders_template:
+            async with self._learning_template:
+                self._template = self._template or await self.kind.learn_template(self)
+        return self._template or _ANY_CONVERSATION
+
     def relocate(self, socket: Path) -> None:
         """Makes new connections use another path to the same socket. Open ones go on."""
         if socket != self.address:
@@ -132,7 +143,7 @@ class Engine:
         cause = from_os_error(error)
         return NotNowError(f"onebit could not reach its engine: {cause.message}", cause.hint)
 
-    async def connect(self, request: EngineRequest, work: Work) -> Link:
+    async def connect(self, request: EngineRequest, work: ActiveRequest) -> Link:
         """Raises OSError if the engine takes no connection, and NotNowError if onebit cannot make one."""
 
         def on_progress(gap: float) -> None:
@@ -155,7 +166,7 @@ class Engine:
         """Sends onebit's own request. Gives the status, and the JSON or text. See also NO_ANSWER and NOT_ASKED."""
         if self.ended.done():
             return NO_ANSWER, None
-        data = body if body is None or isinstance(body, bytes) else orjson.dumps(body)
+        data = body if body is None or isinstance(body, bytes) else dumps(body)
         method, headers = ("GET", {}) if data is None else ("POST", {"Content-Type": "application/json"})
         url = self.origin + path
         try:
@@ -167,7 +178,7 @@ class Engine:
             ):
                 self._answers.add(response.content)
                 try:
-                    return response.status, _json_or_text(await response.read())
+                    return response.status, json_or_text(await response.read())
                 finally:
                     self._answers.discard(response.content)
         except LINK_ERRORS as error:
@@ -183,7 +194,7 @@ class Engine:
             if not request.translator:
                 return await self.call(request.path, request.body, timeout=timeout)
             async with asyncio.timeout(timeout):
-                with closing(await self.connect(request, Work(slots=1))) as link:
+                with closing(await self.connect(request, ActiveRequest(slots=1))) as link:
                     return await _post(link, request)
         except UnservableError as error:
             return error.status, {"error": {"message": error.message}}
@@ -192,11 +203,11 @@ class Engine:
         except (*LINK_ERRORS, LinkBrokenError):
             return NO_ANSWER, None
 
-    async def await_cancellation(self, work: Work) -> None:
+    async def await_cancellation(self, work: ActiveRequest) -> None:
         """Waits until the engine has dropped a request whose client has left."""
         self.abandoned.add(work)
         try:
-            await (self._await_idle_slot() if self.kind.reports_progress else self._follow_up())
+            await (self._await_idle_slot() if self.capabilities.reports_progress else self._follow_up())
         finally:
             self.abandoned.discard(work)
 
@@ -256,9 +267,4 @@ async def _post(link: Link, request: EngineRequest) -> tuple[int, Any]:
     pieces = []
     while piece := await link.read():
         pieces.append(piece)
-    return link.status, _json_or_text(b"".join(pieces))
-
-
-def error_text(answer: Any) -> str:
-    error = answer.get("error", answer) if isinstance(answer, dict) else answer
-    return str(error.get("message", error) if isinstance(error, dict) else error)[:400]
+    return link.status, json_or_text(b"".join(pieces))

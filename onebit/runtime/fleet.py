@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from onebit.config.schema import Settings
 from onebit.errors import OnebitError
 from onebit.plan.values import Plan
-from onebit.runtime.engine import Work
+from onebit.runtime.engine import ActiveRequest
 from onebit.runtime.log import Log
 from onebit.runtime.memory_arbiter import MemoryArbiter
 from onebit.runtime.served_model import ServedModel as ServedModel
@@ -34,93 +34,94 @@ class Fleet:
         log: Log,
     ) -> None:
         self.server, self._supervise, self._log = server, supervise, log
-        self.members = {plan.name: self.new_member(plan) for plan in plans}
+        self.models = {plan.name: self.new_model(plan) for plan in plans}
         self.has_served_several = len(plans) > 1
         self.refusal: OnebitError | None = None
         """Set while paused or stopping: what requests are told."""
-        self.started = False
+        self.started = asyncio.Event()
         """Set once what must be loaded at the start has been."""
         self._changing = asyncio.Lock()
         self._tasks = Tasks(log.error)
-        self.room = MemoryArbiter(server, has_room_now, self._tasks, log)
+        self.arbiter = MemoryArbiter(server, has_room_now, self._tasks, log)
 
-    def new_member(self, plan: Plan) -> ServedModel:
+    def new_model(self, plan: Plan) -> ServedModel:
         return ServedModel(self._supervise(plan), keep_loaded=plan.settings.keep_loaded)
 
     @property
     def takes_any_name(self) -> bool:
-        """True for a lone model. One that a reload has left alone must not answer for those it removed."""
-        return len(self.members) == 1 and not self.has_served_several
+        """True for a lone model. But when a reload removes all models but one, that one must not answer for them."""
+        return len(self.models) == 1 and not self.has_served_several
 
     @property
     def is_changing(self) -> bool:
         return self._changing.locked()
 
-    async def lease(self, member: ServedModel, work: Work) -> None:
-        """Pair with `member.release`."""
+    async def lease(self, model: ServedModel, work: ActiveRequest) -> None:
+        """Pair with `model.release`."""
         if self.refusal:
             raise self.refusal
-        if member.open:
-            member.leases.add(work)
+        if model.open:
+            model.leases.add(work)
             return
-        answer = member.waiting[work] = asyncio.get_running_loop().create_future()
-        self._send_for(member)
+        answer = model.waiting[work] = asyncio.get_running_loop().create_future()
+        self._start_loading(model)
         try:
             refusal = await answer
         except asyncio.CancelledError:
-            member.waiting.pop(work, None)
-            member.leases.discard(work)
+            model.waiting.pop(work, None)
+            model.leases.discard(work)
+            model.supervisor.changes.notify()
             raise
         if refusal:
             raise refusal
 
-    def _send_for(self, member: ServedModel) -> None:
-        if not member.arrival or member.arrival.done():
-            member.supervisor.error = None
-            member.arrival = self._tasks.spawn(self._arrive(member))
+    def _start_loading(self, model: ServedModel) -> None:
+        if not model.arrival or model.arrival.done():
+            model.supervisor.error = None
+            model.arrival = self._tasks.spawn(self._arrive(model))
 
-    async def _arrive(self, member: ServedModel) -> None:
-        if member.departure:
-            await asyncio.wait([member.departure])
+    async def _arrive(self, model: ServedModel) -> None:
+        if model.departure:
+            await asyncio.wait([model.departure])
         try:
-            if member.wanted and not member.resident:
-                await self.room.admit(member)
+            if model.wanted and not model.resident:
+                await self.arbiter.admit(model)
         except Exception as error:
-            self._log.error(f"[{member.name}] {(refusal := as_onebit_error(error)).message}")
-            member.supervisor.refuse(refusal)
-            member.end_waiting(refusal)
+            self._log.error(f"[{model.name}] {(refusal := as_onebit_error(error)).message}")
+            model.supervisor.refuse(refusal)
+            model.end_waiting(refusal)
         else:
-            member.last_used = time.monotonic()
-            member.end_waiting()
+            model.last_used = time.monotonic()
+            model.end_waiting()
 
-    def turn_away(self, member: ServedModel, refusal: OnebitError | None) -> None:
+    def turn_away(self, model: ServedModel, refusal: OnebitError | None) -> None:
         """Ends the model's wait for room. Its waiting requests get the refusal, or without one their leases."""
-        if member.arrival:
-            member.arrival.cancel()
-        member.arrival = None
-        member.end_waiting(refusal)
+        if model.arrival:
+            model.arrival.cancel()
+        model.arrival = None
+        model.end_waiting(refusal)
 
-    async def load(self, member: ServedModel) -> None:
-        await self.lease(member, work := Work(slots=0))
+    async def load(self, model: ServedModel) -> None:
+        await self.lease(model, work := ActiveRequest(slots=0))
         try:
-            await member.supervisor.ready()
+            await model.supervisor.ready()
         finally:
-            member.release(work)
+            model.release(work)
 
-    async def unload(self, member: ServedModel) -> None:
-        while member.supervisor.held and not self.refusal:
-            await asyncio.sleep(0.02)
+    async def unload(self, model: ServedModel) -> None:
+        while model.supervisor.held and not self.refusal:
+            await model.supervisor.changes.wait()
         if self.refusal:
             raise self.refusal
-        if member.resident:
-            await asyncio.wait([self.room.retire(member, "on request")])
+        if model.resident:
+            await asyncio.wait([self.arbiter.retire(model, "on request")])
 
     def unload_idle(self) -> None:
-        for member in self.room.residents:
-            deadline, supervisor = member.idle_deadline, member.supervisor
-            unused = supervisor.state is ModelState.READY and not (member.leases or supervisor.held)
+        for model in self.arbiter.residents:
+            deadline, supervisor = model.idle_deadline, model.supervisor
+            unused = supervisor.state is ModelState.READY and not (model.leases or supervisor.held)
             if unused and deadline is not None and time.monotonic() >= deadline and not self.refusal:
-                self.room.retire(member, "since it is idle")
+                self.arbiter.retire(model, "since it is idle")
 
     async def change(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Runs one change of engines at a time, and to its end even if whoever asked for it hangs up."""
@@ -137,39 +138,39 @@ class Fleet:
         return task.result()
 
     @contextmanager
-    def holding(self, members: Iterable[ServedModel]) -> Iterator[None]:
+    def holding(self, models: Iterable[ServedModel]) -> Iterator[None]:
         """For use inside `change`. Afterwards, a model that has requests and no engine is loaded."""
-        members = list(members)
-        for member in members:
-            member.supervisor.hold(True)
-            self.turn_away(member, None)
+        models = list(models)
+        for model in models:
+            model.supervisor.hold(True)
+            self.turn_away(model, None)
         try:
             yield
         finally:
-            for member in members:
-                member.supervisor.hold(False)
-                if member.wanted and not (member.staying or self.refusal) and member in self.members.values():
-                    self._send_for(member)
+            for model in models:
+                model.supervisor.hold(False)
+                if model.wanted and not (model.staying or self.refusal) and model in self.models.values():
+                    self._start_loading(model)
 
     async def restart(
-        self, member: ServedModel, why: str = "to restart it", answer_seconds: float | None = None
+        self, model: ServedModel, why: str = "to restart it", answer_seconds: float | None = None
     ) -> None:
         async def work() -> None:
-            if not member.staying:
+            if not model.staying:
                 return
-            with self.holding([member]):
-                await asyncio.wait([self.room.retire(member, why, answer_seconds)])
-                member.supervisor.resume_at_next_start()
+            with self.holding([model]):
+                await asyncio.wait([self.arbiter.retire(model, why, answer_seconds)])
+                model.supervisor.resume_at_next_start()
 
         await self.change(work)
-        if member in self.members.values():
-            await self.load(member)
+        if model in self.models.values():
+            await self.load(model)
 
     async def pause(self, refusal: OnebitError) -> list[ServedModel]:
         """Unload everything and refuse requests. Gives what was resident."""
 
         async def work() -> list[ServedModel]:
-            resident = [member for member in self.members.values() if member.staying]
+            resident = [model for model in self.models.values() if model.staying]
             await self._stop_all(self.server.drain_timeout, refusal, True, self.server.answer_seconds)
             return resident
 
@@ -184,12 +185,12 @@ class Fleet:
 
     async def _stop_all(self, drain: float, refusal: OnebitError, saves: bool, answer_seconds: float) -> None:
         self.refusal = refusal
-        everyone = {*self.members.values(), *self.room.residents}
-        for member in everyone:
-            self.turn_away(member, refusal)
-            if member.departure:
-                member.departure.cancel()
-                member.departure = None
+        everyone = {*self.models.values(), *self.arbiter.residents}
+        for model in everyone:
+            self.turn_away(model, refusal)
+            if model.departure:
+                model.departure.cancel()
+                model.departure = None
         await asyncio.gather(
-            *(member.supervisor.stop(drain, refusal, saves, answer_seconds) for member in everyone)
+            *(model.supervisor.stop(drain, refusal, saves, answer_seconds) for model in everyone)
         )

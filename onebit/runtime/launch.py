@@ -3,26 +3,25 @@
 import hashlib
 import os
 import re
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from onebit.config.files import stamp_of
 from onebit.engines.registry import kind_of
 from onebit.errors import NotNowError
 from onebit.plan.values import Plan, applied
 
 _WRITES_A_FILE = re.compile(r"-lcd|--.*(\blog|\bpid|dynamic).*")
-Stamp = tuple[int, int, int]
 _ENGINE_VARIABLES = ("GGML_", "LLAMA_", "MTMD_", "HSA_")
 
 
 @dataclass(frozen=True)
 class Launch:
     command: tuple[Any, ...]
-    files: tuple[Stamp | None, ...]
+    files: tuple[object, ...]
     """Changes when the program or one of its inputs is replaced, or a link to it is repointed."""
 
 
@@ -37,13 +36,6 @@ def _needed_files(plan: Plan) -> list[Path]:
     return [path for path in named if path.is_absolute()]
 
 
-def _stamp(path: Path | str) -> Stamp | None:
-    with suppress(OSError):
-        found = os.stat(path)
-        return found.st_ino, found.st_size, found.st_mtime_ns
-    return None
-
-
 def _named_files(argv: tuple[str, ...]) -> Iterator[str]:
     """Every file that a command reads, by any name: alone, after `=`, in a list, or with a `:SCALE`."""
     for before, word in pairwise(argv):
@@ -53,8 +45,10 @@ def _named_files(argv: tuple[str, ...]) -> Iterator[str]:
         yield from () if _WRITES_A_FILE.fullmatch(flag) else filter(os.path.isfile, names)
 
 
-def stamps_of_files(plan: Plan) -> tuple[Stamp | None, ...]:
-    return (*map(_stamp, _needed_files(plan)), *map(_stamp, _named_files(plan.argv)))
+def stamps_of_files(plan: Plan) -> tuple[object, ...]:
+    """A chmod or a backup's hard link is no reason to restart an engine, or to drop its cache."""
+    stamps = map(stamp_of, (*map(str, _needed_files(plan)), *_named_files(plan.argv)))
+    return tuple(each and (each.inode, each.size, each.modified_ns) for each in stamps)
 
 
 def launch_of(plan: Plan) -> Launch:
@@ -74,25 +68,10 @@ def check_files(plan: Plan) -> None:
 
 def cache_key(plan: Plan) -> str:
     """Equal for two launches whose saved slots fit each other. What is not known to be harmless counts."""
-    ability = kind_of(plan).slots
-    words = ability.words_shaping_cache(plan) if ability else plan.argv
+    words = kind_of(plan).words_shaping_cache(plan)
     env = applied(plan.env, os.environ)
     variables = sorted(
         each for each in env.items() if each[0] in plan.env or each[0].startswith(_ENGINE_VARIABLES)
     )
     shaping = (plan.name, plan.device, plan.engine.identity, words, variables, stamps_of_files(plan))
     return hashlib.sha256(repr(shaping).encode()).hexdigest()[:24]
-
-
-class CacheHook:
-    """Made before the load, so that a model file which is replaced meanwhile cannot inherit the cache."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.key = cache_key(plan)
-        self.save: Callable[[bool], Awaitable[None]] | None = None
-        """Set by the scheduler once the slots hold something."""
-
-    async def before_stop(self, returning: bool) -> None:
-        """Awaited before a planned stop of a live engine. `returning` says that it starts again at once."""
-        if self.save:
-            await self.save(returning)

@@ -18,11 +18,9 @@ from onebit.runtime.log import Log
 from onebit.runtime.served_model import ServedModel
 from onebit.runtime.tasks import Tasks
 
-_POLL_SECONDS = 0.02
 
-
-def _by_use(member: ServedModel) -> tuple[bool, float]:
-    return bool(member.leases), member.last_used
+def _by_use(model: ServedModel) -> tuple[bool, float]:
+    return bool(model.leases), model.last_used
 
 
 class MemoryArbiter:
@@ -39,85 +37,90 @@ class MemoryArbiter:
     @property
     def residents(self) -> list[ServedModel]:
         """Gives every model that holds memory, also one that a reload has removed and that still drains."""
-        self._started = {member for member in self._started if member.resident or member.departure}
+        self._started = {model for model in self._started if model.resident or model.departure}
         return sorted(self._started, key=_by_use)
 
     @property
     def _budget(self) -> int | None:
         return None if self.limits.memory_budget is None else self.limits.memory_budget << 20
 
-    def _fit(self, members: Iterable[ServedModel]) -> bool:
-        plans = [member.supervisor.plan for member in members]
+    def _fit(self, models: Iterable[ServedModel]) -> bool:
+        plans = [model.supervisor.plan for model in models]
         ram_total = next((plan.ram_total for plan in plans), None)
         return pools.fit_together([plan.memory.demand for plan in plans], ram_total, self._budget)
 
-    async def admit(self, member: ServedModel) -> None:
+    async def admit(self, model: ServedModel) -> None:
         """Makes room for a model that has no engine, and starts it."""
         try:
-            while not await self._step(member):
+            while not await self._step(model):
                 pass
-            member.supervisor.start()
-            self._started = {member, *self.residents}
+            model.supervisor.start()
+            self._started = {model, *self.residents}
         finally:
-            self._claims.discard(member)
-            member.supervisor.show_waiting(None)
+            self._drop_claim(model)
+            model.supervisor.show_waiting(None)
 
-    async def _step(self, member: ServedModel) -> bool:
+    def _drop_claim(self, model: ServedModel) -> None:
+        self._claims.discard(model)
+        model.supervisor.changes.notify()
+
+    async def _step(self, model: ServedModel) -> bool:
         """True once the model can start."""
-        if member not in self._claims:
-            await self._claim(member)
+        if model not in self._claims:
+            await self._claim(model)
         others = self.residents
-        fits = self._fit([member, *others])
-        if fits and (not others or self._has_room_now(member.supervisor.plan)):
+        fits = self._fit([model, *others])
+        if fits and (not others or self._has_room_now(model.supervisor.plan)):
             return True
         if leaving := {other.name: other.departure for other in others if other.departure}:
-            member.supervisor.show_waiting(f"Waiting for {' and '.join(leaving)} to unload.")
+            model.supervisor.show_waiting(f"Waiting for {' and '.join(leaving)} to unload.")
             await asyncio.wait(leaving.values(), return_when=asyncio.FIRST_COMPLETED)
         elif not fits:  # A reload has changed the budget since the claim.
-            self._claims.discard(member)
-            await asyncio.sleep(_POLL_SECONDS)
-        elif spare := self._would_free_memory(member, others):
-            self.retire(spare[0], f"since free memory is short for {member.name}")
+            self._drop_claim(model)
+            await asyncio.sleep(0)
+        elif spare := self._would_free_memory(model, others):
+            self.retire(spare[0], f"since free memory is short for {model.name}")
         else:
             return True
         return False
 
-    def _would_free_memory(self, member: ServedModel, others: list[ServedModel]) -> list[ServedModel]:
+    def _would_free_memory(self, model: ServedModel, others: list[ServedModel]) -> list[ServedModel]:
         """The sums are of total memory, and other programs may hold some. Gives who could make up for that."""
-        plan = member.supervisor.plan
+        plan = model.supervisor.plan
         demand = plan.memory.demand
-        spare = [other for other in others if not (other.keep_loaded or self._is_busy_for(other, member))]
+        spare = [other for other in others if not (other.keep_loaded or self._is_busy_for(other, model))]
         in_ram = replace(plan, memory=replace(plan.memory, demand=Demand(demand.host)))
         if all(device.gtt is None for device, _ in demand.devices) and self._has_room_now(in_ram):
             return [each for each in spare if pools.share_a_device(each.plan.memory.demand, demand)]
         return spare
 
-    async def _claim(self, member: ServedModel) -> None:
+    async def _claim(self, model: ServedModel) -> None:
         # A reload does not queue, since those in the queue may be waiting for it.
-        if member.supervisor.held or self._victims(member, wait_for_others=True) == []:
-            await self._choose_victims(member)
+        if model.supervisor.held or self._victims(model, wait_for_others=True) == []:
+            await self._choose_victims(model)
         else:
             async with self._turn:
-                await self._choose_victims(member)
+                await self._choose_victims(model)
 
-    async def _choose_victims(self, member: ServedModel) -> None:
-        while (victims := self._victims(member, wait_for_others=True)) is None:
-            if self._victims(member, wait_for_others=False) is None:
+    async def _choose_victims(self, model: ServedModel) -> None:
+        while (victims := self._victims(model, wait_for_others=True)) is None:
+            if self._victims(model, wait_for_others=False) is None:
                 raise RefusedError(
-                    f"{member.name} does not fit beside the models that are kept loaded.",
+                    f"{model.name} does not fit beside the models that are kept loaded.",
                     "Remove keep_loaded from one, or raise --memory-budget.",
                 )
-            member.supervisor.show_waiting("Waiting for another model to have its turn.")
-            await asyncio.sleep(_POLL_SECONDS)
-        self._claims.add(member)
+            model.supervisor.show_waiting("Waiting for another model to have its turn.")
+            changes = [other.supervisor.changes.next() for other in (*self.residents, *self._claims)]
+            await asyncio.wait(changes, return_when=asyncio.FIRST_COMPLETED)
+        self._claims.add(model)
         for victim in victims:
-            self.retire(victim, f"to make room for {member.name}")
+            self.retire(victim, f"to make room for {model.name}")
 
-    def _is_busy_for(self, other: ServedModel, member: ServedModel) -> bool:
+    def _is_busy_for(self, other: ServedModel, model: ServedModel) -> bool:
         """Whether `other` cannot be sent away just now: it has yet to start, or a reload is trying it."""
-        return other in self._claims or (other.supervisor.held and not member.supervisor.held)
+        return other in self._claims or (other.supervisor.held and not model.supervisor.held)
 
-    def _victims(self, member: ServedModel, wait_for_others: bool) -> list[ServedModel] | None:
+    def _victims(self, model: ServedModel, wait_for_others: bool) -> list[ServedModel] | None:
         """Gives who must leave, or None if that would not be enough."""
         others = [*(each for each in self.residents if each.staying), *self._claims]
         described = [
@@ -126,43 +129,43 @@ class MemoryArbiter:
                 other.supervisor.plan.memory.demand,
                 other.last_used,
                 busy=bool(other.leases),
-                pinned=other.keep_loaded or (wait_for_others and self._is_busy_for(other, member)),
+                pinned=other.keep_loaded or (wait_for_others and self._is_busy_for(other, model)),
             )
             for at, other in enumerate(others)
         ]
-        plan = member.supervisor.plan
+        plan = model.supervisor.plan
         names = pools.victims(described, plan.memory.demand, plan.ram_total, self._budget)
         return None if names is None else [others[int(name)] for name in names]
 
     def shrink(self) -> None:
         """Sends models away, the least recently used first, until the rest fit."""
         staying = [each for each in self.residents if each.staying]
-        for member in [each for each in staying if not each.keep_loaded]:
+        for model in [each for each in staying if not each.keep_loaded]:
             if not self._fit(staying):
-                staying.remove(member)
-                self.retire(member, "to keep within the memory budget")
+                staying.remove(model)
+                self.retire(model, "to keep within the memory budget")
 
     def retire(
-        self, member: ServedModel, why: str, answer_seconds: float | None = None
+        self, model: ServedModel, why: str, answer_seconds: float | None = None
     ) -> "asyncio.Task[None]":
         """The model takes no new requests, finishes those that it has, and stops."""
-        if not member.departure:
-            self._log.info(f"[{member.name}] Unloading {why}.")
-            member.departure = self._tasks.spawn(
-                self._depart(member, why, answer_seconds or self.limits.answer_seconds)
+        if not model.departure:
+            self._log.info(f"[{model.name}] Unloading {why}.")
+            model.departure = self._tasks.spawn(
+                self._depart(model, why, answer_seconds or self.limits.answer_seconds)
             )
-        return member.departure
+        return model.departure
 
-    async def _depart(self, member: ServedModel, why: str, answer_seconds: float) -> None:
+    async def _depart(self, model: ServedModel, why: str, answer_seconds: float) -> None:
         """The watchdog bounds the wait: every request for a slot ends in an answer or a failure."""
-        supervisor = member.supervisor
+        supervisor = model.supervisor
         try:
-            while (count := member.unfinished) and not supervisor.held:
+            while (count := model.unfinished) and not supervisor.held:
                 requests = "1 request" if count == 1 else f"{count} requests"
-                supervisor.show_draining(f"Finishing {requests}, then unloading {why}.")
-                await asyncio.sleep(_POLL_SECONDS)
+                supervisor.retire(f"Finishing {requests}, then unloading {why}.")
+                await supervisor.changes.wait()
             await supervisor.stop(self.limits.drain_timeout, answer_seconds=answer_seconds)
-            if not (supervisor.held or member.waiting):
-                member.keep_alive = None
+            if not (supervisor.held or model.waiting):
+                model.keep_alive = None
         finally:
-            member.departure = None
+            model.departure = None

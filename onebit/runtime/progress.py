@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onebit.engines.base import SlotProgress
-from onebit.runtime.engine import Engine, Work
+from onebit.runtime.engine import ActiveRequest, Engine
 
 _SLOWDOWN = 4
 _FASTEST_ASSUMED = 50.0
@@ -45,7 +45,7 @@ def writing_allowance(tokens: int, gaps: Sequence[float]) -> float:
     return tokens * max(2 * usual_gap, _LEAST_TOKEN_SECONDS)
 
 
-def _computing(engine: Engine) -> list[Work]:
+def _computing(engine: Engine) -> list[ActiveRequest]:
     return [each for each in engine.requests if each.slots and not each.waits_on_client]
 
 
@@ -95,7 +95,7 @@ class ByStreams:
         self._unread = 0
         self._spent_writing = 0.0
 
-    def _prompt_tokens(self, work: Work) -> int:
+    def _prompt_tokens(self, work: ActiveRequest) -> int:
         """A chat's prompt fits the context. A request for embeddings may hold any number of texts."""
         plan = self._engine.plan
         if plan.mode != "chat":

@@ -3,12 +3,14 @@
 import asyncio
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from onebit.config.schema import Settings
 from onebit.errors import OnebitError
 from onebit.plan.values import Plan
-from onebit.runtime.engine import Work
+from onebit.runtime.engine import ActiveRequest, Engine
 from onebit.runtime.leaks import LeakWatch
 from onebit.runtime.supervisor import Supervisor
 
@@ -19,8 +21,8 @@ class ServedModel:
     keep_loaded: bool = False
     keep_alive: float | None = None
     """The idle time that a client asked for. It replaces `idle_unload` until the model is unloaded."""
-    leases: set[Work] = field(default_factory=set)
-    waiting: "dict[Work, asyncio.Future[OnebitError | None]]" = field(default_factory=dict)
+    leases: set[ActiveRequest] = field(default_factory=set)
+    waiting: "dict[ActiveRequest, asyncio.Future[OnebitError | None]]" = field(default_factory=dict)
     """Requests that get their lease when there is room for the model."""
     last_used: float = 0.0
     arrival: "asyncio.Task[None] | None" = None
@@ -76,9 +78,23 @@ class ServedModel:
     def answers_to(self, name: str) -> bool:
         return name.lower() in map(str.lower, (*self.plan.aliases, self.plan.profile or self.name))
 
-    def release(self, work: Work) -> None:
+    def release(self, work: ActiveRequest) -> None:
         self.leases.discard(work)
         self.last_used = time.monotonic()
+        self.supervisor.changes.notify()
+
+    @contextmanager
+    def at_engine(self, engine: Engine, work: ActiveRequest) -> Iterator[None]:
+        """Counts a request that holds a lease as one that the engine is working on."""
+        engine.requests.add(work)
+        work.at_engine = True
+        self.supervisor.changes.notify()
+        try:
+            yield
+        finally:
+            engine.requests.discard(work)
+            work.at_engine = False
+            self.supervisor.changes.notify()
 
     def end_waiting(self, refusal: OnebitError | None = None) -> None:
         """Gives every waiting request its lease, in order of arrival, or else the refusal."""

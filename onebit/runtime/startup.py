@@ -2,21 +2,24 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
 from onebit.config.values import is_loopback
-from onebit.engines.base import NO_ANSWER, NOT_ASKED, Port
+from onebit.engines.base import NO_ANSWER, NOT_ASKED, NoAnswerError, Port
 from onebit.engines.faults import EngineFaultError, Failure
 from onebit.errors import NotNowError
 from onebit.plan.values import Notice
-from onebit.runtime.engine import Engine, error_text
+from onebit.runtime.engine import Engine
 from onebit.runtime.tasks import first_of
 from onebit.runtime.watchdog import Watch, excusing_shortage, watch_for_freeze
 from onebit.runtime.worker_links import find_workers
+from onebit.wire import dig, error_message
+
+T = TypeVar("T")
 
 # Uploads to a GPU and shader compilation show no progress from outside, so a load gets this much more.
 _SILENT_LOAD_FACTOR = 10
@@ -51,22 +54,30 @@ async def await_load(engine: Engine, on_progress: Callable[[float], None]) -> No
 
 
 async def _first_answer(engine: Engine) -> tuple[int, Any]:
-    """Asks until onebit has had the means to, but for no longer than it would wait for the answer."""
-    seconds = silent_load_seconds(engine)
-    deadline = time.monotonic() + seconds
+    status, answer = await engine.kind.try_request(engine, silent_load_seconds(engine))
+    if status == NOT_ASKED:
+        raise NotNowError(answer)
+    if status == NO_ANSWER:
+        raise NoAnswerError
+    return status, answer
+
+
+async def _ask_patiently(engine: Engine, ask: Callable[[Engine], Awaitable[T]]) -> T:
+    """Asks until onebit has had the means to. The engine may be slow meanwhile, but not frozen."""
+    deadline = time.monotonic() + silent_load_seconds(engine)
     while True:
-        status, answer = await engine.kind.try_request(engine, seconds)
-        if status != NOT_ASKED:
-            return status, answer
-        if time.monotonic() > deadline:
-            raise NotNowError(answer)
-        await asyncio.sleep(0.2)
-
-
-async def _first_answer_unless_frozen(engine: Engine) -> tuple[int, Any]:
-    asking = asyncio.ensure_future(_first_answer(engine))
-    await first_of(watch_for_freeze(engine), asking)
-    return asking.result()
+        try:
+            await first_of(watch_for_freeze(engine), asking := asyncio.ensure_future(ask(engine)))
+            return asking.result()
+        except NotNowError:
+            if time.monotonic() > deadline:
+                raise
+            await asyncio.sleep(0.2)
+        except NoAnswerError:
+            await asyncio.sleep(0.5)  # If the process has died, its exit tells more.
+            raise EngineFaultError(
+                Failure("stalled", "The engine did not answer its warm-up request")
+            ) from None
 
 
 def _check_is_private(engine: Engine) -> None:
@@ -94,16 +105,14 @@ async def warm_up(engine: Engine) -> list[Notice]:
     # Before the first request, so that a lost worker either is being watched or fails that request.
     with excusing_shortage(engine):
         engine.workers = await find_workers(engine.child, engine.plan.settings.rpc)
-    status, answer = await _first_answer_unless_frozen(engine)
-    if status == NO_ANSWER:
-        await asyncio.sleep(0.5)  # If the process has died, its exit tells more.
-        raise EngineFaultError(Failure("stalled", "The engine did not answer its warm-up request"))
+    status, answer = await _ask_patiently(engine, _first_answer)
     if status != 200:
-        text = error_text(answer)
+        text = error_message(answer)
         unknown = Failure(
             "warm-up-failed", "The engine failed its warm-up request", "See `onebit plan`.", text, False
         )
         raise EngineFaultError(engine.kind.recognise([text], on_gpu) or unknown)
+    engine.capabilities = await _ask_patiently(engine, engine.kind.learn_capabilities)
     await _measure_speeds(engine, answer)
     engine.child.read()
     return engine.kind.load_warnings(engine.plan, engine.child.tail)
@@ -111,12 +120,13 @@ async def warm_up(engine: Engine) -> list[Notice]:
 
 async def _measure_speeds(engine: Engine, answer: Any) -> None:
     """Gives the watchdog its first speeds. For those that did not show, a second request's whole time stands in."""
-    timings = answer.get("timings") if isinstance(answer, dict) else None
-    timings = timings if isinstance(timings, dict) else {}
-    tokens, seconds = timings.get("prompt_n", 0), timings.get("prompt_ms", 0) / 1000
-    if not engine.kind.reports_progress and not (seconds and engine.token_gaps):
+    tokens, seconds = (
+        dig(answer, "timings", "prompt_n") or 0,
+        (dig(answer, "timings", "prompt_ms") or 0) / 1000,
+    )
+    if not engine.capabilities.reports_progress and not (seconds and engine.token_gaps):
         began = time.monotonic()
-        await _first_answer_unless_frozen(engine)
+        await _ask_patiently(engine, _first_answer)
         took = time.monotonic() - began
         if not seconds:
             tokens, seconds = max(tokens, _LEAST_WARM_UP_TOKENS), took

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
 from onebit.config.secrets import hide_known, secrets_in
 from onebit.engines.base import EngineRequest
@@ -19,10 +20,10 @@ from onebit.plan.values import Plan, applied
 from onebit.runtime import startup
 from onebit.runtime.child import Child, Restarts
 from onebit.runtime.engine import Engine
-from onebit.runtime.launch import CacheHook, Launch, check_files, launch_of
+from onebit.runtime.launch import Launch, cache_key, check_files, launch_of
 from onebit.runtime.log import Log
 from onebit.runtime.sockets import SocketFile
-from onebit.runtime.tasks import Tasks, as_onebit_error
+from onebit.runtime.tasks import Changes, Tasks, as_onebit_error
 from onebit.runtime.watchdog import gpu_memory_used, watch, watched, while_alive
 
 GATE_SECONDS = 10
@@ -35,7 +36,7 @@ _STOPPED = Failure("stopped", "The engine was stopped before this request ended"
 
 
 def _adapters(engine: Engine) -> list[str]:
-    return engine.kind.slots.adapters(engine.plan) if engine.kind.slots else []
+    return slots.adapters(engine.plan) if (slots := engine.capabilities.slots) else []
 
 
 class AdapterScales:
@@ -67,10 +68,20 @@ class ModelState(StrEnum):
     LOADING = "loading"
     WARMING = "warming"
     READY = "ready"
+    RETIRING = "retiring"
+    """About to be unloaded. Requests that hold a lease are still served."""
     DRAINING = "draining"
+    """Being stopped. Only requests that have reached the engine may finish."""
     STOPPING = "stopping"
     BACKING_OFF = "backing-off"
     FAILED = "failed"
+
+    def __str__(self) -> str:
+        """As users see it. To them, a model that retires is draining."""
+        return "draining" if self is ModelState.RETIRING else self.value
+
+
+_SERVING = (ModelState.READY, ModelState.RETIRING)
 
 
 @dataclass(frozen=True)
@@ -95,7 +106,6 @@ class Supervisor:
         """The engine from its start to its end. Requests get it from `ready`."""
         self.launch: Launch | None = None
         """What that engine was started from."""
-        self.cache = CacheHook(plan)
         self.error: OnebitError | None = None
         """What requests are told while there is no engine."""
         self.last_failure: Failure | None = None
@@ -109,12 +119,12 @@ class Supervisor:
         """Whether requests must wait, because the engine is being changed under them."""
         self.has_served = False
         """Whether an engine has been ready since the model was loaded."""
-        self._is_up = self._is_stopping = False
+        self.changes = Changes()
+        """Of its state, and of the requests that hold the model."""
         self._proven: Launch | None = None
         """The last launch that came up."""
         self._to_resume: Plan | None = None
         self._since = time.monotonic()
-        self._changed = asyncio.Event()
         self._tasks = Tasks(log.error)
         self._owner: asyncio.Task[None] | None = None
         self._gpu_used_before = 0
@@ -132,7 +142,7 @@ class Supervisor:
     @property
     def serving(self) -> Engine | None:
         """The engine, if a request may be sent to it now."""
-        if self._is_up and not (self._is_stopping or self.held) and self.engine:
+        if self.state in _SERVING and not self.held and self.engine:
             return None if self.engine.child.exited.done() else self.engine
         return None
 
@@ -145,20 +155,15 @@ class Supervisor:
         line = f"[{self.plan.name}] {state}: {detail}" if detail else f"[{self.plan.name}] {state}"
         if state is ModelState.FAILED:
             self._log.error(line)
-        elif state in (ModelState.WARMING, ModelState.DRAINING, ModelState.STOPPING):
+        elif state in (ModelState.WARMING, ModelState.RETIRING, ModelState.DRAINING, ModelState.STOPPING):
             self._log.detail(line)
         else:
             self._log.info(line)
-        self._wake()
+        self.changes.notify()
 
-    def _wake(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-    def show_draining(self, detail: str) -> None:
-        """Says that the model is leaving. Requests that hold a lease are still served."""
-        if self._is_up:
-            self._enter(ModelState.DRAINING, detail)
+    def retire(self, detail: str) -> None:
+        if self.state in _SERVING:
+            self._enter(ModelState.RETIRING, detail)
 
     def show_waiting(self, detail: str | None) -> None:
         """Says for what a model without an engine waits, or with None that it no longer does."""
@@ -168,11 +173,11 @@ class Supervisor:
     def hold(self, held: bool) -> None:
         """While held, `ready` waits, whatever becomes of the engine."""
         self.held = held
-        self._wake()
+        self.changes.notify()
 
     def refuse(self, error: OnebitError) -> None:
         self.error = error
-        self._wake()
+        self.changes.notify()
 
     def forget_failed_start(self) -> None:
         if not self.active:
@@ -187,20 +192,20 @@ class Supervisor:
             patience = max(self.plan.settings.stall_timeout, 2 * GATE_SECONDS)
             if self.active and self.state is ModelState.WAITING and time.monotonic() - self._since > patience:
                 raise NotNowError(self.detail)
-            await self._changed.wait()
+            await self.changes.wait()
         return engine
 
     async def started(self) -> None:
         """Waits for the outcome of `start`, even while held."""
-        while not self._is_up:
+        while self.state not in _SERVING:
             if self.error:
                 raise self.error
-            await self._changed.wait()
+            await self.changes.wait()
 
     def start(self) -> None:
         if not self.active:
             self.has_served, self._to_resume = self._to_resume is self.plan, None
-            self.error, self._is_stopping = None, False
+            self.error = None
             self._enter(ModelState.LOADING)
             self._owner = self._tasks.spawn(self._own())
 
@@ -221,14 +226,14 @@ class Supervisor:
 
         Those that wait get `refusal`, or else go on waiting.
         """
-        self._is_stopping, self.error = True, refusal
+        self.error = refusal
         if refusal:
             self.hold(False)
         engine, owner = self.engine, self._owner
-        if engine and self._is_up:
+        if engine and self.state in (*_SERVING, ModelState.DRAINING):
             await self._drain(engine, drain, answer_seconds)
             if saves and not engine.ended.done():
-                await self._save_conversations()
+                await self._save_conversations(engine)
         if owner and not owner.done():
             self._enter(ModelState.STOPPING)
             owner.cancel()
@@ -241,22 +246,25 @@ class Supervisor:
     async def _drain(self, engine: Engine, seconds: float, answer_seconds: float) -> None:
         """The watchdog ends the wait for an answer that stands still."""
         self._enter(ModelState.DRAINING, "Its running requests may finish.")
-        began = time.monotonic()
+        clock = asyncio.get_running_loop().time
+        began = clock()
         while engine.requests and not engine.ended.done():
             limit = max(seconds, answer_seconds if any(work.slots for work in engine.requests) else 0)
-            if time.monotonic() - began >= limit:
+            if (left := began + limit - clock()) <= 0:
                 self.requests_cut += len(engine.requests)
                 self._log.warning(
                     f"[{self.plan.name}] Cutting {len(engine.requests)} running request(s), "
                     f"after {limit:g} s."
                 )
                 return
-            await asyncio.sleep(0.02)
+            events: list[asyncio.Future[Any]] = [self.changes.next(), engine.ended]
+            await asyncio.wait(events, timeout=left, return_when=asyncio.FIRST_COMPLETED)
 
-    async def _save_conversations(self) -> None:
+    async def _save_conversations(self, engine: Engine) -> None:
         """A save that fails must not keep the engine from stopping."""
         try:
-            await self.cache.before_stop(returning=self.held)
+            if engine.park_slots:
+                await engine.park_slots(self.held)
         except Exception as error:
             self._log.error(f"[{self.plan.name}] Its cache was not kept. {as_onebit_error(error).message}")
 
@@ -280,7 +288,7 @@ class Supervisor:
                 has_worked = self.launch == self._proven
                 restarts.started()
                 failure = await self._one_life(engine)
-                if self._is_stopping:
+                if self.state is ModelState.DRAINING:
                     return
                 failure = failure.at_restart() if self.has_served or has_worked else failure
                 self.last_failure, self.failed_at = failure, time.time()
@@ -318,7 +326,7 @@ class Supervisor:
                 if not (may_wait or (self.has_served and not isinstance(error, RefusedError))):
                     raise
                 self._enter(ModelState.WAITING, error.message)
-                self._wake()
+                self.changes.notify()
                 await asyncio.sleep(0.5)
 
     async def _await_gpu_drain(self) -> None:
@@ -334,7 +342,9 @@ class Supervisor:
     def _launch(self) -> Engine:
         plan, kind = self.plan, kind_of(self.plan)
         launch, address = launch_of(plan), kind.address(self.socket_file.prepare())
-        self.cache = CacheHook(plan)
+        key = cache_key(
+            plan
+        )  # Before the load, so that a file which is replaced meanwhile inherits no cache.
         if plan.kept_cache_dir:
             plan.kept_cache_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._gpu_used_before = gpu_memory_used(self.plan)
@@ -346,7 +356,7 @@ class Supervisor:
             lambda line: self._log.detail(f"[{plan.name}] | {line}"),
             lambda line: without_quotes(hide_known(line, secrets)),
         )
-        self.engine, self.launch = Engine(plan, child, address), launch
+        self.engine, self.launch = Engine(plan, child, address, key), launch
         self._enter(ModelState.LOADING)
         self._log.detail(f"[{plan.name}] {plan.command}")
         return self.engine
@@ -356,21 +366,20 @@ class Supervisor:
         failure = _STOPPED
         try:
             await while_alive(engine, self._bring_up(engine), served=False)
-            self.has_served = self._is_up = True
+            self.has_served = True
             engine.child.read()
             engine.child.tail.clear()
             self._enter(ModelState.READY)
             await while_alive(engine, watch(engine, self._log), served=True)
         except EngineFaultError as fault:
             failure = fault.failure
-            if not self._is_stopping:
+            if self.state is not ModelState.DRAINING:
                 self._enter(ModelState.STOPPING, failure.text)
         finally:
             await self._dispose(engine, failure)
         return failure
 
     async def _dispose(self, engine: Engine, failure: Failure) -> None:
-        self._is_up = False
         await engine.end(failure)
         if not await engine.child.stop(_TERM_SECONDS if failure is _STOPPED else 0):
             self._log.warning(f"Process {engine.child.pid} survives SIGKILL; it is stuck in the kernel.")

@@ -39,6 +39,26 @@ async def first_of(*works: Awaitable[Any]) -> None:
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
 
+class Changes:
+    """Wakes whoever waits for an object's next change. A change that nobody waits for costs nothing."""
+
+    def __init__(self) -> None:
+        self._next: asyncio.Future[None] | None = None
+
+    def next(self) -> "asyncio.Future[None]":
+        """All waiters share it, so pass it to `asyncio.wait`, which never cancels it."""
+        self._next = self._next or asyncio.get_running_loop().create_future()
+        return self._next
+
+    async def wait(self) -> None:
+        await asyncio.wait([self.next()])
+
+    def notify(self) -> None:
+        if self._next:
+            self._next.set_result(None)
+            self._next = None
+
+
 class Tasks:
     """Keeps its tasks alive, and reports each one that ends in anything but an OnebitError.
 
@@ -55,7 +75,7 @@ class Tasks:
         task.add_done_callback(self._ended)
         return task
 
-    def repeat(self, seconds: float, step: Callable[[], Awaitable[None] | None]) -> None:
+    def repeat(self, seconds: float, step: Callable[[], object]) -> None:
         """Runs `step` after every pause of `seconds`, whatever it raises. A lasting error is reported once."""
 
         async def run() -> None:
@@ -63,7 +83,7 @@ class Tasks:
             while True:
                 await asyncio.sleep(seconds)
                 try:
-                    if (pending := step()) is not None:
+                    if isinstance(pending := step(), Awaitable):
                         await pending
                     reported = None
                 except Exception as error:

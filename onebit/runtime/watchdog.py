@@ -10,11 +10,12 @@ from onebit.engines.faults import EngineFaultError, Failure
 from onebit.errors import OnebitError, is_own_shortage
 from onebit.host.machine import read_machine
 from onebit.plan.values import Plan
-from onebit.runtime.engine import Engine, Work, error_text
+from onebit.runtime.engine import ActiveRequest, Engine
 from onebit.runtime.log import Log
 from onebit.runtime.progress import BySlots, ByStreams, Round
 from onebit.runtime.tasks import as_onebit_error, first_of
 from onebit.runtime.worker_links import check_workers
+from onebit.wire import error_message
 
 _RAISE = "If the model is merely slow, raise --stall-timeout."
 _OWN_PROMPT_TOKENS = 256
@@ -88,7 +89,7 @@ class Watchdog:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._progress = (BySlots if engine.kind.reports_progress else ByStreams)(engine)
+        self._progress = (BySlots if engine.capabilities.reports_progress else ByStreams)(engine)
 
     @property
     def _stall(self) -> float:
@@ -124,7 +125,7 @@ class Watchdog:
         engine.suspect.clear()
         status, answer = await engine.kind.try_request(engine, min(self._stall / 2, 5))
         if status >= 500:
-            text = error_text(answer)
+            text = error_message(answer)
             raise EngineFaultError(
                 engine.kind.recognise([text]) or Failure("decode-failed", "Every request fails", line=text)
             )
@@ -158,7 +159,7 @@ async def watch(engine: Engine, log: Log) -> None:
 async def watched(engine: Engine, requests: Awaitable[None], log: Log) -> None:
     """Runs onebit's own requests, while the watchdog judges the engine as it would during a client's."""
     long_prompt = engine.plan.limits.ubatch_size if engine.plan.long_prompt_rule else 0
-    engine.requests.add(work := Work(slots=1, unread_tokens=_OWN_PROMPT_TOKENS + long_prompt))
+    engine.requests.add(work := ActiveRequest(slots=1, unread_tokens=_OWN_PROMPT_TOKENS + long_prompt))
     engine.progressed_at = time.monotonic()
     try:
         await first_of(requests, watch(engine, log))

@@ -6,27 +6,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from onebit.engines.faults import Failure
-from onebit.engines.slots import Copied, CopyError, CopyNotTriedError, SlotAbility
+from onebit.engines.slots import Copied, CopyError, CopyNotTriedError, SlotApi
 from onebit.runtime.engine import Engine
 from onebit.runtime.log import Log
-from onebit.scheduler.parked import Parked, ParkedFile
+from onebit.scheduler.parked import ParkedCaches, ParkedFile
 from onebit.scheduler.state import EMPTY, Cached, Slot, State
 
 _MOST_SETBACKS = 4
 _PAUSE_SECONDS = 600
 
 
-class Copier:
+class SlotCopier:
     """A copy that fails costs time and never a request: the engine computes what is missing."""
 
-    def __init__(self, ability: SlotAbility, engine: Engine, state: State, parked: Parked, log: Log) -> None:
-        self._ability, self._engine, self._state, self._parked, self._log = (
-            ability,
-            engine,
-            state,
-            parked,
-            log,
-        )
+    def __init__(
+        self, slot_api: SlotApi, engine: Engine, state: State, parked: ParkedCaches, log: Log
+    ) -> None:
+        self._slot_api, self._engine, self._log = slot_api, engine, log
+        self._state, self._parked = state, parked
         self._setbacks = 0
         self._paused_until = 0.0
         self.seconds = 0.0
@@ -68,7 +65,7 @@ class Copier:
         cached, costs = slot.cached, self._state.costs
 
         async def save(target: Path) -> Copied:
-            copied = self._timed(await self._ability.save(self._engine, slot.id, target))
+            copied = self._timed(await self._slot_api.save(self._engine, slot.id, target))
             costs.saving.saw(copied.size, copied.seconds)
             if not copied.tokens:
                 raise CopyError("the engine had emptied the slot")
@@ -84,19 +81,19 @@ class Copier:
             self.note_setback(f"Slot {slot.id} was not parked: {error}")
             return None
 
-    async def _restore(self, slot: Slot, file: ParkedFile) -> Copied:
+    async def _restore_checked(self, slot: Slot, file: ParkedFile) -> Copied:
         """A kept file is hashed while the engine reads it. Hashing first would add half to the restore's time.
 
         Should it be damaged, the engine must go: erasing a slot leaves its cells as they are, and attention spreads
         a NaN even from a cell that is masked.
         """
         if not file.seal:
-            return await self._ability.restore(self._engine, slot.id, file.path)
+            return await self._slot_api.restore(self._engine, slot.id, file.path)
         try:
             stream = file.path.open("rb")
         except OSError as error:
             raise CopyNotTriedError(error.strerror) from None
-        restoring = asyncio.ensure_future(self._ability.restore(self._engine, slot.id, file.path))
+        restoring = asyncio.ensure_future(self._slot_api.restore(self._engine, slot.id, file.path))
         try:
             if await asyncio.to_thread(file.seal.is_intact, stream):
                 return await restoring
@@ -106,14 +103,14 @@ class Copier:
             stream.close()
             restoring.cancel()
 
-    async def bring_back(self, slot: Slot, source: Cached) -> bool:
+    async def restore(self, slot: Slot, source: Cached) -> bool:
         if (file := self._parked.files.get(source)) is None:
             return False
         if file.seal and not file.seal.is_untouched(file.path):
             await self._parked.drop(source)  # Most often, another model's files have pushed it out.
             return False
         try:
-            copied = self._timed(await self._restore(slot, file))
+            copied = self._timed(await self._restore_checked(slot, file))
         except CopyNotTriedError as error:
             self._log.detail(
                 f"[{self._engine.plan.name}] A parked conversation was not brought back: {error}."
@@ -135,4 +132,4 @@ class Copier:
 
     async def clear(self, slot: Slot) -> None:
         slot.cached = EMPTY
-        await self._ability.erase(self._engine, slot.id)
+        await self._slot_api.erase(self._engine, slot.id)

@@ -17,8 +17,8 @@ def _change(content: Fingerprint, known: list[Fingerprint], found_marks: int) ->
 def _why_not_found(state: State, content: Fingerprint, known: list[Fingerprint]) -> str:
     if any(each.turns and content.extends(each) for each in known):
         return "computed again, since its cache was in use or slower to copy"
-    if loss := state.loss_of(content):
-        return loss.fate
+    if loss := state.eviction_of(content):
+        return loss.reason
     if change := _change(content, known, 0):
         return change
     if content.turns > _A_FIRST_EXCHANGE and any(each.opening == content.opening for each in known):

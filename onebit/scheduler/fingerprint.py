@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from onebit.wire import dumps
 
 # Besides the messages, these decide what a prompt starts with, or what the model computes from it.
-_START_FIELDS = (
+_PREFIX_FIELDS = (
     "lora",
     "chat_template_kwargs",
     "reasoning_effort",
@@ -27,23 +27,23 @@ _NEW_DIGEST = hashlib.sha256()
 class Conversation(NamedTuple):
     """A request's own JSON values, in the order in which the model reads them."""
 
-    start: list[Any]
+    prefix: list[Any]
     """Tools and the system prompt, which many conversations may share."""
     turns: list[Any]
     key: str
     """The request's field that holds the turns."""
     instructions: int = 0
-    """How many of that field's messages belong to the start."""
+    """How many of that field's messages belong to the prefix."""
 
-    def start_alone(self, document: dict[str, Any]) -> dict[str, Any]:
+    def prefix_alone(self, document: dict[str, Any]) -> dict[str, Any]:
         """The request with the shortest possible turn in place of its own."""
         opening = document[self.key][: self.instructions] if self.instructions else []
         return document | {self.key: [*opening, {"role": "user", "content": "."}]}
 
 
-def read_conversation(path: str, document: dict[str, Any]) -> Conversation | None:
+def read_conversation(document: dict[str, Any], messages_key: str | None) -> Conversation | None:
     """None for a request that is not one prompt, such as a batch of them."""
-    key = "input" if "/responses" in path else "messages" if "messages" in document else "prompt"
+    key = messages_key or "prompt"
     value = document.get(key)
     if key == "prompt":
         if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str | list):
@@ -59,7 +59,7 @@ def read_conversation(path: str, document: dict[str, Any]) -> Conversation | Non
         if value[count].get("role") not in _INSTRUCTING_ROLES:
             break
         count += 1
-    fields = [document[name] for name in _START_FIELDS if document.get(name)]
+    fields = [document[name] for name in _PREFIX_FIELDS if document.get(name)]
     return Conversation([*fields, *value[:count]], value[count:], key, count)
 
 
@@ -69,7 +69,7 @@ class Fingerprint(NamedTuple):
     marks: tuple[bytes, ...] = ()
     offsets: tuple[int, ...] = ()
     """For each mark, how many bytes it covers."""
-    start_marks: int = 0
+    prefix_marks: int = 0
     """How many marks cover the tools and the system prompt."""
     turn_marks: tuple[int, ...] = ()
     """For each turn, how many marks there are up to its end."""
@@ -81,8 +81,8 @@ class Fingerprint(NamedTuple):
         return self.bytes_in(len(self.marks))
 
     @property
-    def start_size(self) -> int:
-        return self.bytes_in(self.start_marks)
+    def prefix_size(self) -> int:
+        return self.bytes_in(self.prefix_marks)
 
     @property
     def turns(self) -> int:
@@ -112,15 +112,15 @@ class Fingerprint(NamedTuple):
         count = len(other.marks)
         return 0 < count <= len(self.marks) and self.marks[count - 1] == other.marks[-1]
 
-    def start(self) -> "Fingerprint":
-        count = self.start_marks
+    def prefix(self) -> "Fingerprint":
+        count = self.prefix_marks
         return Fingerprint(self.marks[:count], self.offsets[:count], count)
 
     def to_json(self) -> dict[str, Any]:
         return {
             "marks": [mark.hex() for mark in self.marks],
             "offsets": self.offsets,
-            "start_marks": self.start_marks,
+            "start_marks": self.prefix_marks,
             "turn_marks": self.turn_marks,
             "opening": self.opening.hex(),
         }
@@ -129,11 +129,11 @@ class Fingerprint(NamedTuple):
     def from_json(cls, stored: dict[str, Any]) -> "Fingerprint":
         """Raises KeyError, TypeError or ValueError for what `to_json` did not write."""
         marks, offsets = tuple(map(bytes.fromhex, stored["marks"])), tuple(map(int, stored["offsets"]))
-        start_marks, turn_marks = int(stored["start_marks"]), tuple(map(int, stored["turn_marks"]))
-        counts_fit = all(0 <= count <= len(marks) for count in (start_marks, *turn_marks))
+        prefix_marks, turn_marks = int(stored["start_marks"]), tuple(map(int, stored["turn_marks"]))
+        counts_fit = all(0 <= count <= len(marks) for count in (prefix_marks, *turn_marks))
         if len(marks) != len(offsets) or not counts_fit or min(offsets) <= 0:
             raise ValueError("The marks and their counts disagree.")
-        return cls(marks, offsets, start_marks, turn_marks, bytes.fromhex(stored["opening"]))
+        return cls(marks, offsets, prefix_marks, turn_marks, bytes.fromhex(stored["opening"]))
 
 
 UNKNOWN = Fingerprint()
@@ -183,13 +183,13 @@ def fingerprint(conversation: Conversation) -> Fingerprint:
             marks.append(digest.digest()[:_MARK_BYTES])
             offsets.append(size)
 
-    for part in conversation.start:
+    for part in conversation.prefix:
         add(_encoded(part))
-    start_marks, turn_marks, opening = len(marks), [], b""
+    prefix_marks, turn_marks, opening = len(marks), [], b""
     for turn in conversation.turns:
         data = _encoded(turn)
         # A raw prompt grows at its end, so its last piece will not be seen again as it is.
         add(data, mark_end=conversation.key != "prompt")
         turn_marks.append(len(marks))
         opening = opening or zlib.crc32(data).to_bytes(4)
-    return Fingerprint(tuple(marks), tuple(offsets), start_marks, tuple(turn_marks), opening)
+    return Fingerprint(tuple(marks), tuple(offsets), prefix_marks, tuple(turn_marks), opening)

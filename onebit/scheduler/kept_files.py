@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 import xxhash
 
-from onebit.config.files import read_cache, write_record
+from onebit.config.files import read_cache, stamp_of, write_record
 from onebit.scheduler.fingerprint import Fingerprint
 from onebit.scheduler.state import Cached
 
@@ -45,10 +45,8 @@ class Seal:
 
     def is_untouched(self, path: Path) -> bool:
         """Costs nothing, and finds a file that a program has written to or removed."""
-        with suppress(OSError):
-            found = path.stat()
-            return (found.st_size, found.st_mtime_ns) == (self.size, self.written_ns)
-        return False
+        found = stamp_of(path)
+        return found is not None and (found.size, found.modified_ns) == (self.size, self.written_ns)
 
     def is_intact(self, stream: BufferedReader) -> bool:
         """Reads it all, and so finds what a failing disk or a power cut has changed."""
@@ -71,10 +69,10 @@ class KeptFiles:
             try:
                 content, tokens = Fingerprint.from_json(record["content"]), int(record["tokens"])
                 seal, used_at = Seal(**record["seal"]), time.monotonic() - (time.time() - _last_use(state))
-                whole = seal.is_untouched(state)
+                is_sound = seal.is_untouched(state)
             except (OSError, KeyError, TypeError, ValueError):
-                whole = False
-            if not whole:
+                is_sound = False
+            if not is_sound:
                 remove(state)
             elif name[1] == self.key:
                 yield Cached(content, tokens, used_at=used_at), state, seal

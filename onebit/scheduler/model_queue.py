@@ -1,18 +1,17 @@
 """What the scheduler keeps about one model, from one engine to the next."""
 
+import itertools
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
-from onebit.runtime.engine import Engine
-from onebit.runtime.launch import CacheHook
+from onebit.plan.values import Parking
+from onebit.runtime.engine import ActiveRequest, Engine
 from onebit.runtime.log import Log
 from onebit.runtime.tasks import Tasks
-from onebit.scheduler.parked import Parked
+from onebit.scheduler.parked import ParkedCaches
 from onebit.scheduler.scheduler import Scheduler
 from onebit.scheduler.state import Cached, Costs
-
-if TYPE_CHECKING:
-    from onebit.scheduler.ticket import Ticket
 
 _MOST_LISTED = 64
 
@@ -27,41 +26,47 @@ def _described(cached: Cached, used_at: float) -> dict[str, Any]:
 
 
 class ModelQueue:
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: Log, new_costs: Callable[[Parking], Costs] = Costs) -> None:
+        self._new_costs = new_costs
         self._log, self._tasks = log, Tasks(log.error)
-        self.tickets: set[Ticket] = set()
+        self.requests: set[ActiveRequest] = set()
         """The requests for a slot, from their arrival to their end."""
         self.awaiting_token_count: set[int] = set()
         """The numbers of those that hold the model, and are not in the queue yet."""
-        self.arrivals = 0
+        self.arrivals = itertools.count(1)
         self.needed_at = time.monotonic()
         self.scheduler: Scheduler | None = None
 
     @property
     def waiting(self) -> int:
-        return sum(not ticket.work.at_engine for ticket in self.tickets)
+        return sum(not work.at_engine for work in self.requests)
 
-    def scheduler_for(self, engine: Engine, hook: CacheHook) -> Scheduler:
+    def scheduler_for(self, engine: Engine) -> Scheduler:
         """A new engine starts with empty slots. What is parked, and the speeds, carry over if they still fit."""
         plan, old = engine.plan, self.scheduler
         if old and old.engine is engine:
             old.parked.plan = plan
             return old
-        if old and (old.parked.key, old.parked.plan.kept_cache_dir) == (hook.key, plan.kept_cache_dir):
+        if old and (old.parked.key, old.parked.plan.kept_cache_dir) == (
+            engine.cache_key,
+            plan.kept_cache_dir,
+        ):
             parked, costs = old.parked, old.state.costs
             parked.plan, costs.sizes = plan, plan.parking
             parked.forget_missing_files()
         else:
             self.free_memory("evicted, when the model or its settings changed")
-            parked = Parked(hook.key, plan, lambda text: self._log.warning(f"[{plan.name}] {text}"))
-            costs = Costs(plan.parking)
-        self.scheduler = Scheduler(engine, parked, costs, lambda: self.awaiting_token_count, self._log)
-        hook.save = self.scheduler.park_all
+            parked = ParkedCaches(
+                engine.cache_key, plan, lambda text: self._log.warning(f"[{plan.name}] {text}")
+            )
+            costs = self._new_costs(plan.parking)
+        self.scheduler = Scheduler(engine, parked, costs, self.awaiting_token_count, self._log)
+        engine.park_slots = self.scheduler.park_all
         return self.scheduler
 
-    def free_memory(self, fate: str) -> None:
+    def free_memory(self, reason: str) -> None:
         if self.scheduler and self.scheduler.parked.holds_memory:
-            self._tasks.spawn(self.scheduler.parked.free_memory(fate))
+            self._tasks.spawn(self.scheduler.parked.free_memory(reason))
 
     def describe(self) -> dict[str, Any]:
         """The scheduler's part of a model's status."""
@@ -73,7 +78,7 @@ class ModelQueue:
         copying = scheduler.copier.seconds if scheduler.copier else 0
         cache = {
             "slots": [
-                {"slot": slot.id, "busy": bool(slot.user), **_described(slot.cached, slot.cached.used_at)}
+                {"slot": slot.id, "busy": bool(slot.request), **_described(slot.cached, slot.cached.used_at)}
                 for slot in slots
             ],
             "parked": [
@@ -89,7 +94,7 @@ class ModelQueue:
             ),
         }
         return {
-            "busy": sum(bool(slot.user) for slot in slots),
+            "busy": sum(bool(slot.request) for slot in slots),
             "queued": self.waiting,
             "cache": cache if scheduler.copier else None,
         }

@@ -10,14 +10,16 @@ PATIENCE_SECONDS = 30
 """After this long, a request is passed only by those that cannot delay it."""
 
 
-def _is_in_a_slot(state: State, need: SlotRequest) -> bool:
-    return any(slot.cached.content.turns and need.content.extends(slot.cached.content) for slot in state.idle)
+def _is_in_a_slot(state: State, request: SlotRequest) -> bool:
+    return any(
+        slot.cached.content.turns and request.content.extends(slot.cached.content) for slot in state.idle
+    )
 
 
-def _awaits_its_start(state: State, need: SlotRequest) -> bool:
-    """The usual reason to wait, told without weighing slots, since hundreds may be waiting for one start."""
-    content = need.content
-    if not need.copyable or not any(
+def _awaits_shared_prefix(state: State, request: SlotRequest) -> bool:
+    """The usual reason to wait, told without weighing slots, since hundreds may be waiting for one prefix."""
+    content = request.content
+    if not request.copyable or not any(
         each.is_shared_prefix and content.extends(each.content) for each in state.pending_caches
     ):
         return False
@@ -25,28 +27,28 @@ def _awaits_its_start(state: State, need: SlotRequest) -> bool:
     return not any(content.extends(cached.content) for cached in at_hand)
 
 
-def _better_soon(state: State, need: SlotRequest, choice: Choice, waited: float) -> bool:
+def _better_cache_is_pending(state: State, request: SlotRequest, choice: Choice, waited: float) -> bool:
     """Whether much more of the prompt is about to be at hand, so that starting now would compute it twice."""
     rewinds, enough = state.costs.sizes.rewinds, choice.reused + LEAST_COPIED_TOKENS
-    if need.copyable and any(
-        cached.reusable(need.content, rewinds) >= enough for cached in state.pending_caches
+    if request.copyable and any(
+        cached.reusable(request.content, rewinds) >= enough for cached in state.pending_caches
     ):
         return True
     for slot in state.slots:
-        if slot.user and need.asked_slot is None and need.content.extends(slot.user.content):
+        if slot.request and request.asked_slot is None and request.content.extends(slot.request.content):
             # Its own last turn, or its own first try, is ending. Waiting must not cost more than it saves.
-            is_ending = slot.winding_down or need.content.turns > slot.user.content.turns
-            gain = slot.cached.reusable(need.content, rewinds) - choice.reused
+            is_ending = slot.winding_down or request.content.turns > slot.request.content.turns
+            gain = slot.cached.reusable(request.content, rewinds) - choice.reused
             if is_ending and waited < min(state.costs.compute(gain), PATIENCE_SECONDS):
                 return True
     return False
 
 
-def _could_delay(state: State, need: SlotRequest, choice: Choice, overdue: SlotRequest) -> bool:
+def _could_delay(state: State, request: SlotRequest, choice: Choice, overdue: SlotRequest) -> bool:
     """False when the overdue request can start once those that came before it have ended, whatever this does."""
     later = {each for each in state.running if each.number > overdue.number}
     takes_its_slot = any(slot.id == overdue.asked_slot for slot in (choice.slot, *choice.also))
-    return takes_its_slot or not fits(state, overdue, later | {need})
+    return takes_its_slot or not fits(state, overdue, later | {request})
 
 
 def next_to_start(
@@ -54,27 +56,27 @@ def next_to_start(
 ) -> tuple[SlotRequest, Choice] | None:
     """Picks among `waiting`: the overdue by arrival, then those whose conversation is in a slot, then by arrival.
 
-    `unsized` numbers the requests that are still being read or counted. A slot is left for each earlier one,
-    so that the order of arrival survives a load, after which all are counted at once.
+    `awaiting_token_count` numbers the requests that are still being read or counted. A slot is left for each
+    earlier one, so that the order of arrival survives a load, after which all are counted at once.
     """
     free = len(state.idle)
     if not free:
         return None
 
-    def rank(need: SlotRequest) -> tuple[int, int]:
-        if now - need.arrived_at > PATIENCE_SECONDS:
-            return 0, need.number
-        return 1 if _is_in_a_slot(state, need) else 2, need.number
+    def rank(request: SlotRequest) -> tuple[int, int]:
+        if now - request.arrived_at > PATIENCE_SECONDS:
+            return 0, request.number
+        return 1 if _is_in_a_slot(state, request) else 2, request.number
 
     first_overdue = None
-    for need in sorted(waiting, key=rank) if len(waiting) > 1 else waiting:
-        waited = now - need.arrived_at
-        has_slot = sum(number < need.number for number in awaiting_token_count) < free
-        choice = choose(state, need) if has_slot and not _awaits_its_start(state, need) else None
+    for request in sorted(waiting, key=rank) if len(waiting) > 1 else waiting:
+        waited = now - request.arrived_at
+        has_slot = sum(number < request.number for number in awaiting_token_count) < free
+        choice = choose(state, request) if has_slot and not _awaits_shared_prefix(state, request) else None
         if choice:
-            delays = first_overdue is not None and _could_delay(state, need, choice, first_overdue)
-            if not delays and not _better_soon(state, need, choice, waited):
-                return need, choice
+            delays = first_overdue is not None and _could_delay(state, request, choice, first_overdue)
+            if not delays and not _better_cache_is_pending(state, request, choice, waited):
+                return request, choice
         if first_overdue is None and waited > PATIENCE_SECONDS:
-            first_overdue = need
+            first_overdue = request
     return None

@@ -1,4 +1,4 @@
-"""One model's parked conversations and shared starts: in memory, or with `--keep-cache` on disk."""
+"""One model's parked conversations and shared prefixes: in memory, or with `--keep-cache` on disk."""
 
 import asyncio
 import shutil
@@ -15,11 +15,11 @@ from onebit.plan.values import Plan
 from onebit.scheduler import kept_files
 from onebit.scheduler.fingerprint import Fingerprint
 from onebit.scheduler.kept_files import KeptFiles, Seal
-from onebit.scheduler.state import Cached, Loss
+from onebit.scheduler.state import Cached, Eviction
 
 MOST_IN_MEMORY = 32
 """Each takes a file descriptor."""
-_MOST_LOST = 1024
+_MOST_EVICTIONS = 1024
 _SPARE_MEMORY = 512 * MIB
 
 Save = Callable[[Path], Awaitable[Copied]]
@@ -41,13 +41,13 @@ class ParkedFile:
         return "memory" if self.in_memory else "disk"
 
 
-class Parked:
+class ParkedCaches:
     """Outlives an engine that crashes or is restarted, for as long as its slots' files fit the next one."""
 
     def __init__(self, key: str, plan: Plan, warn: Callable[[str], None]) -> None:
         self.key, self.plan, self._warn = key, plan, warn
         self.files: dict[Cached, ParkedFile] = {}
-        self.lost: dict[bytes, Loss] = {}
+        self.evicted: dict[bytes, Eviction] = {}
         """By its last mark, what became of each recent conversation that is no longer anywhere."""
         self.kept = KeptFiles(plan.kept_cache_dir, key) if plan.kept_cache_dir else None
         self._writing = asyncio.Lock()
@@ -67,31 +67,31 @@ class Parked:
     def limit(self) -> int:
         return self.plan.parking.memory_bytes + self._disk_limit
 
-    def note_lost(self, cached: Cached, fate: str) -> None:
+    def note_evicted(self, cached: Cached, reason: str) -> None:
         if cached.content.turns:
-            self.lost[cached.content.marks[-1]] = Loss(fate, cached.used)
-            if len(self.lost) > _MOST_LOST:
-                del self.lost[next(iter(self.lost))]
+            self.evicted[cached.content.marks[-1]] = Eviction(reason, cached.used)
+            if len(self.evicted) > _MOST_EVICTIONS:
+                del self.evicted[next(iter(self.evicted))]
 
     def forget_missing_files(self) -> None:
         """While this model was unloaded, other models' files may have pushed its own out."""
         for cached in [each for each, file in self.files.items() if not file.path.exists()]:
             del self.files[cached]
-            self.note_lost(cached, "evicted")
+            self.note_evicted(cached, "evicted")
 
     def note_use(self, content: Fingerprint) -> None:
-        """A start stays fresh for as long as any conversation that began with it goes on."""
+        """A shared prefix stays fresh for as long as any conversation that began with it goes on."""
         for cached, file in self.files.items():
             if cached.is_shared_prefix and content.extends(cached.content):
                 file.used_at = time.monotonic()
                 if not file.in_memory:
                     kept_files.touch(file.path)
 
-    async def drop(self, cached: Cached, fate: str | None = "evicted") -> None:
+    async def drop(self, cached: Cached, reason: str | None = "evicted") -> None:
         if (file := self.files.pop(cached, None)) is None:
             return
-        if fate:
-            self.note_lost(cached, fate)
+        if reason:
+            self.note_evicted(cached, reason)
         # Freeing gigabytes takes long enough to hold up every stream.
         if file.in_memory:
             await asyncio.to_thread(file.in_memory.close)
@@ -105,9 +105,9 @@ class Parked:
     def holds_memory(self) -> bool:
         return any(file.in_memory for file in self.files.values())
 
-    async def free_memory(self, fate: str) -> None:
+    async def free_memory(self, reason: str) -> None:
         for cached in self._in_memory():
-            await self.drop(cached, fate)
+            await self.drop(cached, reason)
 
     async def _make_room(self, size: int, in_slots: Collection[Fingerprint]) -> bool:
         """Drops first what a slot holds a later turn of, then the longest unused."""
@@ -202,4 +202,4 @@ class Parked:
             same_sort = cached is not newest and cached.is_shared_prefix == newest.is_shared_prefix
             replaceable = not file.readers and (file.in_memory or on_disk)
             if same_sort and replaceable and newest.content.extends(cached.content):
-                await self.drop(cached, fate=None)
+                await self.drop(cached, reason=None)

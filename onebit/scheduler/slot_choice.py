@@ -6,7 +6,7 @@ from math import inf
 from typing import NamedTuple
 
 from onebit.scheduler.fingerprint import Fingerprint
-from onebit.scheduler.state import BYTES_A_TOKEN, Cached, Loss, Slot, SlotRequest, State
+from onebit.scheduler.state import BYTES_A_TOKEN, Cached, Eviction, Slot, SlotRequest, State
 
 LEAST_COPIED_TOKENS = 128
 LEAST_SHARED_TOKENS = 256
@@ -14,11 +14,11 @@ _LEAST_NEW_TOKENS = 16
 _ENGINE_SIMILARITY = 0.1
 """llama-server takes the idle slot that is most like the prompt, if it holds over this share of it."""
 _SMALL_LOSS = 0.1
-_RETURNS = 3
+_EXPECTED_RETURNS = 3
 """How many more turns a conversation that has just spoken is expected to take."""
 _HALF_LIFE_SECONDS = 300
 SECOND_TURN_PROBABILITY = 0.5
-"""That a first turn gets a second, or a start a second conversation. Titles and one-off questions do not."""
+"""That a first turn gets a second, or a shared prefix a second conversation. Titles and one-off questions do not."""
 
 
 class Choice(NamedTuple):
@@ -27,7 +27,7 @@ class Choice(NamedTuple):
     """What to bring back into the slot."""
     reused: int = 0
     """The tokens that should then be found cached."""
-    share_start: bool = False
+    share_prefix: bool = False
     """Whether to compute the tools and the system prompt on their own first, so that they can be copied."""
     also: tuple[Slot, ...] = ()
     """The further slots of a request for several answers."""
@@ -53,11 +53,11 @@ def _best_parked(state: State, content: Fingerprint, room: float = inf) -> tuple
     return best
 
 
-def _chance_of_return(cached: Cached) -> float:
+def _return_probability(cached: Cached) -> float:
     return 1.0 if cached.content.turns > 1 else SECOND_TURN_PROBABILITY
 
 
-def _loss(state: State, slot: Slot, survives: int) -> tuple[float, bool]:
+def _eviction_cost(state: State, slot: Slot, survives: int) -> tuple[float, bool]:
     """Gives the seconds that displacing a slot's conversation will cost, and whether it is then parked.
 
     `survives` is how many of its tokens stay in the slot, as the newcomer's too.
@@ -66,7 +66,7 @@ def _loss(state: State, slot: Slot, survives: int) -> tuple[float, bool]:
     if not cached.content.marks or survives >= cached.tokens:
         return 0.0, False
     _, in_files, saved_by_files = _best_parked(state, cached.content)
-    chance = _chance_of_return(cached)
+    chance = _return_probability(cached)
     without = chance * (costs.compute(cached.tokens) - max(saved_by_files, costs.compute(survives)))
     can_park = (
         slot.copyable
@@ -79,64 +79,65 @@ def _loss(state: State, slot: Slot, survives: int) -> tuple[float, bool]:
     return (parked, True) if can_park and parked < without else (without, False)
 
 
-def _liveliness(state: State, cached: Cached, need: SlotRequest) -> float:
+def _expected_returns(state: State, cached: Cached, request: SlotRequest) -> float:
     """Falls as time and other requests go by, so that finished conversations give way to those that go on."""
-    requests = max(need.number - cached.used, 0) / (2 * len(state.slots) + 4)
-    silence = max(need.arrived_at - cached.used_at, 0) / _HALF_LIFE_SECONDS
-    return float(_RETURNS * 0.5 ** (requests + silence))
+    requests = max(request.number - cached.used, 0) / (2 * len(state.slots) + 4)
+    silence = max(request.arrived_at - cached.used_at, 0) / _HALF_LIFE_SECONDS
+    return float(_EXPECTED_RETURNS * 0.5 ** (requests + silence))
 
 
 def _holds_little(cached: Cached) -> bool:
     return not cached.content.marks or cached.tokens < LEAST_COPIED_TOKENS
 
 
-def _spare_slots(candidates: list[Slot], pushed_out: Loss | None) -> list[Slot]:
+def _spare_slots(candidates: list[Slot], pushed_out: Eviction | None) -> list[Slot]:
     """Those that are empty or nearly so. Else, for a conversation that was pushed out, those silent for longer."""
     if empty := [slot for slot in candidates if _holds_little(slot.cached)]:
         return empty
     return [slot for slot in candidates if pushed_out and slot.cached.used < pushed_out.used]
 
 
-def _engines_order(slots: list[Slot]) -> list[Slot]:
+def _in_engines_order(slots: list[Slot]) -> list[Slot]:
     """As llama-server takes free slots: the empty ones, then the longest unused."""
     return sorted(slots, key=lambda slot: (slot.cached.tokens > 0, slot.cached.used_at))
 
 
-def _candidates(state: State, need: SlotRequest) -> list[Slot]:
+def _candidates(state: State, request: SlotRequest) -> list[Slot]:
     idle = state.idle
-    if need.asked_slot is not None:
-        return [slot for slot in idle if slot.id == need.asked_slot]
-    if need.steerable or not idle:
+    if request.asked_slot is not None:
+        return [slot for slot in idle if slot.id == request.asked_slot]
+    if request.can_pin_slot or not idle:
         return idle
-    alike = max(idle, key=lambda slot: slot.cached.content.shared_marks(need.content))
-    shared = need.content.bytes_in(alike.cached.content.shared_marks(need.content))
-    return [alike] if shared > _ENGINE_SIMILARITY * need.content.size else _engines_order(idle)[:1]
+    alike = max(idle, key=lambda slot: slot.cached.content.shared_marks(request.content))
+    shared = request.content.bytes_in(alike.cached.content.shared_marks(request.content))
+    return [alike] if shared > _ENGINE_SIMILARITY * request.content.size else _in_engines_order(idle)[:1]
 
 
-def _best_slot(state: State, need: SlotRequest, candidates: list[Slot]) -> Choice:
+def _best_slot(state: State, request: SlotRequest, candidates: list[Slot]) -> Choice:
     costs, rewinds = state.costs, state.costs.sizes.rewinds
     # A file comes back whole, however little of it is of use.
     room = inf if state.pool is None else state.pool - sum(each.tokens for each in state.running)
-    source, in_source, saved_by_source = _best_parked(state, need.content, room if need.copyable else 0)
+    source, in_source, saved_by_source = _best_parked(state, request.content, room if request.copyable else 0)
     for slot in candidates:
         # The usual case: its own last turn is there, and all the rest of the conversation is new.
         own = slot.cached
-        if own.content.turns and own.tokens >= in_source and need.content.extends(own.content):
+        if own.content.turns and own.tokens >= in_source and request.content.extends(own.content):
             others = (each.cached.content for each in candidates if each is not slot)
-            if all(need.content.shared_marks(each) <= len(own.content.marks) for each in others):
+            if all(request.content.shared_marks(each) <= len(own.content.marks) for each in others):
                 return Choice(slot, reused=own.tokens)
-    pushed_out = state.loss_of(need.content)
-    spare, tolerated = _spare_slots(candidates, pushed_out), 0 if pushed_out else _SMALL_LOSS
+    pushed_out = state.eviction_of(request.content)
+    spare = _spare_slots(candidates, pushed_out)
+    tolerated = 0 if pushed_out else _SMALL_LOSS
     options = []
     for slot in candidates:
-        in_place = slot.cached.reusable(need.content, rewinds)
+        in_place = slot.cached.reusable(request.content, rewinds)
         restores = saved_by_source > costs.compute(in_place)
         survives = 0 if restores else in_place
-        loss, park = _loss(state, slot, survives)
+        loss, park = _eviction_cost(state, slot, survives)
         lost_tokens = slot.cached.tokens - survives if loss and not park else 0
         # Two that overwrite each other would go on doing so at every turn.
         needless = bool(spare) and slot not in spare and lost_tokens > tolerated * survives
-        seconds = loss * _liveliness(state, slot.cached, need)
+        seconds = loss * _expected_returns(state, slot.cached, request)
         seconds -= saved_by_source if restores else costs.compute(in_place)
         choice = Choice(
             slot,
@@ -148,48 +149,48 @@ def _best_slot(state: State, need: SlotRequest, candidates: list[Slot]) -> Choic
     return min(options, key=lambda option: option[0])[1]
 
 
-def _worth_sharing(state: State, need: SlotRequest, choice: Choice) -> bool:
-    """Whether the start is long, is not there yet, and would be cheaper to copy than to compute again."""
-    content, costs = need.content, state.costs
-    tokens = content.start_size // BYTES_A_TOKEN
+def _worth_sharing(state: State, request: SlotRequest, choice: Choice) -> bool:
+    """Whether the shared prefix is long, is not there yet, and would be cheaper to copy than to compute again."""
+    content, costs = request.content, state.costs
+    tokens = content.prefix_size // BYTES_A_TOKEN
     found = choice.source or choice.slot.cached
     return (
-        need.copyable
+        request.copyable
         and tokens >= LEAST_SHARED_TOKENS
-        and not (choice.reused and found.content.shared_marks(content) >= content.start_marks)
+        and not (choice.reused and found.content.shared_marks(content) >= content.prefix_marks)
         and costs.file_bytes(tokens, 0) <= state.most_parked_bytes
         and costs.restore(tokens, 0) < costs.compute(tokens)
     )
 
 
-def worth_saving_start(state: State, start: Cached, wanted_by_others: bool) -> bool:
-    """A start that only one conversation has used so far is saved only if that is cheap beside the gain."""
+def worth_saving_prefix(state: State, prefix: Cached, wanted_by_others: bool) -> bool:
+    """A prefix that only one conversation has used so far is saved only if that is cheap beside the gain."""
     costs = state.costs
-    gain = costs.compute(start.tokens) - costs.restore(start.tokens, 0)
-    return gain > 0 if wanted_by_others else costs.save(start.tokens, 0) < SECOND_TURN_PROBABILITY * gain
+    gain = costs.compute(prefix.tokens) - costs.restore(prefix.tokens, 0)
+    return gain > 0 if wanted_by_others else costs.save(prefix.tokens, 0) < SECOND_TURN_PROBABILITY * gain
 
 
-def fits(state: State, need: SlotRequest, beside: set[SlotRequest]) -> bool:
+def fits(state: State, request: SlotRequest, beside: set[SlotRequest]) -> bool:
     """A request that is larger than everything runs alone."""
     if not beside:
         return True
-    if need.slots + sum(each.slots for each in beside) > len(state.slots):
+    if request.slots + sum(each.slots for each in beside) > len(state.slots):
         return False
-    return state.pool is None or need.tokens + sum(each.tokens for each in beside) <= state.pool
+    return state.pool is None or request.tokens + sum(each.tokens for each in beside) <= state.pool
 
 
-def _to_clear(state: State, need: SlotRequest, choice: Choice, bystanders: list[Slot]) -> list[Slot]:
+def _to_clear(state: State, request: SlotRequest, choice: Choice, bystanders: list[Slot]) -> list[Slot]:
     """When a shared pool fills, the engine drops idle slots unsaved. These go first, the cheapest to lose."""
     if state.pool is None:
         return []
-    own = max(need.tokens, choice.source.tokens if choice.source else 0)
+    own = max(request.tokens, choice.source.tokens if choice.source else 0)
     taken = own + sum(each.tokens for each in state.running)
     excess = taken + sum(slot.cached.tokens for slot in bystanders) - state.pool
     if excess <= 0:
         return []
 
     def loss(slot: Slot) -> float:
-        return _loss(state, slot, 0)[0] * _liveliness(state, slot.cached, need)
+        return _eviction_cost(state, slot, 0)[0] * _expected_returns(state, slot.cached, request)
 
     clear = []
     for slot in sorted((slot for slot in bystanders if slot.cached.tokens), key=loss):
@@ -199,24 +200,27 @@ def _to_clear(state: State, need: SlotRequest, choice: Choice, bystanders: list[
     return clear
 
 
-def choose(state: State, need: SlotRequest) -> Choice | None:
+def choose(state: State, request: SlotRequest) -> Choice | None:
     """None when the request cannot start now."""
-    candidates = _candidates(state, need)
-    if not candidates or len(state.idle) < need.slots or not fits(state, need, state.running):
+    candidates = _candidates(state, request)
+    if not candidates or len(state.idle) < request.slots or not fits(state, request, state.running):
         return None
-    choice = _best_slot(state, need, candidates)
-    share_start = _worth_sharing(state, need, choice)
-    if need.slots == 1 and state.pool is None and not share_start:
+    choice = _best_slot(state, request, candidates)
+    share_prefix = _worth_sharing(state, request, choice)
+    if request.slots == 1 and state.pool is None and not share_prefix:
         return choice
-    others = _engines_order([slot for slot in state.idle if slot is not choice.slot])
-    also, bystanders = others[: need.slots - 1], others[need.slots - 1 :]
-    clear = _to_clear(state, need, choice, bystanders) if state.costs.sizes.possible else []
-    park = [slot for slot in (*also, *clear) if _loss(state, slot, 0)[1]]
+    others = _in_engines_order([slot for slot in state.idle if slot is not choice.slot])
+    also, bystanders = others[: request.slots - 1], others[request.slots - 1 :]
+    clear = _to_clear(state, request, choice, bystanders) if state.costs.sizes.possible else []
+    park = [slot for slot in (*also, *clear) if _eviction_cost(state, slot, 0)[1]]
     return choice._replace(
-        share_start=share_start, also=tuple(also), clear=tuple(clear), park=(*choice.park, *park)
+        share_prefix=share_prefix, also=tuple(also), clear=tuple(clear), park=(*choice.park, *park)
     )
 
 
 def worth_keeping(state: State, slot: Slot) -> bool:
     """Whether to park a slot's conversation before the engine stops, given the room."""
-    return bool(state.most_parked_bytes) and _loss(replace(state, most_parked_bytes=sys.maxsize), slot, 0)[1]
+    return (
+        bool(state.most_parked_bytes)
+        and _eviction_cost(replace(state, most_parked_bytes=sys.maxsize), slot, 0)[1]
+    )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from onebit.plan.values import Parking
 from onebit.scheduler.fingerprint import UNKNOWN, Fingerprint
+from onebit.scheduler.request import Caller
 
 _UNMEASURED_PREFILL = 500.0
 _UNMEASURED_COPY = 1.5e9
@@ -90,10 +91,10 @@ EMPTY = Cached()
 
 
 @dataclass(frozen=True, slots=True)
-class Loss:
+class Eviction:
     """What became of a conversation that is no longer anywhere."""
 
-    fate: str
+    reason: str
     used: int
 
 
@@ -110,10 +111,11 @@ class SlotRequest:
     """Room in a shared pool, for its prompt and its longest answer."""
     asked_slot: int | None = None
     """The client's own choice."""
-    steerable: bool = True
+    can_pin_slot: bool = True
     """False when the engine will choose the slot, by its own rule."""
     copyable: bool = True
     """False when its cache must neither come from a file nor go to one."""
+    caller: Caller = field(default_factory=Caller)
 
 
 @dataclass(eq=False, slots=True)
@@ -123,8 +125,8 @@ class Slot:
     copyable: bool = True
     scales: int | None = 0
     """After how many changes of the adapters' scales its cache was computed. None if with a request's own."""
-    user: SlotRequest | None = None
-    """The request that has it now."""
+    request: SlotRequest | None = None
+    """The one that is running in it."""
     winding_down: bool = False
     """Its client has left, and the engine is finishing a batch."""
 
@@ -137,21 +139,21 @@ class State:
     costs: Costs
     parked: Sequence[Cached] = ()
     pending_caches: list[Cached] = field(default_factory=list)
-    """Being parked, or computed to be shared."""
-    lost: Mapping[bytes, Loss] = field(default_factory=dict)
+    """Caches that will soon be at hand: being parked, or being computed as a shared prefix."""
+    evicted: Mapping[bytes, Eviction] = field(default_factory=dict)
     """By each conversation's last mark."""
     most_parked_bytes: int = 0
     """The largest file that there is room for. 0 when nothing can be parked."""
 
     @property
     def idle(self) -> list[Slot]:
-        return [slot for slot in self.slots if slot.user is None]
+        return [slot for slot in self.slots if slot.request is None]
 
     @property
     def running(self) -> set[SlotRequest]:
-        return {slot.user for slot in self.slots if slot.user}
+        return {slot.request for slot in self.slots if slot.request}
 
-    def loss_of(self, content: Fingerprint) -> Loss | None:
+    def eviction_of(self, content: Fingerprint) -> Eviction | None:
         """Finds the latest turn of this conversation that was lost."""
         ends = (content.marks[count - 1] for count in reversed(content.turn_marks) if count)
-        return next((self.lost[mark] for mark in ends if mark in self.lost), None)
+        return next((self.evicted[mark] for mark in ends if mark in self.evicted), None)

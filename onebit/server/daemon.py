@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from onebit.errors import NotNowError, OnebitError, UsageError
-from onebit.gateway.front import Front
-from onebit.gateway.guard import Guard
+from onebit.gateway.app import Gateway
+from onebit.gateway.auth import Guard
 from onebit.gateway.own_routes import Controls
 from onebit.gateway.status import unready_reason
 from onebit.host import instances
@@ -55,14 +55,6 @@ def _raise_descriptor_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, _MOST_DESCRIPTORS), most))
 
 
-def _collect_garbage() -> None:
-    """Python looks for cycles among old objects only once they have grown by a quarter, which is megabytes.
-
-    This look is quick, because all that was loaded before the start has been frozen.
-    """
-    gc.collect()
-
-
 class RunningServer:
     def __init__(
         self,
@@ -90,7 +82,9 @@ class RunningServer:
             log,
         )
         controls = Controls(self._reload, self._pause, self._resume)
-        self._front = Front(self._fleet, Guard(server.settings, server.keys), controls, log, self._url, port)
+        self._gateway = Gateway(
+            self._fleet, Guard(server.settings, server.keys), controls, log, self._url, port
+        )
         self._end: asyncio.Future[OnebitError | None] = asyncio.get_running_loop().create_future()
         self._forced = asyncio.Event()
         self._changing = asyncio.Lock()
@@ -112,7 +106,7 @@ class RunningServer:
             loop.add_signal_handler(number, self._finish)
         loop.add_signal_handler(signal.SIGHUP, self._hang_up)
         _raise_descriptor_limit()
-        public, private = self._front.server(trusted=False), self._front.server(trusted=True)
+        public, private = self._gateway.server(trusted=False), self._gateway.server(trusted=True)
         try:
             listeners = [
                 await loop.create_server(public, sock=self._listener, backlog=2048),
@@ -132,7 +126,7 @@ class RunningServer:
                 await server.shutdown(1)
         finally:
             self._tasks.cancel()
-            self._front.accounts.catch_up()
+            self._gateway.context.request_log.catch_up()
             self._registration.remove()
             self._log.close()
             if self._registration.record.trial:
@@ -155,14 +149,14 @@ class RunningServer:
 
     async def _start(self, announcement: Callable[[str, ServerPlan], str]) -> None:
         try:
-            for member in self._fleet.members.values():
-                if member.settings.preload or member.keep_loaded or not self._server.on_demand:
-                    await self._fleet.load(member)
+            for model in self._fleet.models.values():
+                if model.settings.preload or model.keep_loaded or not self._server.on_demand:
+                    await self._fleet.load(model)
             self._log.announce(announcement(self._url, self._server))
         except Exception as error:
             self._finish(as_onebit_error(error))
             return
-        self._fleet.started = True
+        self._fleet.started.set()
         self._notifier.ready()
 
     def _start_chores(self) -> None:
@@ -170,20 +164,22 @@ class RunningServer:
         self._tell_systemd()  # A small model is ready before the first tick.
         repeat = self._tasks.repeat
         repeat(min(_TICK_SECONDS, self._notifier.beat_seconds), self._tell_systemd)
-        repeat(_TICK_SECONDS, self._front.tend)
+        repeat(_TICK_SECONDS, self._gateway.tick)
         repeat(_TICK_SECONDS, self._fleet.unload_idle)
         repeat(_TICK_SECONDS, self._check_floor)
         repeat(_TICK_SECONDS, self._end_pause_of_ended_process)
         repeat(_TICK_SECONDS, self._keep_engines_reachable)
         repeat(_TICK_SECONDS, self._registration.write)
         repeat(_LEAK_CHECK_SECONDS, lambda: memory_watch.check_engines(self._fleet, self._tasks, self._log))
+        # Python looks for cycles among old objects only once they have grown by a quarter, which is megabytes.
+        # Looking more often is quick, once all that was loaded before the start has been frozen.
         gc.freeze()
-        repeat(_GARBAGE_SECONDS, _collect_garbage)
+        repeat(_GARBAGE_SECONDS, gc.collect)
 
     def _tell_systemd(self) -> None:
         fleet = self._fleet
-        self._notifier.beat(busy=not fleet.started or self._changing.locked() or self._end.done())
-        state = unready_reason(fleet) or f"Serving {', '.join(fleet.members)} at {self._url}"
+        self._notifier.beat(busy=not fleet.started.is_set() or self._changing.locked() or self._end.done())
+        state = unready_reason(fleet) or f"Serving {', '.join(fleet.models)} at {self._url}"
         self._notifier.status(f"{self._reload_failure} {state}")
 
     def _check_floor(self) -> None:
@@ -191,8 +187,8 @@ class RunningServer:
             self._finish(error)
 
     def _keep_engines_reachable(self) -> None:
-        for member in self._fleet.room.residents:
-            member.supervisor.keep_reachable()
+        for model in self._fleet.arbiter.residents:
+            model.supervisor.keep_reachable()
 
     def _on_giving_up(self, supervisor: Supervisor) -> None:
         """A lone model that has failed ends onebit. One that could not wake just now waits for its next request."""
@@ -211,10 +207,10 @@ class RunningServer:
         refusal = error or NotNowError("onebit is stopping.")
         closing = self._tasks.spawn(self._fleet.close(drain, refusal, saves=error is None))
         await first_of(asyncio.wait([closing]), self._forced.wait())
-        for member in self._fleet.room.residents:
-            member.supervisor.kill()
+        for model in self._fleet.arbiter.residents:
+            model.supervisor.kill()
         await closing
-        await first_of(self._front.drain(max(deadline - time.monotonic(), 0)), self._forced.wait())
+        await first_of(self._gateway.drain(max(deadline - time.monotonic(), 0)), self._forced.wait())
 
     def _hang_up(self) -> None:
         """A reload, unless it comes from a terminal that has closed."""
@@ -230,8 +226,7 @@ class RunningServer:
 
     async def _reload_and_report(self) -> dict[str, Any]:
         async with self._changing:
-            while not self._fleet.started and not self._end.done():
-                await asyncio.sleep(0.1)
+            await first_of(self._fleet.started.wait(), asyncio.wait([self._end]))
             self._next_reload = None
             if self._fleet.refusal:
                 raise self._fleet.refusal
@@ -257,7 +252,7 @@ class RunningServer:
             raise UsageError("A reload cannot change the address or port.", "Stop onebit and start it again.")
         checked_keys(replace(server.settings, host=self._bound_host))
         for name, mistake in server.skipped.items():
-            if any(member.answers_to(name) for member in self._fleet.members.values()):
+            if any(model.answers_to(name) for model in self._fleet.models.values()):
                 raise mistake
 
     async def _apply(self, server: ServerPlan) -> dict[str, list[str]]:
@@ -266,7 +261,7 @@ class RunningServer:
         guard = Guard(server.settings, server.keys)
 
         def commit() -> None:
-            self._server, self._front.guard = server, guard
+            self._server, self._gateway.context.guard = server, guard
 
         try:
             self._registration.describe(server)
@@ -275,9 +270,9 @@ class RunningServer:
         finally:
             self._registration.describe(self._server)
         self._report_warnings()
-        for member in self._fleet.members.values():
-            if member.keep_loaded and not member.staying:
-                self._tasks.spawn(self._fleet.load(member))
+        for model in self._fleet.models.values():
+            if model.keep_loaded and not model.staying:
+                self._tasks.spawn(self._fleet.load(model))
         return changes
 
     async def _pause(self, pid: int) -> None:
@@ -299,8 +294,8 @@ class RunningServer:
                     self._paused = None
                     self._fleet.resume()
                     self._registration.describe(self._server)
-                    for member in pause.were_loaded:
-                        await self._fleet.load(member)
+                    for model in pause.were_loaded:
+                        await self._fleet.load(model)
 
         await asyncio.shield(self._tasks.spawn(work()))
 

@@ -20,8 +20,8 @@ _FINISH_SECONDS = 600
 
 
 def _floor(fleet: Fleet) -> int:
-    running = [member for member in fleet.room.residents if member.supervisor.engine]
-    return max((member.settings.memory_floor for member in running), default=0) * MIB
+    running = [model for model in fleet.arbiter.residents if model.supervisor.engine]
+    return max((model.settings.memory_floor for model in running), default=0) * MIB
 
 
 def below_floor(fleet: Fleet) -> NotNowError | None:
@@ -33,12 +33,12 @@ def below_floor(fleet: Fleet) -> NotNowError | None:
     return None
 
 
-def _memory_is_short(fleet: Fleet, member: ServedModel) -> bool:
+def _memory_is_short(fleet: Fleet, model: ServedModel) -> bool:
     """Whether the floor, the kernel or the GPU's driver will soon step in."""
     machine = read_machine()
     if machine.ram_available is not None and machine.ram_available < _floor(fleet) + _RAM_RESERVE:
         return True
-    cards = {device.gpu.card for device in member.plan.accelerators if device.gpu}
+    cards = {device.gpu.card for device in model.plan.accelerators if device.gpu}
     for gpu in machine.gpus:
         if gpu.card in cards and gpu.vram_total:
             free = gpu.vram_total - (gpu.vram_used or 0)
@@ -51,21 +51,21 @@ def _memory_is_short(fleet: Fleet, member: ServedModel) -> bool:
 
 async def check_engines(fleet: Fleet, tasks: Tasks, log: Log) -> None:
     """Takes a reading of each engine, warns about one that has outgrown its plan, and has it replaced."""
-    for member in list(fleet.members.values()):
-        if not member.supervisor.engine:
-            member.leaks.forget_engine()
-        elif engine := member.supervisor.serving:
+    for model in list(fleet.models.values()):
+        if not model.supervisor.engine:
+            model.leaks.forget_engine()
+        elif engine := model.supervisor.serving:
             held = await asyncio.to_thread(held_by, engine.child.pid)
-            if not held or engine is not member.supervisor.serving:
+            if not held or engine is not model.supervisor.serving:
                 continue
             now = time.monotonic()
-            if warning := member.leaks.observe(engine.child.pid, engine.plan, held, now):
-                log.warning(f"[{member.name}] {warning.message} {warning.hint}")
-            if member.leaks.warning and member.staying and not fleet.is_changing:
-                idle_seconds = 0 if member.leases else now - member.last_used
-                situation = Situation(now, idle_seconds, engine.answered, _memory_is_short(fleet, member))
-                if member.leaks.wants_replacement(situation):
-                    member.leaks.replaced(now)
+            if warning := model.leaks.observe(engine.child.pid, engine.plan, held, now):
+                log.warning(f"[{model.name}] {warning.message} {warning.hint}")
+            if model.leaks.warning and model.staying and not fleet.is_changing:
+                idle_seconds = 0 if model.leases else now - model.last_used
+                situation = Situation(now, idle_seconds, engine.answered, _memory_is_short(fleet, model))
+                if model.leaks.wants_replacement(situation):
+                    model.leaks.replaced(now)
                     tasks.spawn(
-                        fleet.restart(member, "to get back the memory that it leaked", _FINISH_SECONDS)
+                        fleet.restart(model, "to get back the memory that it leaked", _FINISH_SECONDS)
                     )

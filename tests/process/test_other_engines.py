@@ -42,13 +42,15 @@ def content(answer):
 
 
 def test_a_chat_only_server_idles_and_survives_a_hang_up_a_kill_and_a_freeze(plain, tiny):
-    with serving(tiny, "--engine", "plain", "--stall-timeout", "2", "--alias", "public") as server:
+    with serving(
+        tiny, "--engine", "plain", "--stall-timeout", "2", "--alias", "public", ticks=True
+    ) as server:
         answer = server.chat("one two", max_tokens=3)
         assert content(answer) == "one two one "
         assert (answer.json()["model"], answer.json()["usage"]["completion_tokens"]) == ("public", 3)
 
         asked = len(journal(plain, "get")) + len(journal(plain, "request"))
-        time.sleep(2.5)
+        server.wait_ticks(10)
         assert len(journal(plain, "get")) + len(journal(plain, "request")) == asked
 
         with server.send_raw(chat_body("do:slow", max_tokens=4000)):

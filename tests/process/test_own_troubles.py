@@ -3,7 +3,6 @@
 import os
 import resource
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -72,11 +71,11 @@ def test_removed_folders_cost_no_engine(options, fake, home):
 
 
 def test_without_descriptors_the_engine_is_kept_and_a_restart_waits(options, fake):
-    with serving(*options, "--stall-timeout", "1", "--max-restarts", "1") as server:
+    with serving(*options, "--stall-timeout", "1", "--max-restarts", "1", ticks=True) as server:
         pid, limits = server.process.pid, resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE)
         engine = server.model()["engine_pid"]
         resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
-        time.sleep(2.5)
+        server.wait_ticks(10)
         assert instances.start_mark(engine)
         os.kill(engine, 9)
         until(lambda: "Too many open files" in server.output().partition("waiting")[2])

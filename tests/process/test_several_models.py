@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
@@ -52,7 +51,7 @@ def test_cold_requests_never_exceed_the_budget(fake):
 
 def test_polls_neither_hold_nor_wake_an_idle_model(fake, home):
     behave(fake, gap=0.2)
-    with serving("--profile", "a", "--idle-unload", "2") as server:
+    with serving("--profile", "a", "--idle-unload", "2", ticks=True) as server:
 
         def poll():
             assert [server.http.get(path).status_code for path in ("/metrics", "/v1/models")] == [200, 200]
@@ -64,7 +63,7 @@ def test_polls_neither_hold_nor_wake_an_idle_model(fake, home):
         until(poll)
         assert journal(fake, "exit")[-1]["time"] - journal(fake, "request")[-1]["time"] > 15 * 0.2 + 2
         started = len(journal(fake, "start"))
-        time.sleep(0.5)
+        server.wait_ticks(2)
         assert poll()
         assert (server.http.get("/health").status_code, len(journal(fake, "start"))) == (200, started)
         assert server.chat(model="anything").status_code == 200

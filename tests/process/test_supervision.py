@@ -87,7 +87,7 @@ def test_a_long_silent_load_and_prefill_are_left_alone(options, fake):
 def test_after_a_device_loss_the_restart_waits_for_memory_to_drain(tiny, fake, sysroot):
     machines.strix_halo(sysroot)
     behave(fake, devices=[HALO])
-    with serving(tiny, "--llama-server", fake, "-np", "1") as server:
+    with serving(tiny, "--llama-server", fake, "-np", "1", ticks=True) as server:
         assert server.chat("do:echo-error ErrorDeviceLost").status_code == 500
         until(lambda: len(journal(fake, "probe")) == 2)
         assert server.chat("ErrorDeviceLost").status_code == 200
@@ -97,7 +97,7 @@ def test_after_a_device_loss_the_restart_waits_for_memory_to_drain(tiny, fake, s
         assert server.chat("do:lose").status_code == 500
         until(lambda: "drain" in server.model()["detail"])
         assert "drain" in server.http.get("/health").json()["error"]["message"]
-        time.sleep(1)
+        server.wait_ticks(4)
         assert len(journal(fake, "start")) == 1
         machines.set_gtt_used(sysroot, 0.01)
         assert server.chat().status_code == 200
@@ -335,7 +335,7 @@ def test_a_fault_during_the_self_check_is_named_as_at_any_other_time(options, fa
 
 
 def test_an_engine_that_leaks_is_replaced_once_and_not_in_a_loop(options, fake):
-    with serving(*options, "--leak-margin", "16M", "--cache-ram", "0", "-c", "256") as server:
+    with serving(*options, "--leak-margin", "16M", "--cache-ram", "0", "-c", "256", ticks=True) as server:
         first = until(lambda: (found := server.model())["held"]["resident_bytes"] and found)
         leak = f"do:leak {(first['held']['planned_host_bytes'] >> 20) + 32}"
         assert server.chat(leak).status_code == 200
@@ -343,7 +343,7 @@ def test_an_engine_that_leaks_is_replaced_once_and_not_in_a_loop(options, fake):
         assert not alive(first["engine_pid"]) and "RAM has grown" in server.output()
         assert server.chat(leak).status_code == 200
         until(lambda: server.model()["held"]["leaking"])
-        time.sleep(3.5)
+        server.wait_ticks(14)
         shown = onebit("status").stdout
         assert "Replaced for a leak: 1" in shown and "RAM has grown" in shown
         assert (len(journal(fake, "start")), server.model()["restarts"]) == (2, {})

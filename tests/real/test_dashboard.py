@@ -9,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import onebit.gateway
 from onebit.gateway.records import Record
+from onebit.scheduler.request import Caller
 from tests.support.programs import needed
 from tests.support.serving import serving
 
@@ -97,7 +98,9 @@ def scripted_status():
 
 
 def scripted_requests():
-    common = Record(path="/v1/messages", client="192.168.1.7", program=MARKUP, key=2, model="big").to_json()
+    common = Record(
+        path="/v1/messages", client="192.168.1.7", program=MARKUP, caller=Caller(key=2), model="big"
+    ).to_json()
     times = {
         "total_seconds": 10,
         "load_seconds": 1,

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,12 @@ import pytest
 from onebit.bench.agents import AgentWork
 from onebit.verify.agent_script import AgentShape
 from onebit.verify.target import discover
-from tests.support import tiny_models
+from tests.support import given_costs, tiny_models
+from tests.support import serving as support
 from tests.support.cli import onebit
-from tests.support.serving import remove_at_once, serving, until
+from tests.support.serving import remove_at_once, until
 
+serving = partial(support.serving, command=given_costs.COMMAND)
 UNIT = 60
 WORDS = "the of and in is that for with on as are this from have not will all can more one".split()
 

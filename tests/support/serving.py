@@ -8,7 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -51,8 +51,8 @@ def events(text):
 
 
 class Serving:
-    def __init__(self, process, output):
-        self.process, self._output = process, output
+    def __init__(self, process, output, heartbeat):
+        self.process, self._output, self._heartbeat = process, output, heartbeat
         self.instance = until(self._registered, what=self.output)
         self.url, self.port = self.instance.url, self.instance.port
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, verify=False)
@@ -77,6 +77,20 @@ class Serving:
 
         until(ready, 240, self.output)
 
+    def wait_ticks(self, count):
+        """Waits until the server has done its chores, a quarter of a second apart, that many more times.
+
+        This proves that it had its chance to do what it must not, which a sleep does not. It needs `ticks=True`.
+        """
+        with suppress(BlockingIOError):
+            self._heartbeat.setblocking(False)
+            while True:
+                self._heartbeat.recv(4096)
+        self._heartbeat.settimeout(60)
+        while count:
+            if self._heartbeat.recv(4096) == b"WATCHDOG=1":
+                count -= 1
+
     def chat(self, text="Hello", **more):
         return self.http.post("/v1/chat/completions", json=chat_body(text, **more))
 
@@ -94,8 +108,14 @@ class Serving:
 
 
 @contextmanager
-def serving(*args, env=None, wait=True, port=0, command=(ONEBIT,), **options):
-    with tempfile.NamedTemporaryFile() as output:
+def serving(*args, env=None, wait=True, port=0, command=(ONEBIT,), ticks=False, **options):
+    with (
+        tempfile.NamedTemporaryFile() as output,
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as heartbeat,
+    ):
+        if ticks:  # The beats that it sends to systemd.
+            heartbeat.bind(f"\0{output.name}")
+            env = {"NOTIFY_SOCKET": f"@{output.name}", "WATCHDOG_USEC": "30000000", **(env or {})}
         process = subprocess.Popen(
             [*command, "serve", "--port", str(port), *map(str, args)],
             env=os.environ | (env or {}),
@@ -103,7 +123,7 @@ def serving(*args, env=None, wait=True, port=0, command=(ONEBIT,), **options):
             **{"stdout": output, "stderr": output, **options},
         )
         try:
-            server = Serving(process, output)
+            server = Serving(process, output, heartbeat)
             with server.http:
                 if wait:
                     server.wait_ready()

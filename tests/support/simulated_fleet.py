@@ -8,12 +8,13 @@ from types import SimpleNamespace
 
 from onebit.config.layers import Layer, Stack, derived
 from onebit.config.schema import Settings
+from onebit.engines.capabilities import Capabilities
 from onebit.engines.faults import EngineFaultError, Failure
-from onebit.gateway.model_names import find_member
+from onebit.gateway.model_names import find_model
 from onebit.models.facts import ModelFacts
 from onebit.plan.pools import Demand, Memory
 from onebit.plan.values import EngineInfo, Limits, Plan
-from onebit.runtime.engine import Work
+from onebit.runtime.engine import ActiveRequest
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.launch import launch_of
 from onebit.runtime.reload import reload
@@ -61,6 +62,7 @@ class _Engine:
     def __init__(self, plan):
         loop = asyncio.get_running_loop()
         self.plan, self.argv, self.requests, self.answered = plan, plan.argv, set(), 0
+        self.park_slots, self.cache_key, self.capabilities = None, "key", Capabilities()
         self.ended = loop.create_future()
         self.child = SimpleNamespace(exited=loop.create_future(), read=lambda: None, tail=[], stop=self._stop)
 
@@ -115,24 +117,20 @@ class World:
 
     def saw_start(self, plan):
         self.starts.append(plan.argv)
-        if self.mib_in_use > (self.fleet.room.limits.memory_budget or 1 << 30):
+        if self.mib_in_use > (self.fleet.arbiter.limits.memory_budget or 1 << 30):
             self.overdrafts.append(plan.argv)
 
     def states(self):
-        return {name: member.supervisor.state.value for name, member in self.fleet.members.items()}
+        return {name: str(member.supervisor.state) for name, member in self.fleet.models.items()}
 
     async def ask(self, name, seconds=0.1):
         """Goes a request's way, and gives the command line of the engine that answered."""
-        member, work = find_member(self.fleet, name), Work(slots=1)
+        member, work = find_model(self.fleet, name), ActiveRequest(slots=1)
         await self.fleet.lease(member, work)
         try:
             engine = await member.supervisor.ready()
-            engine.requests.add(work)
-            work.at_engine = True
-            try:
+            with member.at_engine(engine, work):
                 await asyncio.sleep(seconds)
-            finally:
-                engine.requests.discard(work)
             assert not engine.ended.done(), "the engine was stopped under a request"
             return engine.argv
         finally:

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from onebit.engines.capabilities import Template
 from onebit.gateway.errors import ApiError
 from tests.support import conversations
+from tests.support.apis import ScriptedEngine, adapted, call_to
 from tests.support.conversations import WRITERS
-from tests.support.dialects import ScriptedEngine, adapted, call_to
 
 CHAT, MESSAGES, RESPONSES = WRITERS
 STRICT = Template(several_instructions=False, late_instructions=False, reasoning_outlasts_user=False)
-TEXT_ONLY = Template(media=frozenset())
+TEXT_ONLY = {"media": frozenset()}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
 SWITCHES = [each.name for each in fields(Template) if each.name not in ("media", "user_text", "results")]
@@ -64,7 +64,7 @@ def test_a_conversation_that_goes_on_is_adapted_as_it_was_before(path, template,
 @given(st.sampled_from(list(WRITERS)), openings, steps)
 def test_a_request_that_needs_nothing_keeps_its_bytes(path, opening, more):
     call = call_to(path, WRITERS[path](marked([*opening.split(), *more])))
-    request = asyncio.run(call.route.dialect.adapt(call, ScriptedEngine()))
+    request = asyncio.run(call.adapted_for(ScriptedEngine()))
     assert request.body is call.body and not call.record.adaptations
 
 
@@ -96,9 +96,8 @@ TOP = "system instructions tools tool_choice extra_params reasoning thinking out
     st.dictionaries(st.sampled_from(TOP.split()), junk),
 )
 def test_a_malformed_request_is_left_to_the_engine_or_refused(path, template, items, more):
-    template = Template(**vars(template) | {"media": frozenset()})
     try:
-        adapted(path, {"messages": items, "input": items, **more}, template)
+        adapted(path, {"messages": items, "input": items, **more}, template, **TEXT_ONLY)
     except ApiError as error:
         assert error.status == 400
 
@@ -106,7 +105,7 @@ def test_a_malformed_request_is_left_to_the_engine_or_refused(path, template, it
 def test_the_engine_is_asked_about_its_template_once_and_not_for_a_lone_message():
     async def send(*bodies):
         calls = [call_to(CHAT, body) for body in bodies]
-        await asyncio.gather(*(call.route.dialect.adapt(call, engine) for call in calls))
+        await asyncio.gather(*(call.adapted_for(engine) for call in calls))
 
     engine = ScriptedEngine()
     asyncio.run(send(conversations.chat(marked(["user"]), tools=False)))
@@ -171,10 +170,10 @@ def test_only_the_billing_line_is_taken_from_a_system_text(system):
 def test_only_an_image_that_has_had_no_answer_is_refused():
     shown, text = {"role": "user", "content": [IMAGE]}, {"role": "user", "content": "And now?"}
     with pytest.raises(ApiError, match="cannot read images"):
-        adapted(CHAT, {"messages": [text, shown, {"role": "system", "content": "Mind."}]}, TEXT_ONLY)
-    sent, names = adapted(CHAT, {"messages": [shown, text]}, TEXT_ONLY)
+        adapted(CHAT, {"messages": [text, shown, {"role": "system", "content": "Mind."}]}, **TEXT_ONLY)
+    sent, names = adapted(CHAT, {"messages": [shown, text]}, **TEXT_ONLY)
     assert "left out" in sent["messages"][0]["content"][0]["text"] and names == ["image-replaced"]
-    assert adapted(CHAT, {"messages": [shown]}, Template(media=frozenset({"image"})))[1] == []
+    assert adapted(CHAT, {"messages": [shown]}, media={"image"})[1] == []
 
 
 def test_a_text_document_reaches_the_model_and_an_unknown_block_is_reported():

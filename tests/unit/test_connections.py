@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from onebit.engines.base import EngineRequest, UnservableError
 from onebit.engines.llama.kind import Llama
-from onebit.gateway import call, connections
+from onebit.gateway import body as bodies
+from onebit.gateway import connections
 from onebit.gateway.errors import ApiError
 
 LARGE = 2 << 20
@@ -23,7 +24,7 @@ class Rig:
 
     def __init__(self):
         self.now, self.warnings, self.release = 0.0, [], asyncio.Event()
-        self.bodies, self._writers = call.BodyReader(), []
+        self.bodies, self._writers = bodies.BodyReader(), []
         self.server = connections.Connections(
             self._handle, SimpleNamespace(warning=self.warnings.append), False
         )
@@ -149,7 +150,7 @@ def test_every_connection_can_reach_the_engine_and_descriptors_are_left(descript
 
 
 def test_a_body_that_trickles_is_refused(rig, monkeypatch):
-    monkeypatch.setattr(call, "BODY_SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr(bodies, "BODY_SILENCE_SECONDS", 0.1)
 
     async def scenario(rig):
         reader, writer = await rig.connect(post(LARGE))
@@ -166,7 +167,7 @@ def test_a_body_that_trickles_is_refused(rig, monkeypatch):
 def test_only_so_many_large_bodies_arrive_at_once(rig):
     async def scenario(rig):
         answers = []
-        for _ in range(call.BODIES_AT_ONCE + 1):
+        for _ in range(bodies.BODIES_AT_ONCE + 1):
             reader, writer = await rig.connect(post(LARGE) + b" " * (LARGE - 1))
             await writer.drain()
             answers.append(asyncio.ensure_future(reader.readline()))

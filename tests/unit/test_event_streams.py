@@ -1,7 +1,6 @@
 """Streams through the relay, however the engine's bytes are cut into pieces."""
 
 import json
-from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -10,10 +9,8 @@ from hypothesis import strategies as st
 
 from onebit.gateway.apis.ollama.answers import GenerationRewriter, Lines
 from onebit.gateway.apis.ollama.api import Rewritten
-from onebit.gateway.apis.openai import CHAT as CHAT_DIALECT
-from onebit.gateway.routes import route_of
+from tests.support.apis import ScriptedEngine, call_to, relayed
 from tests.support.conversations import WRITERS
-from tests.support.dialects import ScriptedEngine, call_to, relayed
 from tests.support.serving import events
 
 CHAT, MESSAGES, RESPONSES = WRITERS
@@ -148,11 +145,11 @@ def test_a_custom_tools_call_comes_back_with_its_free_text(places):
 
 def through_ollama(pieces):
     lines = Lines("m:latest", is_chat=True)
-    dialect = Rewritten(CHAT, CHAT_DIALECT, lambda: GenerationRewriter(lines, call.record, None), lines.make)
-    call = call_to("/api/chat", {}, replace(route_of("POST", CHAT), dialect=dialect))
+    api = Rewritten(CHAT, lambda: GenerationRewriter(lines, call.record, None), lines.make)
+    call = call_to("/api/chat", {}, api)
     sent, error = relayed(call, pieces)
     assert error is None and sent.endswith(b"\n")
-    return [json.loads(line) for line in (dialect.keep_alive() + sent).split(b"\n")[:-1]]
+    return [json.loads(line) for line in (api.keep_alive() + sent).split(b"\n")[:-1]]
 
 
 @settings(max_examples=50)

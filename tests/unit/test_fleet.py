@@ -67,7 +67,7 @@ async def test_a_reload_that_fails_changes_nothing():
     with pytest.raises(NotNowError, match="c is not served"):
         await held[2]
     assert world.states() == {"a": "ready", "b": "ready", "d": "ready"}
-    assert (world.fleet.server.max_queue, world.fleet.members["a"].keep_loaded) == (7, True)
+    assert (world.fleet.server.max_queue, world.fleet.models["a"].keep_loaded) == (7, True)
     assert world.starts.count(("a",)) == 1
     with pytest.raises(ApiError, match="no model 'c'"):
         await world.ask("c")
@@ -138,7 +138,7 @@ async def test_a_model_that_fits_loads_while_another_drains():
     assert await world.ask("c") == ("c",)
     assert not long.done()
     assert world.states() == {"a": "draining", "b": "waiting", "c": "ready"}
-    details = [world.fleet.members[name].supervisor.detail for name in "ab"]
+    details = [world.fleet.models[name].supervisor.detail for name in "ab"]
     assert details == ["Finishing 1 request, then unloading to make room for b.", "Waiting for a to unload."]
     assert await asyncio.gather(long, *queued) == [("a",), ("b",), ("a",)]
 
@@ -155,7 +155,7 @@ async def test_a_model_that_cannot_fit_beside_a_kept_one_is_refused():
 @simulated
 async def test_a_clients_idle_time_replaces_the_setting_until_the_model_is_unloaded():
     world = await loaded(model("a", idle_unload=1e-9), model("b"))
-    a, b = world.fleet.members.values()
+    a, b = world.fleet.models.values()
     a.keep_alive, b.keep_alive = math.inf, 0
     world.fleet.unload_idle()
     await asyncio.sleep(1)
@@ -177,12 +177,12 @@ async def test_a_reload_lets_a_long_answer_finish_unless_a_drain_timeout_was_giv
 @simulated
 async def test_a_replacement_lets_answers_finish_saves_conversations_and_holds_newcomers():
     world = await loaded(model("a"), drain_timeout=0, given={"drain_timeout"})
-    member, saves = world.fleet.members["a"], []
+    member, saves = world.fleet.models["a"], []
 
     async def save(returning):
         saves.append(returning)
 
-    member.supervisor.cache.save = save
+    member.supervisor.engine.park_slots = save
     long = await soon(world.ask("a", seconds=100))
     restart = await soon(world.fleet.restart(member, answer_seconds=600))
     await asyncio.gather(long, restart, world.ask("a"))
@@ -193,7 +193,7 @@ async def test_a_replacement_lets_answers_finish_saves_conversations_and_holds_n
 async def test_a_replacement_is_retried_like_any_restart_and_a_reload_after_it_is_not():
     world = await loaded(model("a"))
     world.failing_loads = [Failure("out-of-memory", "The GPU's memory has not come back yet")]
-    await world.fleet.restart(world.fleet.members["a"])
+    await world.fleet.restart(world.fleet.models["a"])
     assert (world.states(), world.failing_loads) == ({"a": "ready"}, [])
     world.failing_loads = [Failure("out-of-memory", "The new plan is too large")]
     with pytest.raises(NotNowError, match="Nothing has changed"):
@@ -222,7 +222,7 @@ async def _act(world, action, argument):
                 await asyncio.wait_for(world.ask(argument, seconds=1), 0.3)
         elif action == "reload":
             await world.reload(*argument[0], memory_budget=argument[1])
-        elif member := world.fleet.members.get(argument):
+        elif member := world.fleet.models.get(argument):
             await getattr(world.fleet, action)(member)
 
 
@@ -240,7 +240,7 @@ def test_under_any_events_the_named_model_answers_within_the_budget_and_nobody_w
         assert world.mib_in_use <= world.fleet.server.memory_budget
         assert set(world.states().values()) <= {"ready", "unloaded", "failed"}
         assert not [line for line in world.lines if "Unexpected" in line]
-        assert not any(each.leases or each.waiting for each in world.fleet.members.values())
+        assert not any(each.leases or each.waiting for each in world.fleet.models.values())
         await world.fleet.close(1, NotNowError("Stopping."))
         assert world.mib_in_use == 0
 

@@ -99,7 +99,7 @@ def test_onebits_own_request_ends_with_the_engine_even_in_mid_answer():
     async def run():
         socket, accepted = Path(os.environ["XDG_RUNTIME_DIR"], "engine"), asyncio.Queue()
         async with await asyncio.start_unix_server(lambda *ends: accepted.put_nowait(ends), socket):
-            engine = Engine(None, None, socket)
+            engine = Engine(None, None, socket, "")
             asking = asyncio.create_task(engine.call("/slots", timeout=3600))
             reader, writer = await accepted.get()
             try:

@@ -4,20 +4,20 @@ import asyncio
 import time
 from dataclasses import replace
 from types import SimpleNamespace
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import Mock
 
 import pytest
 
 from onebit.config.schema import Settings
 from onebit.config.values import MIB
-from onebit.engines.base import NO_ANSWER, NOT_ASKED, NoAnswerError
+from onebit.engines.base import NOT_ASKED
 from onebit.engines.llama.slots import LlamaSlots
 from onebit.engines.slots import Copied, CopyError
 from onebit.plan.values import Parking
 from onebit.runtime.launch import cache_key
-from onebit.scheduler.copier import Copier
+from onebit.scheduler.copier import SlotCopier
 from onebit.scheduler.fingerprint import Conversation, fingerprint
-from onebit.scheduler.parked import Parked
+from onebit.scheduler.parked import ParkedCaches
 from onebit.scheduler.state import Cached, Costs, Slot, State
 from tests.support.simulated_fleet import model
 
@@ -34,7 +34,7 @@ def parked_in(folder=None, memory=0, disk=0, warnings=None):
     plan = SimpleNamespace(
         kept_cache_dir=folder, parking=Parking(True, memory * MIB), settings=Settings(keep_cache_limit=disk)
     )
-    return Parked(KEY, plan, (warnings if warnings is not None else []).append)
+    return ParkedCaches(KEY, plan, (warnings if warnings is not None else []).append)
 
 
 def put(parked, cached, size=MIB, fails=False):
@@ -63,7 +63,7 @@ def test_the_longest_unused_gives_way_and_a_later_turn_replaces_an_earlier(tmp_p
     for cached in (talk("a"), talk("b"), talk("c")):
         put(parked, cached)
     assert names(parked) == listed(talk("b"), talk("c"))
-    assert list(parked.lost) == [talk("a").content.marks[-1]]
+    assert list(parked.evicted) == [talk("a").content.marks[-1]]
     put(parked, talk("b", 3))
     assert names(parked) == listed(talk("b", 3), talk("c"))
     assert put(parked, talk("huge"), size=3 * MIB) is None
@@ -73,10 +73,10 @@ def test_the_longest_unused_gives_way_and_a_later_turn_replaces_an_earlier(tmp_p
 
 def test_a_file_that_a_request_was_promised_is_not_dropped():
     parked = parked_in(memory=1)
-    promised = put(parked, talk("a"))
-    parked.files[promised].readers += 1
+    pending = put(parked, talk("a"))
+    parked.files[pending].readers += 1
     assert put(parked, talk("b")) is None
-    assert list(parked.files) == [promised]
+    assert list(parked.files) == [pending]
     asyncio.run(parked.free_memory("gone"))
 
 
@@ -154,16 +154,9 @@ def test_a_restore_that_the_engine_never_tried_costs_no_file_and_no_pause(tmp_pa
     cached = put(parked, talk("a"))
     plan = SimpleNamespace(name="m", argv=(), parking=Parking(True, folder=tmp_path))
     engine = SimpleNamespace(call=call, plan=plan, scale_changes=0, ended=SimpleNamespace(done=lambda: False))
-    copier = Copier(LlamaSlots(), engine, State([], None, Costs(plan.parking)), parked, Mock())
+    copier = SlotCopier(LlamaSlots(), engine, State([], None, Costs(plan.parking)), parked, Mock())
     if trouble != "no descriptor":
         parked.files[cached].path.unlink()
     for _ in range(8):
-        assert not asyncio.run(copier.bring_back(Slot(0), cached))
+        assert not asyncio.run(copier.restore(Slot(0), cached))
     assert copier.works and (cached in parked.files) == (trouble == "no descriptor")
-
-
-@pytest.mark.parametrize("statuses", [(NO_ANSWER, NO_ANSWER), (200, NOT_ASKED)])
-def test_a_question_that_got_no_answer_says_nothing_of_whether_a_slot_can_be_named(statuses):
-    engine = SimpleNamespace(call=AsyncMock(side_effect=[(status, {}) for status in statuses]))
-    with pytest.raises(NoAnswerError):
-        asyncio.run(LlamaSlots().takes_slot_number(engine, "/v1/messages"))

@@ -12,8 +12,8 @@ from onebit.cli.main import run
 from onebit.config import layers, profiles, yamlfile
 from onebit.errors import UsageError
 from onebit.server.plan_warnings import twin_notices
+from tests.support.apis import adapted
 from tests.support.conversations import WRITERS
-from tests.support.dialects import adapted
 from tests.support.planning import plan, refusal, write_profile
 from tests.support.standin import standin
 

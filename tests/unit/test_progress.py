@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from onebit.plan.values import Limits
-from onebit.runtime.engine import Work
+from onebit.runtime.engine import ActiveRequest
 from onebit.runtime.progress import BySlots, ByStreams, Round, prefill_allowance, writing_allowance
 
 STALL = 60
@@ -25,7 +25,7 @@ class Watched:
         self._judge, self._now = judge(self.engine), 0
 
     def give(self, prompt=0, silent_tokens=0):
-        self.engine.requests, self.engine.silent_tokens = {Work(1, prompt)}, silent_tokens
+        self.engine.requests, self.engine.silent_tokens = {ActiveRequest(1, prompt)}, silent_tokens
 
     def survives(self, seconds, saw_output=False, slots=None):
         for _ in range(seconds):

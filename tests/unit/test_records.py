@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from onebit.engines.usage import Usage
 from onebit.gateway.errors import ApiError
-from onebit.gateway.history import History
+from onebit.gateway.metrics import History
 from onebit.gateway.records import Record, clipped, log_line
 
 ANSWERS = {
@@ -29,7 +29,7 @@ ANSWERS = {
 
 def answered(document):
     usage = Usage()
-    usage.read_whole(json.dumps(document).encode())
+    usage.read_body(json.dumps(document).encode())
     usage.succeeded = True
     return usage
 

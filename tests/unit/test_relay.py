@@ -1,16 +1,14 @@
 """What a client's leaving means for the request that it leaves."""
 
 import asyncio
-from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from onebit.engines.base import EngineRequest
-from onebit.gateway.records import Record
 from onebit.gateway.relay import Relay
-from onebit.gateway.routes import route_of
-from onebit.runtime.engine import Work
+from onebit.runtime.engine import ActiveRequest
+from tests.support.apis import call_to
 
 TOKEN = b'data: {"choices":[{"delta":{"content":"Hi"}}]}\n\n'
 
@@ -20,9 +18,8 @@ def test_a_client_that_leaves_after_the_last_event_has_had_its_answer(sent, succ
     path = "/v1/chat/completions"
     link = Mock(status=200, headers=[("Content-Type", "text/event-stream")], head=AsyncMock())
     link.read = AsyncMock(side_effect=[sent, asyncio.CancelledError])
-    request = SimpleNamespace(method="POST", raw_headers=())
-    call = SimpleNamespace(request=request, route=route_of("POST", path), record=Record(), document={})
-    relay = Relay(call, AsyncMock(), Mock(connect=AsyncMock(return_value=link)), Work(1), "log")
+    call = call_to(path, {})
+    relay = Relay(call, Mock(connect=AsyncMock(return_value=link)), ActiveRequest(1), "log")
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(relay.run(EngineRequest(path, {}, b"{}")))
-    assert (relay.whole, call.record.usage.succeeded) == (succeeded, succeeded)
+    assert (relay.engine_finished, call.record.usage.succeeded) == (succeeded, succeeded)

@@ -1,30 +1,14 @@
-"""The scheduler's decisions, on given states and in a simulation."""
-
-from dataclasses import dataclass, replace
+"""The scheduler's decisions, on given states."""
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onebit.plan.values import Parking
 from onebit.scheduler.fingerprint import Fingerprint, fingerprint, read_conversation
 from onebit.scheduler.order import PATIENCE_SECONDS, next_to_start
 from onebit.scheduler.reservation import output_allowed
-from onebit.scheduler.slot_choice import choose, worth_saving_start
-from onebit.scheduler.state import Cached, Costs, Loss, Slot, SlotRequest, State
-
-GB = 10**9
-PLAIN = Parking(possible=True, token_bytes=150_000)
-HYBRID = replace(PLAIN, token_bytes=30_000, fixed_bytes=50_000_000, checkpoint_bytes=200_000_000)
-
-
-def content_of(document, path="/v1/chat/completions"):
-    return fingerprint(read_conversation(path, document))
-
-
-def talk(name, turns=1, system="rules"):
-    """12,000 tokens of system prompt, and 1,000 a message."""
-    messages = [{"role": "user", "content": f"{name} {at} ".ljust(4000, ".")} for at in range(turns)]
-    return content_of({"messages": [{"role": "system", "content": system.ljust(48000, ".")}, *messages]})
+from onebit.scheduler.slot_choice import choose, worth_saving_prefix
+from onebit.scheduler.state import Cached, Costs, Eviction, Slot, SlotRequest, State
+from tests.support.talks import GB, HYBRID, PLAIN, content_of, talk
 
 
 def cached(content, used=0):
@@ -39,14 +23,14 @@ def state_of(*contents, sizes=PLAIN, prefill=500, pool=None, parked=(), room=100
 
 
 def test_a_conversation_returns_to_its_slot_with_nothing_copied():
-    state = state_of(talk("a"), talk("b"), None, parked=[talk("a").start()])
+    state = state_of(talk("a"), talk("b"), None, parked=[talk("a").prefix()])
     choice = choose(state, SlotRequest(5, content=talk("b", 3)))
-    assert (choice.slot.id, choice.source, choice.park, choice.share_start) == (1, None, (), False)
+    assert (choice.slot.id, choice.source, choice.park, choice.share_prefix) == (1, None, (), False)
 
 
 def test_a_stranger_takes_an_empty_slot_and_a_copy_of_the_shared_start():
     for sizes in (PLAIN, HYBRID):
-        state = state_of(talk("a"), None, sizes=sizes, parked=[talk("a").start()])
+        state = state_of(talk("a"), None, sizes=sizes, parked=[talk("a").prefix()])
         choice = choose(state, SlotRequest(5, content=talk("b")))
         assert (choice.slot.id, choice.source, choice.park) == (1, state.parked[0], ())
 
@@ -62,7 +46,7 @@ def test_agents_stop_overwriting_each_other_beside_slots_of_finished_conversatio
     state = state_of(finished, talk("b"), prefill=20_000)
     state.slots[1].cached = cached(talk("b"), used=3)
     assert choose(state, SlotRequest(4, content=talk("c"))).slot.id == 1
-    state.lost = {talk("a").marks[-1]: Loss("evicted", used=2)}
+    state.evicted = {talk("a").marks[-1]: Eviction("evicted", used=2)}
     assert choose(state, SlotRequest(4, content=talk("a", 3))).slot.id == 0
 
 
@@ -75,14 +59,14 @@ def test_with_no_slot_empty_a_conversation_is_parked_and_comes_back():
 def test_nothing_is_copied_where_computing_is_faster():
     state = state_of(talk("a", 3), prefill=20_000, parked=[talk("b", 3, system="other")])
     choice = choose(state, SlotRequest(5, content=talk("b", 5, system="other")))
-    assert (choice.park, choice.source, choice.share_start) == ((), None, False)
+    assert (choice.park, choice.source, choice.share_prefix) == ((), None, False)
 
 
 def test_a_start_that_is_dear_to_save_is_saved_only_for_a_second_conversation():
-    start = cached(talk("a").start())
-    assert worth_saving_start(state_of(None), start, wanted_by_others=False)
+    start = cached(talk("a").prefix())
+    assert worth_saving_prefix(state_of(None), start, wanted_by_others=False)
     fast = state_of(None, prefill=7000)
-    assert [worth_saving_start(fast, start, wanted) for wanted in (False, True)] == [False, True]
+    assert [worth_saving_prefix(fast, start, wanted) for wanted in (False, True)] == [False, True]
 
 
 def test_a_model_that_cannot_rewind_gets_no_use_of_a_strangers_slot():
@@ -93,8 +77,8 @@ def test_a_model_that_cannot_rewind_gets_no_use_of_a_strangers_slot():
 
 def test_agents_that_arrive_together_wait_for_the_start_that_one_of_them_computes():
     state = state_of(None, None, None)
-    state.slots[0].user = SlotRequest(1, content=talk("a"))
-    state.pending_caches.append(cached(talk("a").start()))
+    state.slots[0].request = SlotRequest(1, content=talk("a"))
+    state.pending_caches.append(cached(talk("a").prefix()))
     sibling, unrelated = SlotRequest(2, content=talk("b")), SlotRequest(3, content=talk("c", system="other"))
     assert next_to_start(state, [sibling], (), now=1) is None
     assert next_to_start(state, [sibling, unrelated], (), now=1)[0] is unrelated
@@ -108,10 +92,10 @@ def test_a_full_pool_parks_and_empties_an_idle_slot_before_the_engine_drops_it()
 
 def test_a_file_that_the_pool_has_no_room_for_is_left_parked():
     state = state_of(None, None, pool=32768, parked=[talk("a", 9)])
-    need = SlotRequest(5, content=talk("b"), tokens=14000)
-    assert choose(state, need).source
-    state.slots[0].user = SlotRequest(1, tokens=16384)
-    assert choose(state, need).source is None
+    request = SlotRequest(5, content=talk("b"), tokens=14000)
+    assert choose(state, request).source
+    state.slots[0].request = SlotRequest(1, tokens=16384)
+    assert choose(state, request).source is None
 
 
 def test_what_is_in_a_slot_goes_first_until_another_has_waited_too_long():
@@ -124,11 +108,11 @@ def test_what_is_in_a_slot_goes_first_until_another_has_waited_too_long():
 def test_a_small_request_uses_a_free_slot_past_a_long_one_that_waits_for_room():
     state = state_of(None, None, None, None, pool=32768)
     long = 13000 + output_allowed(13000, 8192, 32768)
-    state.slots[0].user = SlotRequest(1, tokens=long)
+    state.slots[0].request = SlotRequest(1, tokens=long)
     waiting = [SlotRequest(2, tokens=long), SlotRequest(3, arrived_at=500, tokens=8192)]
     assert next_to_start(state, waiting, (), now=500)[0].number == 3
     # A second small one beside it would leave the long one no room, and so must wait.
-    state.slots[0].user, state.slots[1].user = SlotRequest(1, tokens=14000), waiting[1]
+    state.slots[0].request, state.slots[1].request = SlotRequest(1, tokens=14000), waiting[1]
     assert (
         next_to_start(state, [waiting[0], SlotRequest(4, arrived_at=500, tokens=8192)], (), now=500) is None
     )
@@ -137,94 +121,6 @@ def test_a_small_request_uses_a_free_slot_past_a_long_one_that_waits_for_room():
 def test_a_slot_is_left_for_an_earlier_request_that_is_still_being_counted():
     assert next_to_start(state_of(None), [SlotRequest(2)], {1}, now=0) is None
     assert next_to_start(state_of(None, None), [SlotRequest(2)], {1, 3}, now=0)
-
-
-@dataclass(frozen=True)
-class Arrival:
-    after: int
-    lasts: int
-    name: str
-    turns: int
-    slots: int
-    tokens: int
-    asked_slot: int | None
-    steerable: bool
-
-
-_TALKS = {(name, turns): talk(name, turns, name[0]) for name in ("a1", "a2", "b1") for turns in (1, 3, 5)}
-arrivals = st.builds(
-    Arrival,
-    after=st.sampled_from([0, 0, 5, 40]),
-    lasts=st.sampled_from([5, 20, 100]),
-    name=st.sampled_from(["a1", "a2", "b1"]),
-    turns=st.sampled_from([1, 3, 5]),
-    slots=st.sampled_from([1, 1, 1, 2]),
-    tokens=st.sampled_from([18000, 30000, 60000]),
-    asked_slot=st.sampled_from([None, None, None, 0]),
-    steerable=st.booleans(),
-)
-
-
-def check_choice(state, need, choice):
-    taken = [choice.slot, *choice.also, *choice.clear]
-    assert len(set(taken)) == len(taken) and all(slot.user is None for slot in taken)
-    assert 1 + len(choice.also) == need.slots and need.asked_slot in (None, choice.slot.id)
-    assert set(choice.park) <= set(taken)
-    if choice.source:
-        assert choice.source in state.parked and choice.source.content.shared_marks(need.content)
-    for slot in choice.park:
-        assert (
-            state.costs.file_bytes(slot.cached.tokens, slot.cached.content.turns) <= state.most_parked_bytes
-        )
-    if state.pool:
-        staying = [slot.cached.tokens for slot in state.idle if slot not in taken]
-        assert need.tokens + sum(each.tokens for each in state.running) + sum(staying) <= state.pool
-
-
-@given(
-    st.lists(arrivals, max_size=14),
-    st.sampled_from([PLAIN, HYBRID]),
-    st.sampled_from([None, 64000]),
-    st.sampled_from([0, GB, 100 * GB]),
-)
-def test_nothing_is_overfilled_and_nobody_is_delayed_by_a_later_request_once_overdue(
-    script, sizes, pool, room
-):
-    state, now = state_of(None, None, None, sizes=sizes, pool=pool, room=room), 0
-    future, lasts = [], {}
-    for number, each in enumerate(script):
-        now += each.after
-        content = _TALKS[each.name, each.turns]
-        future.append(
-            SlotRequest(number, now, content, each.slots, each.tokens, each.asked_slot, each.steerable)
-        )
-        lasts[future[-1]] = each.lasts
-    now, waiting, ends, starts = 0, [], {}, {}
-    while future or waiting:
-        assert now < 10_000, "someone starves"
-        for slot in state.slots:
-            if slot.user and ends[slot.user] <= now:
-                slot.user = None
-        waiting += [need for need in future if need.arrived_at <= now]
-        future = [need for need in future if need.arrived_at > now]
-        while picked := next_to_start(state, waiting, (), now):
-            need, choice = picked
-            check_choice(state, need, choice)
-            state.parked = [*state.parked, *(slot.cached for slot in choice.park)][-4:]
-            for slot in choice.clear:
-                slot.cached = Cached()
-            for slot in (choice.slot, *choice.also):
-                slot.user, slot.cached = need, cached(need.content, need.number)
-            waiting.remove(need)
-            starts[need], ends[need] = now, now + lasts[need]
-        now += 5
-    for need, start in starts.items():
-        overdue_at = need.arrived_at + PATIENCE_SECONDS + 5
-        # A request that was itself passing on behalf of an earlier one has started before that one ended.
-        earlier_end = max((ends[each] for each in ends if each.number < need.number), default=0)
-        first_in_line_at = max([overdue_at, *(starts[each] for each in starts if each.number < need.number)])
-        passed = [ends[each] for each in ends if starts[each] <= first_in_line_at and each is not need]
-        assert start <= max(overdue_at, earlier_end, *passed, 0)
 
 
 texts = st.text("ab", max_size=3).map(lambda text: text * 400)
@@ -246,14 +142,14 @@ def test_a_moving_cache_hint_does_not_change_a_conversation():
         block = {"type": "text", "text": text, "cache_control": {"type": "ephemeral"}}
         return {"role": "user", "content": [block] if hinted else text}
 
-    earlier = content_of({"system": "s", "messages": [turn("a", True)]}, "/v1/messages")
-    later = content_of({"system": "s", "messages": [turn("a", False), turn("b", True)]}, "/v1/messages")
+    earlier = content_of({"system": "s", "messages": [turn("a", True)]})
+    later = content_of({"system": "s", "messages": [turn("a", False), turn("b", True)]})
     assert later.extends(earlier)
 
 
 def test_a_raw_prompt_that_grows_is_known_and_a_huge_one_has_few_marks():
-    short, long = (content_of({"prompt": "word " * count}, "/completion") for count in (1000, 2_000_000))
-    assert content_of({"prompt": ["word " * 1000]}, "/v1/completions") == short
+    short, long = (content_of({"prompt": "word " * count}, None) for count in (1000, 2_000_000))
+    assert content_of({"prompt": ["word " * 1000]}, None) == short
     assert long.extends(short) and len(long.marks) < 200
 
 
@@ -270,11 +166,11 @@ json_values = st.recursive(
 
 
 @given(
-    st.sampled_from(["/v1/messages", "/v1/responses", "/completion"]),
+    st.sampled_from(["messages", "input", None]),
     st.dictionaries(st.sampled_from(["messages", "input", "prompt", "system", "tools"]), json_values),
 )
-def test_any_json_is_read_or_left_to_the_engine(path, document):
-    if conversation := read_conversation(path, document):
+def test_any_json_is_read_or_left_to_the_engine(key, document):
+    if conversation := read_conversation(document, key):
         content = fingerprint(conversation)
         assert content.turns == len(conversation.turns)
         assert choose(state_of(talk("a")), SlotRequest(1, content=content))

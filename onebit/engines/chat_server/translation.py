@@ -12,7 +12,7 @@ from onebit.engines.base import EngineAnswer, EngineRequest, Exchange, NoAnswerE
 from onebit.engines.chat_server import chunks
 from onebit.engines.chat_server.chunks import Document
 from onebit.plan.values import Plan
-from onebit.wire import DONE, Event, EventReader, EventTooLongError, json_object
+from onebit.wire import DONE, Event, EventReader, EventTooLongError, error_fields, json_object, json_or_text
 
 CHAT = "/v1/chat/completions"
 _CHUNKED_ROUTES = (CHAT, "/v1/completions")
@@ -79,11 +79,9 @@ def _has_type(answer: EngineAnswer, media_type: str) -> bool:
 
 
 def _error_in(body: bytes, status: int) -> Document:
-    """Gives OpenAI's error object, whichever of the usual shapes the server chose."""
-    document = json_object(body) or {}
-    found = document.get("error") or document.get("detail") or document or body.decode(errors="replace")
-    error = dict(found) if isinstance(found, dict) else {"message": found}
-    message = str(error.get("message") or found or f"The engine answered with status {status}.")
+    """Gives OpenAI's error object, with a code and a type even where the server gave none."""
+    error = error_fields(json_or_text(body))
+    message = error["message"] or f"The engine answered with status {status}."
     kind = "invalid_request_error" if status < 500 else "server_error"
     return {"code": status, "type": kind} | error | {"message": message[:2000]}
 

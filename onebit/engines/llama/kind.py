@@ -1,6 +1,7 @@
 """How to reach a llama-server, warm it up and see its progress."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,23 +9,24 @@ from onebit.builds import registering
 from onebit.builds.store import EngineRecord
 from onebit.config.layers import Stack
 from onebit.engines.base import (
-    NO_ANSWER,
-    NOT_ASKED,
     Address,
     EngineRequest,
     EngineToAdd,
-    Kind,
-    NoAnswerError,
     RunningEngine,
     SlotProgress,
     UnservableError,
+    ask_json,
+    prompts_in,
 )
+from onebit.engines.capabilities import Capabilities, Template
 from onebit.engines.faults import Failure, Refusal
+from onebit.engines.kind import Kind
 from onebit.engines.llama import errors, failures, gather
 from onebit.engines.llama.errors import QuoteFilter
+from onebit.engines.llama.planning.flags import without
 from onebit.engines.llama.slots import LlamaSlots, launch_flags
-from onebit.engines.llama.template import LlamaTemplates
-from onebit.errors import NotNowError, UsageError
+from onebit.engines.llama.template import TemplateProber, template_source
+from onebit.errors import UsageError
 from onebit.models.chosen import Chooser
 from onebit.plan.values import Plan
 
@@ -35,18 +37,16 @@ _COUNTER_OF_ROUTE = {
     "/responses": "/v1/responses/input_tokens",
     "/messages": "/v1/messages/count_tokens",
 }
+_MEDIA = {"vision": "image", "audio": "audio", "video": "video"}
+# The context is not among them: past its original one, a LongRoPE model turns every key by other angles.
+_NO_BEARING_ON_A_SLOT = """--alias --device --spec-draft-device -ngl -ts -ncmoe -t -tb -b -ub --load-mode -lv -v
+--metrics --cache-ram --ctx-checkpoints --slot-save-path -n -s --temp --top-k --top-p --min-p""".split()
 _LARGEST_BODY = 100 << 20
 _VERBOSITY_FLAGS = {"-lv", "--verbosity", "--log-verbosity", "-v", "--verbose", "--log-verbose"}
 
 
 async def _ask(engine: RunningEngine, path: str, body: Any, key: str) -> Any:
-    """Gives one field of the answer, or None when the engine lacks the route or rejects the request."""
-    status, answer = await engine.call(path, body, timeout=_SECONDS)
-    if status == NO_ANSWER:
-        raise NoAnswerError
-    if status == NOT_ASKED:
-        raise NotNowError(answer)
-    return answer.get(key) if status == 200 and isinstance(answer, dict) else None
+    return (await ask_json(engine, path, body, timeout=_SECONDS)).get(key)
 
 
 async def _count_text(engine: RunningEngine, prompt: Any) -> int | None:
@@ -65,18 +65,12 @@ async def _count_chat(engine: RunningEngine, counter: str, body: bytes) -> int |
     return counted if isinstance(counted, int) else None
 
 
-class LlamaCounter:
-    async def count(self, engine: RunningEngine, request: EngineRequest) -> int | None:
-        route = request.route.removeprefix("/v1")
-        if counter := _COUNTER_OF_ROUTE.get(route):
-            return await _count_chat(engine, counter, request.body)
-        if route == "/infill":
-            return None
-        # A completion may carry several prompts. A list with a number in it is one prompt of token ids.
-        prompt: Any = request.document.get("prompt")
-        several = isinstance(prompt, list) and prompt and not any(isinstance(each, int) for each in prompt)
-        counts = [await _count_text(engine, each) for each in (prompt if several else [prompt])]
-        return None if None in counts else max(count or 0 for count in counts)
+async def _reads_extra_params(engine: RunningEngine) -> bool:
+    """If it does, the longer conversation in that field changes the count."""
+    three = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
+    short = {"messages": three[:1]}
+    count = partial(ask_json, engine, _COUNTER_OF_ROUTE["/messages"], timeout=_SECONDS)
+    return await count(short) != await count(short | {"extra_params": {"messages": three}})
 
 
 def _progress(slot: dict[str, Any]) -> SlotProgress:
@@ -87,10 +81,7 @@ def _progress(slot: dict[str, Any]) -> SlotProgress:
 
 class Llama(Kind):
     name = "llama"
-    reports_progress = True
-    counter = LlamaCounter()
     slots = LlamaSlots()
-    templates = LlamaTemplates()
 
     def inspect(self, asked: EngineToAdd) -> EngineRecord:
         if asked.command or asked.binary is None:
@@ -111,6 +102,12 @@ class Llama(Kind):
     def command(self, plan: Plan, address: Address) -> list[str]:
         assert isinstance(address, Path)
         return [*plan.argv, *launch_flags(plan), "--host", str(address)]
+
+    def words_shaping_cache(self, plan: Plan) -> list[str]:
+        return [plan.argv[0], *without(plan.argv[1:], _NO_BEARING_ON_A_SLOT)]
+
+    def template_source(self, plan: Plan) -> str:
+        return template_source(plan)
 
     def settings_to_log_placement(self, plan: Plan) -> dict[str, Any]:
         is_quiet = plan.device != "cpu" and not _VERBOSITY_FLAGS.intersection(plan.argv)
@@ -134,6 +131,34 @@ class Llama(Kind):
         body = {"prompt": "One, two, three,", "n_predict": 2, "temperature": 0, "cache_prompt": False}
         return await engine.call("/completion", body, timeout=timeout)
 
+    async def learn_capabilities(self, engine: RunningEngine) -> Capabilities:
+        properties = await ask_json(engine, "/props", timeout=_SECONDS)
+        taken = properties.get("modalities")
+        reads_extra = engine.plan.mode == "chat" and await _reads_extra_params(engine)
+        return Capabilities(
+            reports_progress=True,
+            slots=LlamaSlots(),
+            # The engines that read `extra_params` on Anthropic's route are those that pass `id_slot` on there.
+            routes_ignoring_slot=() if reads_extra else ("/v1/messages",),
+            ignores_extra_params=not reads_extra,
+            renders_template="chat_template" in properties,
+            media=frozenset(_MEDIA[key] for key in _MEDIA if taken.get(key)) if taken else None,
+            # 415 is how an engine says that it has the page, but only compressed.
+            has_page=(await engine.call("/", timeout=_SECONDS))[0] in (200, 415),
+        )
+
+    async def learn_template(self, engine: RunningEngine) -> Template:
+        return await TemplateProber(engine).learn()
+
+    async def count_tokens(self, engine: RunningEngine, request: EngineRequest) -> int | None:
+        route = request.route.removeprefix("/v1")
+        if counter := _COUNTER_OF_ROUTE.get(route):
+            return await _count_chat(engine, counter, request.body)
+        if route == "/infill":
+            return None
+        counts = [await _count_text(engine, each) for each in prompts_in(request.document)]
+        return None if None in counts else max(count or 0 for count in counts)
+
     async def progress(self, engine: RunningEngine, timeout: float) -> list[SlotProgress] | None:
         status, slots = await engine.call("/slots", timeout=timeout)
         if status != 200 or not isinstance(slots, list):
@@ -146,10 +171,6 @@ class Llama(Kind):
     async def metrics(self, engine: RunningEngine) -> str:
         status, text = await engine.call("/metrics", timeout=2)
         return text if status == 200 and isinstance(text, str) else ""
-
-    async def has_page(self, engine: RunningEngine) -> bool:
-        # 415 is how an engine says that it has the page, but only compressed.
-        return (await engine.call("/", timeout=2))[0] in (200, 415)
 
     def recognise(self, lines: Iterable[str], on_gpu: bool = True) -> Failure | None:
         return failures.recognise(lines, on_gpu)

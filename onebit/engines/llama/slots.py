@@ -12,16 +12,12 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from onebit.config import folders
 from onebit.engines.base import NOT_ASKED, EngineRequest, RunningEngine
-from onebit.engines.llama.planning.flags import without
-from onebit.engines.llama.template import reads_extra_params
-from onebit.engines.slots import Copied, CopyError, CopyNotTriedError, SlotAbility, SlotAction, SlotWishes
+from onebit.engines.slots import Copied, CopyError, CopyNotTriedError, SlotAction, SlotApi, SlotOptions
 from onebit.plan.values import Plan
+from onebit.wire import dumps, error_message
 
-_ASK_SECONDS = 30
 _COPY_SECONDS = 600
 _PREFILL_SECONDS = 6 * 3600
 """The watchdog ends an engine that makes no progress long before this."""
@@ -29,9 +25,6 @@ _ACTION = re.compile(r"/slots/\D*(\d{0,9})")
 _ABOUT_THE_ANSWER = ("stream", "stream_options", "n", "n_cmpl", "n_predict", "max_completion_tokens",
                      "max_output_tokens", "continue_final_message")  # fmt: skip
 _PACKED_MARK = -1
-# The context is not among them: past its original one, a LongRoPE model turns every key by other angles.
-_NO_BEARING_ON_A_SLOT = """--alias --device --spec-draft-device -ngl -ts -ncmoe -t -tb -b -ub --load-mode -lv -v
---metrics --cache-ram --ctx-checkpoints --slot-save-path -n -s --temp --top-k --top-p --min-p""".split()
 
 
 @cache
@@ -55,11 +48,6 @@ def launch_flags(plan: Plan) -> list[str]:
     """The engine saves slots only within one folder. Unless the plan names one, it is this one."""
     parking = plan.parking
     return ["--slot-save-path", str(link_folder())] if parking.possible and not parking.folder else []
-
-
-def _message(answer: Any) -> str:
-    error = answer.get("error") if isinstance(answer, dict) else None
-    return str(error.get("message"))[:200] if isinstance(error, dict) else "the engine did not answer"
 
 
 @contextmanager
@@ -92,22 +80,18 @@ def _tokens_in(file: Path) -> list[int]:
     return list(tokens)
 
 
-class LlamaSlots(SlotAbility):
-    def wishes(self, request: EngineRequest) -> SlotWishes:
+class LlamaSlots(SlotApi):
+    def options(self, request: EngineRequest) -> SlotOptions:
         extra = request.document.get("extra_params")
         fields = request.document | extra if isinstance(extra, dict) else request.document
         slot = fields.get("id_slot")
-        return SlotWishes(
+        return SlotOptions(
             slot=int(slot) if isinstance(slot, int | float) and slot >= 0 else None,
             reuses=fields.get("cache_prompt") is not False,
             copyable=not fields.get("lora"),
         )
 
-    async def takes_slot_number(self, engine: RunningEngine, path: str) -> bool:
-        """Older engines drop `id_slot` on Anthropic's route. Those that read `extra_params` there pass it on."""
-        return not path.startswith("/v1/messages") or await reads_extra_params(engine, _ASK_SECONDS)
-
-    def steer(self, request: EngineRequest, slot: int) -> None:
+    def pin_slot(self, request: EngineRequest, slot: int) -> None:
         sent = request.encoded
         has_room = sent and sent.endswith(b"}") and request.document and "id_slot" not in request.document
         request.update({"id_slot": slot})
@@ -124,10 +108,8 @@ class LlamaSlots(SlotAbility):
         if path.startswith("/v1/messages"):
             extra = document.get("extra_params")
             body["extra_params"] = (extra if isinstance(extra, dict) else {}) | only_read | {"n_predict": 1}
-        status, answer = await engine.call(
-            path, EngineRequest(path, body, None).body, timeout=_PREFILL_SECONDS
-        )
-        return orjson.dumps(answer) if status == 200 else None
+        status, answer = await engine.call(path, body, timeout=_PREFILL_SECONDS)
+        return dumps(answer) if status == 200 else None
 
     async def _copy(
         self, engine: RunningEngine, slot: int, action: str, file: Path
@@ -139,7 +121,7 @@ class LlamaSlots(SlotAbility):
         if status == NOT_ASKED:
             raise CopyNotTriedError(answer)
         if status != 200 or not isinstance(answer, dict):
-            raise CopyError(_message(answer))
+            raise CopyError(error_message(answer) or "the engine did not answer")
         return answer, time.monotonic() - began
 
     async def save(self, engine: RunningEngine, slot: int, target: Path) -> Copied:
@@ -177,6 +159,3 @@ class LlamaSlots(SlotAbility):
 
     def adapters(self, plan: Plan) -> list[str]:
         return [value for flag, value in pairwise(plan.argv) if flag in ("--lora", "--lora-scaled")]
-
-    def words_shaping_cache(self, plan: Plan) -> list[str]:
-        return [plan.argv[0], *without(plan.argv[1:], _NO_BEARING_ON_A_SLOT)]

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from onebit.engines.base import NO_ANSWER, NOT_ASKED, NoAnswerError, RunningEngine
+from onebit.engines.base import RunningEngine, ask_json
 from onebit.engines.capabilities import Template
 from onebit.plan.values import Plan
 
@@ -15,7 +15,6 @@ _SECONDS = 60
 _LONGEST_TEMPLATE = 1 << 20
 _MARKER = re.compile("probe(?:Tool|System|Developer|Late|User|Next|Answer|Thought|Call|Other|Result|One|Two)")
 """Each is listed, since a template may put another word straight after it."""
-_MEDIA = {"vision": "image", "audio": "audio", "video": "video"}
 
 
 def _says(role: str, *markers: str) -> Message:
@@ -53,23 +52,7 @@ _USER, _NEXT_USER = _says("user", "probeUser"), _says("user", "probeNext")
 _ANSWER, _CALL, _RESULT = _says("assistant", "probeAnswer"), _calls("probeCall"), _result("probeResult")
 
 
-async def _ask(
-    engine: RunningEngine, path: str, body: Any = None, seconds: float = _SECONDS
-) -> dict[str, Any]:
-    status, answer = await engine.call(path, body, timeout=seconds)
-    if status in (NO_ANSWER, NOT_ASKED):
-        raise NoAnswerError
-    return answer if status == 200 and isinstance(answer, dict) else {}
-
-
-async def reads_extra_params(engine: RunningEngine, seconds: float = _SECONDS) -> bool:
-    """Whether Anthropic's route takes `extra_params`. Raises NoAnswerError."""
-    path, body = "/v1/messages/count_tokens", {"messages": [_USER]}
-    longer = body | {"extra_params": {"messages": [_USER, _ANSWER, _NEXT_USER]}}
-    return await _ask(engine, path, body, seconds) != await _ask(engine, path, longer, seconds)
-
-
-class _Prober:
+class TemplateProber:
     def __init__(self, engine: RunningEngine) -> None:
         self._engine = engine
         self._takes_tools = self._takes_results = False
@@ -77,7 +60,8 @@ class _Prober:
     async def _markers(self, *messages: Message, tools: bool = True) -> list[str]:
         """The markers in the rendered prompt, in order. None are there if the template raises."""
         body = {"messages": messages, "tools": _TOOLS} if tools else {"messages": messages}
-        return _MARKER.findall(str((await _ask(self._engine, "/apply-template", body)).get("prompt")))
+        rendered = await ask_json(self._engine, "/apply-template", body, timeout=_SECONDS)
+        return _MARKER.findall(str(rendered.get("prompt")))
 
     async def _keeps(self, *messages: Message, in_order: bool = False) -> bool:
         """Whether every message's content is rendered, both with tools and without."""
@@ -108,10 +92,10 @@ class _Prober:
         plain, shown = [await self._markers(_USER, _CALL, each) for each in (_RESULT, referring)]
         return shown.count("probeTool") > plain.count("probeTool")
 
-    async def learn(self, media: frozenset[str] | None) -> Template:
+    async def learn(self) -> Template:
         plain = await self._markers(_SYSTEM, _USER, tools=False) or await self._markers(_USER, tools=False)
         if not plain:
-            return Template(media=media)  # It takes no ordinary chat, and will tell each client why.
+            return Template()  # It takes no ordinary chat, and will tell each client why.
         offered, used = await self._markers(_USER), await self._markers(_USER, _CALL, _RESULT)
         both = await self._markers(_USER, _calls("probeCall", "probeOther"), _RESULT, _result("-", at=1))
         self._takes_tools, self._takes_results = bool(offered), "probeResult" in used
@@ -144,8 +128,6 @@ class _Prober:
             message_before_result=all([await self._keeps(_USER, _CALL, each, _RESULT) for each in between]),
             user_after_result=await self._keeps(_USER, _CALL, _RESULT, _NEXT_USER),
             reasoning_outlasts_user=await self._reasoning_outlasts_user(),
-            extra_params=await reads_extra_params(self._engine),
-            media=media,
         )
 
 
@@ -156,16 +138,3 @@ def template_source(plan: Plan) -> str:
             return opened.read(_LONGEST_TEMPLATE)
     keys = ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
     return values.get("--chat-template") or "".join(str(plan.model.metadata.get(key, "")) for key in keys)
-
-
-class LlamaTemplates:
-    async def learn(self, engine: RunningEngine) -> Template:
-        properties = await _ask(engine, "/props")
-        if "chat_template" not in properties:
-            return Template()
-        taken = properties.get("modalities")
-        media = frozenset(_MEDIA[key] for key in _MEDIA if taken.get(key)) if taken else None
-        return await _Prober(engine).learn(media)
-
-    def source(self, plan: Plan) -> str:
-        return template_source(plan)

@@ -7,9 +7,9 @@ from typing import Any
 
 from onebit import wire
 from onebit.gateway.apis import openai
-from onebit.gateway.apis.base import Dialect
+from onebit.gateway.apis.base import Api
 from onebit.gateway.apis.editor import Json, RequestEditor, map_list
-from onebit.gateway.apis.fields import THINKING_SWITCH, Fields, Place, value_at
+from onebit.gateway.apis.fields import THINKING_SWITCH, Fields, Place
 from onebit.gateway.apis.turns import (
     CALL,
     RESULT,
@@ -22,6 +22,8 @@ from onebit.gateway.apis.turns import (
     types_in,
 )
 from onebit.gateway.errors import ApiError
+from onebit.scheduler.request import RequestForm
+from onebit.wire import dig
 
 # Claude Code's first line differs between conversations. Its pairs may run straight on into the instructions.
 _BILLING_LINE = re.compile(r"x-anthropic-billing-header:(?:(?:[ \t]*[\w.-]+=[^;\s]*;?)+|.*)\s*")
@@ -43,10 +45,10 @@ class _Messages(Turns):
     def role(self, item: Any) -> Role:
         content = item.get("content") if isinstance(item, dict) else None
         for block in content if isinstance(content, list) else ():
-            held = block.get("type") if isinstance(block, dict) else None
-            if held == "tool_result":
+            type_name = block.get("type") if isinstance(block, dict) else None
+            if type_name == "tool_result":
                 return RESULT
-            if held == "tool_use":
+            if type_name == "tool_use":
                 return CALL
         return super().role(item)
 
@@ -104,21 +106,21 @@ def _remove_billing_line(editor: RequestEditor) -> None:
 
 def _readable(block: Any, editor: RequestEditor) -> Any:
     """The engine skips a block that it does not know. One that holds text becomes text; the rest are reported."""
-    held = type_of(block)
-    if held in _BLOCKS_THAT_THE_ENGINE_READS or not held:
+    type_name = type_of(block)
+    if type_name in _BLOCKS_THAT_THE_ENGINE_READS or not type_name:
         return block
     source = block.get("source")
-    if held == "search_result":
+    if type_name == "search_result":
         pieces = [block.get("title"), source, block.get("content")]
-    elif held == "document" and type_of(source) in ("text", "content"):
+    elif type_name == "document" and type_of(source) in ("text", "content"):
         pieces = [block.get("title"), block.get("context"), source.get("data"), source.get("content")]
     else:
         pieces = []
     if pieces and isinstance(text := Anthropic.turns.join(pieces), str):
         editor.note("document-as-text")
         return Anthropic.turns.text_part(text)
-    if held != "document":  # Any other document is a file, and is treated as images are.
-        editor.note("block-dropped", held)
+    if type_name != "document":  # Any other document is a file, and is treated as images are.
+        editor.note("block-dropped", type_name)
     return block
 
 
@@ -129,15 +131,16 @@ def _drop_built_in_tools(editor: RequestEditor) -> None:
         if type_of(tool) in ("", "custom") or "input_schema" in tool:
             kept.append(tool)
             continue
-        if (name := tool.get("name")) and name == value_at(editor.document, ("tool_choice", "name")):
+        if (name := tool.get("name")) and name == dig(editor.document, "tool_choice", "name"):
             raise ApiError(400, "`tool_choice` names one of Anthropic's built-in tools, which onebit lacks.")
         editor.note("tool-dropped", tool["type"])
     if len(kept) < len(tools):
         editor.set("tools", kept)
 
 
-class Anthropic(Dialect):
-    default_output = 4096
+class Anthropic(Api):
+    form = RequestForm(_Messages.key, ("max_tokens",), default_output=4096)
+    last_event = re.compile(rb'"type": ?"message_stop"')
     passes_engine_errors = False
     turns: Turns = _Messages()
     fields: Fields = Fields(
@@ -159,9 +162,9 @@ class Anthropic(Dialect):
             translate("thinking-off", THINKING_SWITCH, False)
         if type_of(sent.get("tool_choice")) == "none":
             translate("tool-choice-none", ("tool_choice",), "none")
-        if value_at(sent, ("tool_choice", "disable_parallel_tool_use")) is True:
+        if dig(sent, "tool_choice", "disable_parallel_tool_use") is True:
             translate("one-call-a-turn", ("parallel_tool_calls",), False)
-        form = value_at(sent, ("output_config", "format")) or sent.get("output_format")
+        form = dig(sent, "output_config", "format") or sent.get("output_format")
         if type_of(form) == "json_schema" and sent.get("tools"):
             editor.note("schema-dropped")  # Held to a schema, the engine would let the model call no tool.
         elif type_of(form) == "json_schema":
@@ -173,7 +176,7 @@ class Anthropic(Dialect):
             each_block = partial(map_list, change=partial(_readable, editor=editor))
             editor.map("messages", lambda item: self.turns.map_content(item, each_block))
         _drop_built_in_tools(editor)
-        openai.narrow(editor, required={"type": "any"})
+        openai.narrow_tool_choice(editor, required={"type": "any"})
 
     def error_document(self, error: ApiError) -> dict[str, Any]:
         named = error.type.replace("server_error", "api_error")

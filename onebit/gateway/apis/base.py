@@ -1,59 +1,32 @@
-"""What differs between the APIs that clients speak."""
+"""What differs between the APIs that clients speak, and the steps by which any request is adapted."""
 
-import asyncio
+import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from typing import Any
 
 from onebit import wire
 from onebit.engines.base import EngineRequest
-from onebit.engines.capabilities import Template
 from onebit.gateway.apis import template_fitting
-from onebit.gateway.apis.editor import RequestEditor
-from onebit.gateway.apis.fields import EXTRA, Fields, apply
+from onebit.gateway.apis.editor import Json, RequestEditor
+from onebit.gateway.apis.fields import EXTRA, Fields, apply_preset
 from onebit.gateway.apis.turns import Turns
 from onebit.gateway.errors import ApiError
 from onebit.runtime.engine import Engine
-
-if TYPE_CHECKING:
-    from onebit.gateway.call import Call
-
-_UNKNOWN = Template()
-
-
-@dataclass
-class _Knowledge:
-    template: Template | None = None
-    asking: asyncio.Lock = field(default_factory=asyncio.Lock)
-
-
-_KNOWN: WeakKeyDictionary[Engine, _Knowledge] = WeakKeyDictionary()
-
-
-async def learned(engine: Engine) -> Template:
-    """The first request that needs it asks the engine. Raises NoAnswerError."""
-    if (ability := engine.kind.templates) is None:
-        return _UNKNOWN
-    known = _KNOWN.get(engine) or _KNOWN.setdefault(engine, _Knowledge())
-    if known.template is None:
-        async with known.asking:
-            known.template = known.template or await ability.learn(engine)
-    return known.template
+from onebit.scheduler.request import RequestForm
 
 
 class AnswerRewriter:
     """One successful answer on its way to the client. This class changes nothing."""
 
     def must_see(self, data: bytes) -> bool:
-        """Whether `events` needs these events, which hold no error and no usage. If not, they take the fast path."""
+        """Whether `rewrite_events` needs these events, which hold no error and no usage. If not, they pass as bytes."""
         return False
 
-    def events(self, data: bytes) -> bytes:
+    def rewrite_events(self, data: bytes) -> bytes:
         """Takes one or more whole events of a stream, and gives what to send for them, which may be nothing."""
         return data
 
-    def whole(self, body: bytes) -> bytes:
+    def rewrite_body(self, body: bytes) -> bytes:
         """Takes an answer that is not streamed."""
         return body
 
@@ -65,9 +38,12 @@ class AnswerRewriter:
 UNCHANGED = AnswerRewriter()
 
 
-class Dialect(ABC):
-    default_output: int | None = None
-    """The limit that the engine puts on an answer in this API when the request states none."""
+class Api(ABC):
+    form = RequestForm()
+    last_event: re.Pattern[bytes] | None = None
+    """Matches in the last event of a whole stream. A model's text cannot, since quotes and line ends are escaped."""
+    engine_path: str | None = None
+    """The engine's route for the request, where that is not the one that the client called."""
     passes_engine_errors = True
     """Whether the engine's error bodies are already in this API's shape."""
     stream_type = wire.EVENT_STREAM
@@ -76,16 +52,10 @@ class Dialect(ABC):
     turns: Turns | None = None
     """How the API writes a conversation. None on a route that takes none."""
 
-    def engine_path(self, call: "Call") -> str:
-        return call.request.rel_url.raw_path_qs
-
-    def editor(self, call: "Call") -> RequestEditor:
-        return RequestEditor(call.document)
-
-    async def adapt(self, call: "Call", engine: Engine) -> EngineRequest:
-        """Makes the request that the engine will get. It is called again if the engine is replaced meanwhile."""
-        editor, plan = self.editor(call), engine.plan
-        adapts = plan.settings.adapt and (call.route.uses_slot or self.turns is not None)
+    async def adapt(self, editor: RequestEditor, engine: Engine, model: str | None, uses_slot: bool) -> None:
+        """Makes the request that the engine will get. It starts over if the engine is replaced meanwhile."""
+        plan, able = engine.plan, engine.capabilities
+        adapts = plan.settings.adapt and (uses_slot or self.turns is not None)
         if adapts:
             editor.remove_nulls()
             self.translate_options(editor)
@@ -93,17 +63,14 @@ class Dialect(ABC):
             # Even with --no-adapt: a limit that the scheduler does not see could fail other requests.
             if adapts or plan.limits.shares_a_pool:
                 self.fields.lift_limits(editor)
-            apply(editor, self.fields, plan, call.model)
+            apply_preset(editor, self.fields, plan, model)
         if adapts and self.turns:
             self.repair(editor)
             if template_fitting.depends_on_template(editor, self.turns):
-                template_fitting.fit(editor, self.turns, await learned(engine))
+                template_fitting.fit(editor, self.turns, await engine.template(), able.media)
         has_extra = self.fields and self.fields.has_extra and EXTRA in editor.document
-        if adapts and has_extra and not (await learned(engine)).extra_params:
+        if adapts and has_extra and able.ignores_extra_params:
             editor.note("extra-params-ignored")
-        call.record.adaptations = editor.adaptations
-        as_sent = editor.document is call.document and (call.body or not call.document)
-        return EngineRequest(self.engine_path(call), editor.document, call.body if as_sent else None)
 
     def translate_options(self, editor: RequestEditor) -> None:  # noqa: B027 (an API may need nothing)
         """Puts options that the engine would skip where it reads them. Presets then see them as the client's."""
@@ -111,7 +78,8 @@ class Dialect(ABC):
     def repair(self, editor: RequestEditor) -> None:  # noqa: B027 (an API may need nothing)
         """Changes what the engine would fail on or drop, whatever its template."""
 
-    def answer(self, call: "Call", request: EngineRequest, engine: Engine) -> AnswerRewriter:
+    def answer(self, sent: Json, request: EngineRequest, engine: Engine) -> AnswerRewriter:
+        """`sent` is the request as the client wrote it."""
         return UNCHANGED
 
     def keep_alive(self) -> bytes:

@@ -9,6 +9,7 @@ from onebit.config.presets import TEMPLATE_ARGUMENTS
 from onebit.gateway.apis.editor import Json, RequestEditor
 from onebit.gateway.model_names import preset_named
 from onebit.plan.values import Plan
+from onebit.wire import dig
 
 Place = tuple[str, ...]
 """The keys that lead to a value."""
@@ -24,13 +25,6 @@ _CHAT_SYNONYMS: Mapping[str, tuple[Place, ...]] = {
 }
 _READ_BY_THE_SCHEDULER = ("n_cmpl", "n", "id_slot")
 _EFFORT, _BUDGET = ("reasoning_effort",), ("reasoning_budget_tokens",)
-
-
-def value_at(document: Json, place: Place) -> Any:
-    value: Any = document
-    for key in place:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
 
 
 def with_value(document: Json, place: Place, value: Any) -> Json:
@@ -65,17 +59,17 @@ class Fields:
         return [*extra, *own, *(place for place in in_chat if self._is_read_at_top(place[0]))]
 
     def read(self, document: Json, field: Place) -> Any:
-        found = (value_at(document, place) for place in self.places(field))
+        found = (dig(document, *place) for place in self.places(field))
         return next((value for value in found if value is not None), None)
 
     def write(self, editor: RequestEditor, field: Place, value: Any) -> None:
         """Replaces the field, under whichever names the client gave it. None takes it out."""
         for place in self.places(field):
-            if value_at(editor.document, place) is not None:
+            if dig(editor.document, *place) is not None:
                 editor.document = with_value(editor.document, place, None)
         if value is not None:
             # An object among the extra fields replaces the one at the top, whole.
-            is_hidden = self.has_extra and value_at(editor.document, (EXTRA, field[0])) is not None
+            is_hidden = self.has_extra and dig(editor.document, EXTRA, field[0]) is not None
             otherwise = field if self._is_read_at_top(field[0]) and not is_hidden else (EXTRA, *field)
             editor.document = with_value(editor.document, self.own_places.get(field[0], otherwise), value)
 
@@ -110,7 +104,7 @@ def _entries(given: Mapping[str, Any]) -> Iterator[tuple[Place, Any]]:
             yield (key,), value
 
 
-def apply(editor: RequestEditor, fields: Fields, plan: Plan, asked: str | None) -> None:
+def apply_preset(editor: RequestEditor, fields: Fields, plan: Plan, asked: str | None) -> None:
     name = preset_named(plan, asked) if plan.settings.presets else None
     if name is None:
         return

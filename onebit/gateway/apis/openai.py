@@ -1,13 +1,15 @@
 """OpenAI's chat and completion routes, and the engine's own, which frame errors alike."""
 
+import re
 from typing import Any
 
-from onebit.gateway.apis.base import Dialect
+from onebit.gateway.apis.base import Api
 from onebit.gateway.apis.editor import RequestEditor
-from onebit.gateway.apis.fields import Fields
+from onebit.gateway.apis.fields import CHAT_LIMIT_KEYS, Fields
 from onebit.gateway.apis.turns import Turns, type_of
 from onebit.gateway.errors import ApiError
-from onebit.wire import dumps
+from onebit.scheduler.request import RequestForm
+from onebit.wire import Event
 
 
 def _name_in(holder: Any) -> Any:
@@ -16,7 +18,7 @@ def _name_in(holder: Any) -> Any:
     return named.get("name") if isinstance(named, dict) else None
 
 
-def narrow(editor: RequestEditor, required: Any = "required") -> None:
+def narrow_tool_choice(editor: RequestEditor, required: Any = "required") -> None:
     """Offers only the named tool. `required` is how this API asks for a call to any tool."""
     choice, tools = editor.document.get("tool_choice"), editor.list_at("tools")
     if not tools or type_of(choice) in ("", "auto", "any", "none"):
@@ -32,23 +34,32 @@ def narrow(editor: RequestEditor, required: Any = "required") -> None:
     editor.note("tool-choice-narrowed")
 
 
-class OpenAI(Dialect):
+class OpenAI(Api):
     def error_document(self, error: ApiError) -> dict[str, Any]:
         return {"error": {"message": error.message, "type": error.type, "code": error.status, **error.fields}}
 
     def error_event(self, error: ApiError) -> bytes:
-        return b"data: " + dumps(self.error_document(error)) + b"\n\n"
+        return Event.of(self.error_document(error)).encode()
 
 
 class Completion(OpenAI):
+    form = RequestForm(limit_keys=CHAT_LIMIT_KEYS)
+    last_event = re.compile(rb"^data: \[DONE\]", re.MULTILINE)
     fields = Fields({})
 
 
+class Native(Completion):
+    """llama-server's own routes for completion."""
+
+    last_event = re.compile(rb'"stop": ?true')
+
+
 class Chat(Completion):
+    form = RequestForm(Turns.key, CHAT_LIMIT_KEYS)
     turns = Turns()
 
     def repair(self, editor: RequestEditor) -> None:
-        narrow(editor)
+        narrow_tool_choice(editor)
 
 
-OPENAI, COMPLETION, CHAT = OpenAI(), Completion(), Chat()
+OPENAI, COMPLETION, NATIVE, CHAT = OpenAI(), Completion(), Native(), Chat()

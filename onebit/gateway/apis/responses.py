@@ -4,14 +4,14 @@ import re
 import secrets
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onebit import wire
 from onebit.engines.base import EngineRequest
 from onebit.gateway.apis import openai
 from onebit.gateway.apis.base import AnswerRewriter
 from onebit.gateway.apis.editor import Json, RequestEditor
-from onebit.gateway.apis.fields import Fields, value_at
+from onebit.gateway.apis.fields import Fields
 from onebit.gateway.apis.openai import OpenAI
 from onebit.gateway.apis.responses_tools import Toolbox
 from onebit.gateway.apis.turns import (
@@ -29,12 +29,10 @@ from onebit.gateway.apis.turns import (
 from onebit.gateway.errors import ApiError
 from onebit.plan.values import Limits
 from onebit.runtime.engine import Engine
-from onebit.wire import dumps, json_object
+from onebit.scheduler.request import RequestForm
+from onebit.wire import dig, dumps, json_object
 
-if TYPE_CHECKING:
-    from onebit.gateway.call import Call
-
-RESPONSES_LIMIT_KEYS = ("n_predict", "max_completion_tokens", "max_output_tokens", "max_tokens")
+_LIMIT_KEYS = ("n_predict", "max_completion_tokens", "max_output_tokens", "max_tokens")
 _ROLES = {"function_call": CALL, "function_call_output": RESULT, "reasoning": ASSISTANT}
 _RESPONSE_ID = re.compile(rb'"(resp_\w+)"')
 _ERROR_CODES = {"exceed_context_size_error": "context_length_exceeded"}
@@ -67,21 +65,21 @@ class _Items(Turns):
 
 def _accepted(toolbox: Toolbox, editor: RequestEditor, item: Any) -> Any:
     """Rewrites an item that the API allows and the engine refuses. None for one that holds nothing to read."""
-    held = type_of(item)
-    if held.startswith("custom_tool_call") or (held == "function_call" and "namespace" in item):
+    type_name = type_of(item)
+    if type_name.startswith("custom_tool_call") or (type_name == "function_call" and "namespace" in item):
         return toolbox.as_offered(item, editor)
-    if not held and isinstance(item, dict) and item.get("role") == "assistant":
+    if not type_name and isinstance(item, dict) and item.get("role") == "assistant":
         editor.note("item-typed")
         return item | {"type": "message"}
-    return _whole_reasoning(item, editor) if held == "reasoning" else item
+    return _completed_reasoning(item, editor) if type_name == "reasoning" else item
 
 
-def _whole_reasoning(item: Json, editor: RequestEditor) -> Json | None:
+def _completed_reasoning(item: Json, editor: RequestEditor) -> Json | None:
     """The engine demands both `summary` and `content`, and reads only the first part of the latter."""
     parts = parts_at([item], "content")
     if len(parts) == 1 and "summary" in item:
         return item
-    texts = [value_at(part, ("text",)) for part in parts or parts_at([item], "summary")]
+    texts = [dig(part, "text") for part in parts or parts_at([item], "summary")]
     if text := "\n\n".join(each for each in texts if isinstance(each, str)):
         editor.note("reasoning-completed")
         return item | {"summary": [], "content": [{"type": "reasoning_text", "text": text}]}
@@ -100,7 +98,7 @@ class _Response(AnswerRewriter):
     def must_see(self, data: bytes) -> bool:
         return bool(self._toolbox.originals) and b"function_call" in data
 
-    def events(self, data: bytes) -> bytes:
+    def rewrite_events(self, data: bytes) -> bytes:
         if self._id is None and (found := _RESPONSE_ID.search(data)):
             self._id = found[1].decode()
         if b"response.completed" in data or self.must_see(data):
@@ -109,22 +107,24 @@ class _Response(AnswerRewriter):
 
     def _event(self, event: bytes) -> bytes:
         document = wire.event_payload(event) or {}
-        held = type_of(document)
-        if held == "response.completed":
+        type_name = type_of(document)
+        if type_name == "response.completed":
             changed = changed_at(document, "response", self._finished)
             if changed["response"].get("status") == "incomplete":
                 changed = changed | {"type": "response.incomplete"}
-        elif held.startswith("response.output_item."):
+        elif type_name.startswith("response.output_item."):
             changed = changed_at(document, "item", self._toolbox.as_declared)
             if type_of(changed.get("item")) == "custom_tool_call":
                 self._custom_calls.add(changed["item"].get("id"))
         else:
             # A custom tool's input comes whole with its item. Pieces of the JSON around it would mislead.
-            is_piece = "function_call_arguments" in held and document.get("item_id") in self._custom_calls
+            is_piece = (
+                "function_call_arguments" in type_name and document.get("item_id") in self._custom_calls
+            )
             return b"" if is_piece else event
         return event if changed is document else wire.named_event(changed)
 
-    def whole(self, body: bytes) -> bytes:
+    def rewrite_body(self, body: bytes) -> bytes:
         response = json_object(body)
         finished = response and self._finished(response)
         return body if finished is response else dumps(finished)
@@ -139,7 +139,7 @@ class _Response(AnswerRewriter):
 
     def _was_cut(self, usage: Json) -> bool:
         """The request is read only now, since the scheduler may have lowered its limit."""
-        asked = (self._request.document.get(key) for key in RESPONSES_LIMIT_KEYS)
+        asked = (self._request.document.get(key) for key in _LIMIT_KEYS)
         limit = next((each for each in asked if each is not None), -1)
         if not isinstance(limit, int | float) or limit < 0:
             limit = self._limits.default_output or self._limits.longest_context
@@ -153,6 +153,8 @@ class _Response(AnswerRewriter):
 
 
 class Responses(OpenAI):
+    form = RequestForm(_Items.key, _LIMIT_KEYS)
+    last_event = re.compile(rb'"type": ?"response\.(completed|incomplete|failed)"')
     turns = _Items()
     fields = Fields(
         {"max_tokens": ("max_output_tokens",), "reasoning_effort": ("reasoning", "effort")},
@@ -163,14 +165,14 @@ class Responses(OpenAI):
     def repair(self, editor: RequestEditor) -> None:
         toolbox = Toolbox(editor.document.get("tools"))
         toolbox.offer(editor)
-        openai.narrow(editor)
+        openai.narrow_tool_choice(editor)
         before = editor.document
         editor.map("input", partial(_accepted, toolbox, editor))
         if editor.document is not before:
             editor.set("input", [item for item in editor.list_at("input") if item is not None])
 
-    def answer(self, call: "Call", request: EngineRequest, engine: Engine) -> AnswerRewriter:
-        tools = call.document.get("tools") if engine.plan.settings.adapt else None
+    def answer(self, sent: Json, request: EngineRequest, engine: Engine) -> AnswerRewriter:
+        tools = sent.get("tools") if engine.plan.settings.adapt else None
         return _Response(request, engine.plan.limits, Toolbox(tools))
 
     def error_event(self, error: ApiError) -> bytes:

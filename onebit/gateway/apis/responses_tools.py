@@ -68,26 +68,26 @@ class Toolbox:
             self._functions[first] = _described(self._functions[first], about)
 
     def _add(self, tool: Any, namespace: str | None) -> None:
-        held = type_of(tool)
-        if held == "function" and not namespace:
+        type_name = type_of(tool)
+        if type_name == "function" and not namespace:
             self._functions.append(tool)
-        elif held in ("function", "custom") and isinstance(tool.get("name"), str):
+        elif type_name in ("function", "custom") and isinstance(tool.get("name"), str):
             name = _joined_name(namespace, tool["name"])
             if name in self._taken:
                 name += f"_{len(self._functions)}"
             self._taken.add(name)
             self._names[namespace, tool["name"]] = name
-            self.originals[name] = _Original(namespace, tool["name"], held == "custom")
+            self.originals[name] = _Original(namespace, tool["name"], type_name == "custom")
             given = {key: value for key, value in tool.items() if value is not None}
-            self._functions.append((_as_function(given) if held == "custom" else given) | {"name": name})
+            self._functions.append((_as_function(given) if type_name == "custom" else given) | {"name": name})
         else:
-            self._dropped.append(held or "untyped")
+            self._dropped.append(type_name or "untyped")
 
     def offer(self, editor: RequestEditor) -> None:
         for original in self.originals.values():
             editor.note("custom-tool-as-function" if original.is_custom else "namespace-flattened")
-        for held in self._dropped:
-            editor.note("tool-dropped", held)
+        for type_name in self._dropped:
+            editor.note("tool-dropped", type_name)
         if self.originals or self._dropped:
             editor.set("tools", self._functions)
         choice = editor.document.get("tool_choice")
@@ -96,13 +96,13 @@ class Toolbox:
 
     def as_offered(self, item: Any, editor: RequestEditor) -> Any:
         """Rewrites an earlier call or result as the model wrote or read it."""
-        held = type_of(item)
-        if held == "custom_tool_call_output":
+        type_name = type_of(item)
+        if type_name == "custom_tool_call_output":
             return item | {"type": "function_call_output"}
-        if held == "custom_tool_call":
+        if type_name == "custom_tool_call":
             editor.note("custom-tool-as-function")
             item = item | {"type": "function_call", "arguments": dumps({"input": item.get("input")}).decode()}
-        elif held == "function_call" and item.get("namespace"):
+        elif type_name == "function_call" and item.get("namespace"):
             editor.note("namespace-flattened")
         else:
             return item

@@ -41,7 +41,7 @@ def depends_on_template(editor: RequestEditor, turns: Turns) -> bool:
     return any(turns.role(item) is not USER or isinstance(item.get("content"), list) for item in items)
 
 
-def fit(editor: RequestEditor, turns: Turns, template: Template) -> None:
+def fit(editor: RequestEditor, turns: Turns, template: Template, media: frozenset[str] | None) -> None:
     """Raises ApiError where something that the answer depends on cannot reach the model."""
     given = editor.document.get(turns.key)
     items = [{"role": "user", "content": given}] if isinstance(given, str) and turns.key == "input" else given
@@ -51,9 +51,8 @@ def fit(editor: RequestEditor, turns: Turns, template: Template) -> None:
     conversation = [_Turn(item, turns.role(item)) for item in items]
     fitter.check_tools(conversation)
     part_types = turns.part_types(items)
-    held = {turns.media.get(each) for each in part_types} - {None}
-    if template.media is not None and not held <= template.media:
-        fitter.replace_media(conversation, template.media)
+    if media is not None and any(turns.media[each] not in media for each in part_types & turns.media.keys()):
+        fitter.replace_media(conversation, media)
     if "tool_reference" in part_types and not template.tool_references:
         fitter.replace_tool_references(conversation)
     if not template.any_arguments:
@@ -98,14 +97,14 @@ class _Fitter:
         unanswered = spoken[-1] if spoken and spoken[-1].role is USER else None
 
         def replace(part: Any, turn: _Turn) -> Any:
-            held = self._turns.media.get(type_of(part))
-            if held is None or held in taken:
+            medium = self._turns.media.get(type_of(part))
+            if medium is None or medium in taken:
                 return part
             if turn is unanswered:
-                fix = "Send its text." if held == "file" else "Serve a model with a projector (--mmproj)."
-                raise ApiError(400, f"This model cannot read {_PLURALS[held]}. {fix}")
-            self._draft.note(f"{held}-replaced")
-            return self._turns.text_part(f"[{held} left out: this model cannot read {_PLURALS[held]}]")
+                fix = "Send its text." if medium == "file" else "Serve a model with a projector (--mmproj)."
+                raise ApiError(400, f"This model cannot read {_PLURALS[medium]}. {fix}")
+            self._draft.note(f"{medium}-replaced")
+            return self._turns.text_part(f"[{medium} left out: this model cannot read {_PLURALS[medium]}]")
 
         for turn in conversation:
             if turn.role in (USER, RESULT, INSTRUCTION):

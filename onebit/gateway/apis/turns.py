@@ -52,7 +52,11 @@ def parts_at(holders: list[Any], key: str) -> list[Any]:
 
 
 def types_in(values: list[Any]) -> set[str]:
-    return {held for each in values if isinstance(each, dict) and isinstance(held := each.get("type"), str)}
+    return {
+        type_name
+        for each in values
+        if isinstance(each, dict) and isinstance(type_name := each.get("type"), str)
+    }
 
 
 class Turns:

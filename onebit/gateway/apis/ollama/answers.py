@@ -80,7 +80,7 @@ class GenerationRewriter(AnswerRewriter):
     def must_see(self, data: bytes) -> bool:
         return True
 
-    def events(self, data: bytes) -> bytes:
+    def rewrite_events(self, data: bytes) -> bytes:
         objects = []
         for event in wire.split_events(data):
             chunk = wire.event_payload(event) or {}
@@ -94,7 +94,7 @@ class GenerationRewriter(AnswerRewriter):
                 objects.append(self._lines.make() | self._ending())
         return b"".join(dumps(each) + b"\n" for each in objects)
 
-    def whole(self, body: bytes) -> bytes:
+    def rewrite_body(self, body: bytes) -> bytes:
         text, thinking, more = self._read(_object_from_engine(body))
         return dumps(self._lines.make(text, thinking, self._whole_calls()) | more | self._ending())
 
@@ -158,7 +158,7 @@ class Embeddings(AnswerRewriter):
     """0 for all."""
     record: Record
 
-    def whole(self, body: bytes) -> bytes:
+    def rewrite_body(self, body: bytes) -> bytes:
         data: list[Any] = sorted(_object_from_engine(body).get("data", ()), key=lambda each: each["index"])
         vectors = [_unit_length(each["embedding"][: self.dimensions or None]) for each in data]
         if self.model is None:

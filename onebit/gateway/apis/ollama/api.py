@@ -1,20 +1,25 @@
 """How Ollama's API frames errors, streams and keep-alives."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onebit.engines.base import EngineRequest
-from onebit.gateway.apis.base import AnswerRewriter, Dialect
-from onebit.gateway.apis.editor import RequestEditor
+from onebit.gateway.apis.base import AnswerRewriter, Api
+from onebit.gateway.apis.editor import Json, RequestEditor
+from onebit.gateway.apis.openai import CHAT, COMPLETION, NATIVE, OPENAI
 from onebit.gateway.errors import ApiError
 from onebit.runtime.engine import Engine
 from onebit.wire import dumps
 
-if TYPE_CHECKING:
-    from onebit.gateway.call import Call
+_API_OF_PATH = {
+    "/v1/chat/completions": CHAT,
+    "/v1/completions": COMPLETION,
+    "/infill": NATIVE,
+    "/v1/embeddings": OPENAI,
+}
 
 
-class Ollama(Dialect):
+class Ollama(Api):
     """Its clients parse every line of a stream as JSON, so there can be no comment and no blank line."""
 
     passes_engine_errors = False
@@ -36,29 +41,26 @@ class Ollama(Dialect):
 
 
 class Rewritten(Ollama):
-    """The dialect of one request that has been rewritten for a route of the engine's."""
+    """The API of one request that has been rewritten for a route of the engine's."""
 
     def __init__(
         self,
         path: str,
-        like: Dialect,
         new_answer: Callable[[], AnswerRewriter],
         empty_line: Callable[[], dict[str, Any]] = dict,
         ignored_options: tuple[str, ...] = (),
     ) -> None:
-        self._path, self.fields, self.turns = path, like.fields, like.turns
+        like = _API_OF_PATH[path]
+        self.engine_path, self.form, self.last_event = path, like.form, like.last_event
+        self.fields, self.turns = like.fields, like.turns
         self._new_answer, self._empty_line, self._ignored_options = new_answer, empty_line, ignored_options
 
-    def engine_path(self, call: "Call") -> str:
-        return self._path
-
-    def editor(self, call: "Call") -> RequestEditor:
-        editor = super().editor(call)
+    async def adapt(self, editor: RequestEditor, engine: Engine, model: str | None, uses_slot: bool) -> None:
         for option in self._ignored_options:
             editor.note("option-ignored", option)
-        return editor
+        await super().adapt(editor, engine, model, uses_slot)
 
-    def answer(self, call: "Call", request: EngineRequest, engine: Engine) -> AnswerRewriter:
+    def answer(self, sent: Json, request: EngineRequest, engine: Engine) -> AnswerRewriter:
         return self._new_answer()
 
     def keep_alive(self) -> bytes:

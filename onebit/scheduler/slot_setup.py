@@ -7,20 +7,20 @@ from dataclasses import replace
 from typing import Any
 
 from onebit.engines.base import EngineRequest
-from onebit.engines.slots import SlotAbility
+from onebit.engines.slots import SlotApi
 from onebit.engines.usage import Usage
-from onebit.gateway.records import Record
-from onebit.scheduler.copier import Copier
+from onebit.scheduler.copier import SlotCopier
 from onebit.scheduler.explain import shortfall
 from onebit.scheduler.fingerprint import Conversation
+from onebit.scheduler.request import RequestStats
 from onebit.scheduler.scheduler import Grant, Scheduler
-from onebit.scheduler.slot_choice import worth_saving_start
+from onebit.scheduler.slot_choice import worth_saving_prefix
 from onebit.scheduler.state import BYTES_A_TOKEN, EMPTY, Cached
 
 
-class Staging:
-    def __init__(self, scheduler: Scheduler, grant: Grant, record: Record) -> None:
-        self._scheduler, self._grant, self._record = scheduler, grant, record
+class SlotSetup:
+    def __init__(self, scheduler: Scheduler, grant: Grant, stats: RequestStats) -> None:
+        self._scheduler, self._grant, self._stats = scheduler, grant, stats
         self._slot = grant.choice.slot
         self._before = self._slot.cached
         self._expected = grant.choice.reused
@@ -32,98 +32,101 @@ class Staging:
         self._grant.copying = self._scheduler.tasks.spawn(work)
         await asyncio.shield(self._grant.copying)
 
-    async def _copy(self, copier: Copier) -> None:
+    async def _copy(self, copier: SlotCopier) -> None:
         scheduler, choice = self._scheduler, self._grant.choice
         displaced = [slot.cached for slot in choice.park]
         for slot in choice.park:
             await copier.park(slot)
         for slot in choice.clear:
             await copier.clear(slot)
-            slot.user = None
+            slot.request = None
         if choice.source:
-            self._restored = await copier.bring_back(self._slot, choice.source)
-        scheduler.fulfil(self._grant, displaced)
+            self._restored = await copier.restore(self._slot, choice.source)
+        scheduler.end_pending(self._grant, displaced)
 
-    async def _match_scales(self, copier: Copier, has_own: bool) -> None:
+    async def _match_scales(self, copier: SlotCopier, has_own: bool) -> None:
         """Keeps a request from a cache that was computed with other adapters. Older engines would reuse it."""
-        need, choice, scheduler = self._grant.need, self._grant.choice, self._scheduler
-        is_sure = (need.steerable or need.asked_slot is not None) and not choice.also
+        request, choice, scheduler = self._grant.request, self._grant.choice, self._scheduler
+        is_sure = (request.can_pin_slot or request.asked_slot is not None) and not choice.also
         for slot in [choice.slot] if is_sure else scheduler.state.slots:
             if has_own:
                 slot.scales = None
-            elif slot.user in (None, need) and slot.scales != (scales := scheduler.engine.scale_changes):
+            elif slot.request in (None, request) and slot.scales != (
+                scales := scheduler.engine.scale_changes
+            ):
                 await copier.clear(slot)
                 slot.scales = scales
 
-    async def _share_start(
-        self, ability: SlotAbility, copier: Copier, path: str, document: dict[str, Any]
+    async def _share_prefix(
+        self, slot_api: SlotApi, copier: SlotCopier, path: str, document: dict[str, Any]
     ) -> None:
         scheduler, grant, state = self._scheduler, self._grant, self._scheduler.state
-        content, began = grant.need.content.start(), time.monotonic()
+        content, began = grant.request.content.prefix(), time.monotonic()
         seen = [self._before, *(slot.cached for slot in state.slots), *scheduler.parked.files]
         seen_before = any(each.content.extends(content) for each in seen)
         self._slot.cached, grant.unfinished = Cached(content, used_at=began), True
-        answer = await ability.prefill(scheduler.engine, path, document, self._slot.id)
+        answer = await slot_api.prefill(scheduler.engine, path, document, self._slot.id)
         grant.unfinished = False
         if answer is None:  # The request itself will meet the same error, and report it.
             self._slot.cached = EMPTY
             return
         usage = Usage()
-        usage.read_whole(answer)
+        usage.read_body(answer)
         self._computed_ahead, self._expected = usage.computed_tokens, usage.prompt_tokens
         state.costs.prefill.saw(usage.computed_tokens, usage.prefill_seconds or time.monotonic() - began)
-        start = self._slot.cached = Cached(content, usage.prompt_tokens, grant.need.number, began)
-        if worth_saving_start(state, start, seen_before or scheduler.others_wait_for(start)):
+        prefix = self._slot.cached = Cached(content, usage.prompt_tokens, grant.request.number, began)
+        if worth_saving_prefix(state, prefix, seen_before or scheduler.others_wait_for(prefix)):
             await self._uninterrupted(copier.park(self._slot))
 
-    async def prepare(self, request: EngineRequest, conversation: Conversation | None) -> None:
-        scheduler, grant, record = self._scheduler, self._grant, self._record
-        ability, copier, need, choice = (
-            scheduler.engine.kind.slots,
-            scheduler.copier,
-            grant.need,
-            grant.choice,
-        )
-        if not ability or not copier:
+    async def prepare(self, outgoing: EngineRequest, conversation: Conversation | None) -> None:
+        scheduler, grant, stats = self._scheduler, self._grant, self._stats
+        slot_api, copier = scheduler.engine.capabilities.slots, scheduler.copier
+        request, choice = grant.request, grant.choice
+        if not slot_api or not copier:
             return
         for slot in (choice.slot, *choice.also, *choice.clear):
-            if not need.content.extends(slot.cached.content):
-                scheduler.parked.note_lost(slot.cached, "evicted")
+            if not request.content.extends(slot.cached.content):
+                scheduler.parked.note_evicted(slot.cached, "evicted")
         if choice.park or choice.clear or choice.source:
             began = time.monotonic()
             await self._uninterrupted(self._copy(copier))
-            record.queue_seconds += time.monotonic() - began
-        if ability.adapters(scheduler.engine.plan):
-            await self._match_scales(copier, has_own=not ability.wishes(request).copyable)
-        record.usage.sent_at = time.monotonic()
-        if choice.share_start and conversation:
-            await self._share_start(ability, copier, request.path, conversation.start_alone(request.document))
-            scheduler.fulfil(grant, list(grant.promised))
-        if need.steerable and len(scheduler.state.slots) > 1:
-            ability.steer(request, self._slot.id)
-        record.slot = self._slot.id if need.steerable or need.asked_slot is not None else None
-        record.cache = grant.explanation or None
+            stats.queue_seconds += time.monotonic() - began
+        if slot_api.adapters(scheduler.engine.plan):
+            await self._match_scales(copier, has_own=not slot_api.options(outgoing).copyable)
+        stats.usage.sent_at = time.monotonic()
+        if choice.share_prefix and conversation:
+            await self._share_prefix(
+                slot_api, copier, outgoing.path, conversation.prefix_alone(outgoing.document)
+            )
+            scheduler.end_pending(grant, list(grant.pending))
+        if request.can_pin_slot and len(scheduler.state.slots) > 1:
+            slot_api.pin_slot(outgoing, self._slot.id)
+        stats.slot = self._slot.id if request.can_pin_slot or request.asked_slot is not None else None
+        stats.cache = grant.explanation or None
         self._before = self._slot.cached
 
-    def finish(self, engine_is_done: bool, succeeded: bool) -> None:
+    def finish(self, engine_finished: bool, succeeded: bool) -> None:
         """Notes what the slot holds now that the request has ended, and what it showed of the speeds."""
-        self._grant.unfinished = not engine_is_done
-        scheduler, need, usage = self._scheduler, self._grant.need, self._record.usage
+        self._grant.unfinished = not engine_finished
+        scheduler, request, usage = self._scheduler, self._grant.request, self._stats.usage
         now, costs = time.monotonic(), scheduler.state.costs
-        if engine_is_done and not succeeded:  # The engine refused it, and so never put it in the slot.
+        if engine_finished and not succeeded:  # The engine refused it, and so never put it in the slot.
             self._slot.cached = replace(self._before, used_at=now) if self._before.tokens else EMPTY
             return
-        tokens = usage.prompt_tokens + usage.completion_tokens or need.content.size // BYTES_A_TOKEN
-        self._slot.cached, self._slot.copyable = Cached(need.content, tokens, need.number, now), need.copyable
+        tokens = usage.prompt_tokens + usage.completion_tokens or request.content.size // BYTES_A_TOKEN
+        self._slot.cached, self._slot.copyable = (
+            Cached(request.content, tokens, request.number, now),
+            request.copyable,
+        )
         for slot in self._grant.choice.also:
             slot.cached = Cached(tokens=tokens, used_at=now)
-        scheduler.parked.note_use(need.content)
+        scheduler.parked.note_use(request.content)
         if not (usage.succeeded and usage.tells_of_cache):
             return
         costs.prefill.saw(usage.computed_tokens, usage.prefill_seconds or now - usage.sent_at)
         scheduler.reused_tokens += max(usage.cached_tokens - self._computed_ahead, 0)
-        if said := self._record.cache:
-            self._record.cache = shortfall(said, self._expected, usage.cached_tokens)
+        if said := self._stats.cache:
+            self._stats.cache = shortfall(said, self._expected, usage.cached_tokens)
         if self._restored and scheduler.copier:
             if usage.cached_tokens:
                 scheduler.copier.note_success()
@@ -131,4 +134,4 @@ class Staging:
                 scheduler.copier.note_setback(
                     "The engine reused nothing of a conversation that was brought back"
                 )
-        self._record.computed_ahead = min(self._computed_ahead, usage.cached_tokens)
+        self._stats.computed_ahead = min(self._computed_ahead, usage.cached_tokens)

@@ -1,26 +1,26 @@
-"""The request handler: guard and record every request, and pass it to onebit's own routes or to a model."""
+"""The one request handler: it guards and records every request, and passes it to its route."""
 
 import asyncio
 
 from aiohttp import web
 
 from onebit.errors import OnebitError
-from onebit.gateway.accounts import Accounts
-from onebit.gateway.apis.ollama.api import OLLAMA
-from onebit.gateway.apis.ollama.handlers import OllamaApi
-from onebit.gateway.call import BodyReader, Call, check_engine_headers, parse_object, size_when_held
+from onebit.gateway.auth import Guard, cors_headers, end_user_in
+from onebit.gateway.body import BodyReader, parse_object, size_when_held
+from onebit.gateway.call import Call
 from onebit.gateway.connections import Connections
 from onebit.gateway.errors import ApiError
-from onebit.gateway.guard import Guard, cors_headers
 from onebit.gateway.limits import check_size
-from onebit.gateway.own_routes import Controls, OwnRoutes
+from onebit.gateway.own_routes import Context, Controls, no_such_route
+from onebit.gateway.proxy import Proxy
 from onebit.gateway.records import HUNG_UP, ID_HEADER, Record, clipped
 from onebit.gateway.reply import Reply, json_response
+from onebit.gateway.request_log import RequestLog
 from onebit.gateway.routes import Route, route_of
-from onebit.gateway.traffic import Traffic
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.log import Log
 from onebit.runtime.tasks import describe_bug
+from onebit.scheduler.request import Role, Task
 
 _READING_METHODS = ("GET", "HEAD", "OPTIONS")
 
@@ -28,9 +28,8 @@ _READING_METHODS = ("GET", "HEAD", "OPTIONS")
 def _new_record(request: web.BaseRequest, trusted: bool) -> Record:
     """The query string is left out, since some clients put a key there."""
     client = "local socket" if trusted else request.remote or "unknown"
-    return Record(
-        request.method, clipped(request.path), client, clipped(request.headers.get("User-Agent", ""))
-    )
+    program = clipped(request.headers.get("User-Agent", ""))
+    return Record(method=request.method, path=clipped(request.path), client=client, program=program)
 
 
 def _is_poll(request: web.BaseRequest) -> bool:
@@ -38,14 +37,12 @@ def _is_poll(request: web.BaseRequest) -> bool:
     return request.method in _READING_METHODS and "Upgrade" not in request.headers
 
 
-class Front:
+class Gateway:
     def __init__(self, fleet: Fleet, guard: Guard, controls: Controls, log: Log, url: str, port: int) -> None:
-        self.guard, self._fleet, self._log = guard, fleet, log
-        self.accounts = Accounts(fleet, log)
-        self.traffic = Traffic(fleet, log)
         address = {"url": url, "port": port, "log": str(log.path)}
-        self._own = OwnRoutes(fleet, self.traffic, self.accounts, controls, log, address)
-        self._ollama = OllamaApi(fleet, self.traffic)
+        self.context = Context(
+            fleet, Proxy(fleet, log), RequestLog(fleet, log), guard, controls, log, address
+        )
         self._bodies = BodyReader()
         self._servers: list[Connections] = []
 
@@ -55,14 +52,14 @@ class Front:
         async def handle(request: web.BaseRequest) -> web.StreamResponse:
             return await self._handle(request, trusted)
 
-        self._servers.append(Connections(handle, self._log, private=trusted))
+        self._servers.append(Connections(handle, self.context.log, private=trusted))
         return self._servers[-1]
 
-    async def tend(self) -> None:
+    async def tick(self) -> None:
         """Books requests, sends keep-alives, and closes connections that have gone quiet. Call it often."""
-        self.accounts.catch_up()
+        self.context.request_log.catch_up()
         self._bodies.end_overdue()
-        await self.traffic.tend()
+        await self.context.proxy.tick()
         for server in self._servers:
             server.close_overdue()
 
@@ -74,12 +71,13 @@ class Front:
 
     async def _handle(self, request: web.BaseRequest, trusted: bool) -> web.StreamResponse:
         route, record = route_of(request.method, request.path), _new_record(request, trusted)
-        reply, is_poll = Reply(request, route.dialect), _is_poll(request)
+        reply, is_poll = Reply(request, route.api), _is_poll(request)
         reply.headers[ID_HEADER] = record.id
+        call = Call(request, reply, record, route.api, route.task, route.loads_model)
         if not is_poll:
-            self.accounts.open(record)
+            self.context.request_log.open(record)
         try:
-            return await self._answer(request, route, reply, record, trusted)
+            return await self._answer(call, route, trusted)
         except ConnectionError:
             record.abandon()
             return web.Response(status=HUNG_UP) if reply.stream is None else reply.stream
@@ -88,14 +86,13 @@ class Front:
             raise
         finally:
             if not is_poll or record.outcome == "rejected":
-                self.accounts.close(record, route.uses_slot)
+                self.context.request_log.close(record, route.task is not None)
 
-    async def _answer(
-        self, request: web.BaseRequest, route: Route, reply: Reply, record: Record, trusted: bool
-    ) -> web.StreamResponse:
-        """Turns whatever goes wrong into an error in the client's dialect."""
+    async def _answer(self, call: Call, route: Route, trusted: bool) -> web.StreamResponse:
+        """Turns whatever goes wrong into an error in the client's API."""
+        record = call.record
         try:
-            response = await self._dispatch(request, route, reply, record, trusted)
+            response = await self._dispatch(call, route, trusted)
         except ApiError as caught:
             error = caught
         except OnebitError as caught:
@@ -105,7 +102,7 @@ class Front:
         except MemoryError:
             error = ApiError(503, "onebit has too little memory for this request just now.", 5)
         except Exception as caught:
-            self._log.error(describe_bug(caught))
+            self.context.log.error(describe_bug(caught))
             error = ApiError(500, f"onebit met an unexpected {type(caught).__name__}.")
         else:
             body = response.body if isinstance(response, web.Response) else None
@@ -116,49 +113,41 @@ class Front:
             return response
         try:
             record.fail(error)
-            return await reply.fail(error)
+            return await call.reply.fail(error)
         finally:
             del error  # Its traceback holds this frame, and that cycle would keep the request's body alive.
 
-    async def _dispatch(
-        self, request: web.BaseRequest, route: Route, reply: Reply, record: Record, trusted: bool
-    ) -> web.StreamResponse:
-        headers = request.headers
+    async def _dispatch(self, call: Call, route: Route, trusted: bool) -> web.StreamResponse:
+        guard, headers, reply = self.context.guard, call.request.headers, call.reply
         if not trusted:
-            self.guard.check_host(headers.get("Host"))
+            guard.check_host(headers.get("Host"))
         if origin := headers.get("Origin"):
-            self.guard.check_origin(origin, headers.get("Host"))
+            guard.check_origin(origin, headers.get("Host"))
             reply.headers.update(cors_headers(origin))
-        record.key = self.guard.key_number(headers)
-        has_key = trusted or record.key is not None or not self.guard.needs_key
-
-        response = None if request.method == "POST" else await self._own.without_key(request, has_key)
-        if trusted and request.path == "/onebit/key":
-            # For `onebit agent`: the caller's own key if it is a valid one, and else the first.
-            keys = self.guard.keys
-            response = json_response({"key": keys[(record.key or 1) - 1] if keys else None})
-        if response is None and not has_key:
+        call.record.caller = caller = guard.caller(headers, is_private_socket=trusted)
+        if caller.role < route.role:
+            if caller.role is not Role.ANONYMOUS:
+                await no_such_route()
             reply.headers["WWW-Authenticate"] = "Bearer"
             raise ApiError(
                 401, "A valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
             )
-        if response is None:
-            call = await self._read(request, route, record)
-            if route.dialect is OLLAMA:
-                return await self._ollama.answer(call, reply)
-            response = None if route.uses_slot else await self._own.with_key(call)
-            if response is None:
-                check_engine_headers(request)
-                return await self.traffic.serve(call, reply)
-        response.headers.update(reply.headers)
+        if route.role is not Role.ANONYMOUS:  # No body is taken from those who need no key.
+            await self._read_body(call)
+        answer = await route.handler(self.context, call)
+        response = json_response(answer) if isinstance(answer, dict) else answer
+        if not response.prepared:
+            response.headers.update(reply.headers)
         return response
 
-    async def _read(self, request: web.BaseRequest, route: Route, record: Record) -> Call:
-        body = await self._bodies.read(request, self._fleet.server.max_body << 20)
-        document = parse_object(body, required=bool(route.limit_keys))
-        call = Call(request, route, body, document, record, size_when_held(body) if document else len(body))
+    async def _read_body(self, call: Call) -> None:
+        call.body = await self._bodies.read(call.request, self.context.fleet.server.max_body << 20)
+        call.document = parse_object(call.body, required=call.task is Task.GENERATE)
+        call.held_bytes = size_when_held(call.body) if call.document else len(call.body)
+        record = call.record
         record.streams = call.streams
+        if user := end_user_in(call.document):
+            record.caller = record.caller._replace(user=user)
         if isinstance(asked := call.document.get("model"), str):
             record.asked_model = clipped(asked)
         check_size(call)
-        return call

@@ -6,11 +6,15 @@ import ipaddress
 import re
 import socket
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from onebit.config.schema import Settings
 from onebit.config.values import is_loopback
 from onebit.gateway.errors import ApiError
+from onebit.scheduler.request import Caller, Role
+from onebit.wire import dig
 
+_LONGEST_USER = 256
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:/@\s]+))(?::\d+)?")
 # A browser cannot set headers on a WebSocket, so OpenAI's clients pass the key as a subprotocol.
 KEY_PROTOCOL = "openai-insecure-api-key."
@@ -55,11 +59,14 @@ class Guard:
         if not (local or origin.lower() in self._origins or "*" in self._origins):
             raise ApiError(403, f"The origin {origin[:200]!r} is not allowed. Add it with --allow-origin.")
 
-    @property
-    def needs_key(self) -> bool:
-        return bool(self._digests)
+    def caller(self, headers: Mapping[str, str], is_private_socket: bool) -> Caller:
+        """Every key is an administrator's, and on a server without keys so is everyone."""
+        key = self._key_number(headers)
+        if is_private_socket:
+            return Caller(Role.OWNER, key)
+        return Caller(Role.ADMIN if key or not self.keys else Role.ANONYMOUS, key)
 
-    def key_number(self, headers: Mapping[str, str]) -> int | None:
+    def _key_number(self, headers: Mapping[str, str]) -> int | None:
         """The place, from 1, of the request's key among the server's. None when it has none of them."""
         if not self._digests:
             return None
@@ -71,6 +78,12 @@ class Guard:
                 if hmac.compare_digest(digest, ours):
                     return number
         return None
+
+
+def end_user_in(document: dict[str, Any]) -> str | None:
+    """As OpenAI's and Anthropic's clients name the person behind a request."""
+    named = document.get("safety_identifier") or document.get("user") or dig(document, "metadata", "user_id")
+    return named[:_LONGEST_USER] if isinstance(named, str) else None
 
 
 def cors_headers(origin: str) -> dict[str, str]:

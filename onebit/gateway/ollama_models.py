@@ -34,17 +34,11 @@ def tagged(name: str) -> str:
     return name if ":" in name else name + LATEST
 
 
-def _template(plan: Plan) -> str | None:
-    """None where the engine's template is not known."""
-    templates = kind_of(plan).templates
-    return templates.source(plan) if templates else None
-
-
 def capabilities(plan: Plan) -> list[str]:
     """Read from the template's text, as Ollama does. An engine that hides its template is taken to have tools."""
     if plan.mode != "chat":
         return ["embedding"] if plan.mode == "embedding" else []
-    template = _template(plan)
+    template = kind_of(plan).template_source(plan)
     found = ["completion"]
     if template is None or "tools" in template:
         found.append("tools")
@@ -91,15 +85,15 @@ def _entry(plan: Plan, name: str) -> Json:
 
 
 def tags(fleet: Fleet) -> Json:
-    models = []
-    for plan in (member.plan for member in fleet.members.values()):
+    entries = []
+    for plan in (model.plan for model in fleet.models.values()):
         more = {"modified_at": _modified_at(plan.model), "capabilities": capabilities(plan)}
-        models += [_entry(plan, name) | more for name in served_names(plan)]
-    return {"models": models}
+        entries += [_entry(plan, name) | more for name in served_names(plan)]
+    return {"models": entries}
 
 
-def _loaded(member: ServedModel) -> Json:
-    plan, deadline = member.plan, member.idle_deadline
+def _loaded(model: ServedModel) -> Json:
+    plan, deadline = model.plan, model.idle_deadline
     demand = plan.memory.demand
     on_gpus = demand.total - demand.host
     # Ollama's clients read any difference between the two sizes as layers on the CPU. Buffers alone are not that.
@@ -115,7 +109,7 @@ def _loaded(member: ServedModel) -> Json:
 
 
 def running(fleet: Fleet) -> Json:
-    return {"models": [_loaded(member) for member in fleet.members.values() if member.resident]}
+    return {"models": [_loaded(model) for model in fleet.models.values() if model.resident]}
 
 
 def _info(model: ModelFacts, verbose: bool) -> Json:
@@ -154,7 +148,7 @@ def show(plan: Plan, name: str, verbose: bool) -> Json:
         "parameters": "\n".join(
             f"{key:<30} {dumps(value).decode()}" for key, value in _parameters(plan, name)
         ),
-        "template": (_INFILL_NOTE if "insert" in able else "") + (_template(plan) or ""),
+        "template": (_INFILL_NOTE if "insert" in able else "") + (kind_of(plan).template_source(plan) or ""),
         "modified_at": _modified_at(model),
     }
     return shown | {"projector_info": _info(plan.projector, verbose)} if plan.projector else shown

@@ -1,4 +1,4 @@
-"""A dialect and the relay in process, with a scripted engine and a client that keeps what it is sent."""
+"""An API and the relay in process, with a scripted engine and a client that keeps what it is sent."""
 
 import asyncio
 from types import SimpleNamespace
@@ -7,7 +7,7 @@ import orjson
 from yarl import URL
 
 from onebit.config.schema import Settings
-from onebit.engines.capabilities import Template
+from onebit.engines.capabilities import Capabilities, Template
 from onebit.engines.faults import Failure
 from onebit.engines.llama.kind import Llama
 from onebit.gateway.call import Call
@@ -17,7 +17,7 @@ from onebit.gateway.relay import Relay
 from onebit.gateway.reply import Reply
 from onebit.gateway.routes import route_of
 from onebit.plan.values import Limits
-from onebit.runtime.engine import Work
+from onebit.runtime.engine import ActiveRequest, Engine
 
 
 class ScriptedLink:
@@ -42,7 +42,9 @@ class ScriptedLink:
 
 
 class ScriptedEngine:
-    def __init__(self, template=None, slots=1, **settings):
+    template = Engine.template
+
+    def __init__(self, template=None, slots=1, media=None, **settings):
         limits = Limits(slots, 1000, 1000 // slots, 1000, kv_unified=True)
         self.plan = SimpleNamespace(
             name="m",
@@ -54,13 +56,14 @@ class ScriptedEngine:
             limits=limits,
         )
         self.kind, self.suspect, self.link, self.times_asked = Llama(), asyncio.Event(), None, 0
-        self.kind.templates = SimpleNamespace(learn=self._learn)
-        self._template = template or Template()
+        self.capabilities = Capabilities(renders_template=True, media=media)
+        self.kind.learn_template, self._given = self._learn, template or Template()
+        self._template, self._learning_template = None, asyncio.Lock()
 
     async def _learn(self, _):
         self.times_asked += 1
         await asyncio.sleep(0)
-        return self._template
+        return self._given
 
     async def connect(self, *_):
         return self.link
@@ -70,8 +73,8 @@ class ScriptedEngine:
 
 
 class KeptReply(Reply):
-    def __init__(self, call):
-        super().__init__(call.request, call.route.dialect)
+    def __init__(self, request, api):
+        super().__init__(request, api)
         self.sent = b""
 
     async def begin(self, *_):
@@ -85,17 +88,19 @@ class KeptReply(Reply):
         return True
 
 
-def call_to(path, document, route=None):
+def call_to(path, document, api=None):
     request = SimpleNamespace(
         method="POST", path=path, rel_url=URL(path), query={}, raw_headers=[], content_type=""
     )
-    return Call(request, route or route_of("POST", path), orjson.dumps(document), document, Record())
+    route = route_of("POST", path)
+    api, body = api or route.api, orjson.dumps(document)
+    return Call(request, KeptReply(request, api), Record(), api, route.task, True, body, document)
 
 
 def adapted(path, document, template=None, **settings):
     """Gives what the engine would get, and the names of the adaptations. The client's document must not change."""
     call = call_to(path, document)
-    request = asyncio.run(call.route.dialect.adapt(call, ScriptedEngine(template, **settings)))
+    request = asyncio.run(call.adapted_for(ScriptedEngine(template, **settings)))
     assert orjson.dumps(document) == call.body
     return orjson.loads(request.body), call.record.adaptations
 
@@ -104,10 +109,10 @@ def relayed(call, pieces, status=200, engine=None):
     """Gives the bytes that the client got, and the error that ended the answer, if one did."""
 
     async def run():
-        reply = KeptReply(call)
-        request = await call.route.dialect.adapt(call, engine)
+        reply = call.reply
+        request = await call.adapted_for(engine)
         try:
-            await Relay(call, reply, engine, Work(slots=1), "LOG").run(request)
+            await Relay(call, engine, ActiveRequest(slots=1), "LOG").run(request)
         except ApiError as error:
             return reply.sent, error
         return reply.sent, None

@@ -1,0 +1,148 @@
+"""The way of a request to a model: find the model, adapt the request, wait for a slot, relay."""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+from aiohttp import web
+
+from onebit.engines.base import EngineRequest, NoAnswerError
+from onebit.gateway.body import check_engine_headers
+from onebit.gateway.call import Call
+from onebit.gateway.errors import ApiError, EngineGoneError
+from onebit.gateway.limits import check_prompt_length
+from onebit.gateway.model_names import find_model
+from onebit.gateway.relay import Relay
+from onebit.gateway.reply import Reply
+from onebit.gateway.websocket import relay_websocket
+from onebit.runtime.fleet import Fleet
+from onebit.runtime.log import Log
+from onebit.runtime.served_model import ServedModel
+from onebit.scheduler.model_queue import ModelQueue
+from onebit.scheduler.request import Task
+from onebit.scheduler.reservation import reserve
+from onebit.scheduler.scheduler import Scheduler
+from onebit.scheduler.slot_setup import SlotSetup
+from onebit.scheduler.ticket import Ticket
+
+CAP_HEADER = "X-Onebit-Max-Tokens"
+MAX_HELD_BYTES = 2 << 30
+_UNREACHABLE_TRIES = 5
+_UNLOADED_SECONDS = 1
+"""A model that is being restarted is unloaded for a moment too, and keeps what it has parked."""
+
+
+class Proxy:
+    def __init__(self, fleet: Fleet, log: Log) -> None:
+        self._fleet, self._log, self._log_path = fleet, log, str(log.path)
+        self._queues: dict[ServedModel, ModelQueue] = {}
+        self._replies: set[Reply] = set()
+        self._held_bytes = 0
+
+    def _queue(self, model: ServedModel) -> ModelQueue:
+        return self._queues.get(model) or self._queues.setdefault(model, ModelQueue(self._log))
+
+    def describe(self, model: ServedModel) -> dict[str, Any]:
+        """The scheduler's part of a model's status."""
+        queue = self._queue(model)
+        if engine := model.supervisor.serving:
+            queue.scheduler_for(engine)
+        return queue.describe()
+
+    async def tick(self) -> None:
+        now = time.monotonic()
+        for model, queue in list(self._queues.items()):
+            if queue.requests or model.resident:
+                queue.needed_at = now
+            elif now - queue.needed_at > _UNLOADED_SECONDS:
+                queue.free_memory("evicted, when the model was unloaded")
+                if model not in self._fleet.models.values():
+                    del self._queues[model]
+        for reply in [each for each in self._replies if now - each.sent_at > 1]:
+            with suppress(ConnectionError):
+                await reply.tick(now)
+
+    async def serve(self, call: Call) -> web.StreamResponse:
+        check_engine_headers(call.request)
+        model = find_model(self._fleet, call.model, for_vectors=call.task is Task.EMBED)
+        assert call.loads_model or model.resident
+        queue, reply, uses_slot = self._queue(model), call.reply, call.task is not None
+        check_prompt_length(call, model.plan.limits.longest_context)
+        call.record.model = model.name
+        full = uses_slot and len(queue.requests) >= model.plan.limits.slots + self._fleet.server.max_queue
+        if full or (self._held_bytes and self._held_bytes + call.held_bytes > MAX_HELD_BYTES):
+            raise ApiError(429, f"The queue is full, with {queue.waiting} requests waiting.", 2)
+        reply.is_events = call.streams
+        self._replies.add(reply)
+        self._held_bytes += call.held_bytes
+        try:
+            async with Ticket(self._fleet, model, queue, call.record, uses_slot) as ticket:
+                return await self._until_sent(call, ticket)
+        finally:
+            self._replies.discard(reply)
+            self._held_bytes -= call.held_bytes
+
+    async def _until_sent(self, call: Call, ticket: Ticket) -> web.StreamResponse:
+        """Tries again only while the request is known not to have reached an engine."""
+        tries = 0
+        while True:
+            scheduler = await ticket.scheduler()
+            engine = scheduler.engine
+            try:
+                request = await call.adapted_for(engine)
+                engine.kind.fit_request(engine.plan, request)
+                if call.task is None:
+                    return await self._without_a_slot(call, request, ticket, scheduler)
+                response = await self._in_a_slot(call, call.task, request, ticket, scheduler)
+                if response is not None:
+                    return response
+            except (EngineGoneError, NoAnswerError):
+                await engine.why_broken()
+                tries += not engine.ended.done()
+                if tries >= _UNREACHABLE_TRIES or not (call.task or ticket.model.open):
+                    raise ApiError(
+                        502, f"The engine takes no connection. The log is {self._log_path}."
+                    ) from None
+
+    async def _without_a_slot(
+        self, call: Call, request: EngineRequest, ticket: Ticket, scheduler: Scheduler
+    ) -> web.StreamResponse:
+        engine = scheduler.engine
+        method, path, slot_api = call.request.method, call.request.path, engine.capabilities.slots
+        if slot_api and (asked := slot_api.action_in(method, path, call.request.query)):
+            scheduler.note_slot_action(asked)
+        sets_scales = bool(slot_api and slot_api.adapters(engine.plan) and slot_api.sets_scales(method, path))
+        with ticket.at(engine):
+            if call.request.headers.get("Upgrade", "").lower() == "websocket":
+                return await relay_websocket(
+                    call.request, engine, self._fleet.server.max_body << 20, self._log_path
+                )
+            engine.scale_changes += sets_scales
+            response = await Relay(call, engine, ticket.work, self._log_path).run(request)
+        if sets_scales and response.status == 200:
+            ticket.model.supervisor.scales.remember(engine, request)
+        elif sets_scales:
+            engine.scale_changes -= 1
+        return response
+
+    async def _in_a_slot(
+        self, call: Call, task: Task, request: EngineRequest, ticket: Ticket, scheduler: Scheduler
+    ) -> web.StreamResponse | None:
+        """None when the engine ended while the request waited."""
+        engine = scheduler.engine
+        reserved = await reserve(request, task, call.api.form, engine)
+        if (grant := await ticket.wait_for_turn(scheduler, request, call.api.form, reserved)) is None:
+            return None
+        setup, relay = SlotSetup(scheduler, grant, call.record), None
+        try:
+            with ticket.at(engine):
+                await setup.prepare(request, ticket.conversation)
+                if reserved.capped_at is not None:
+                    note = f"{reserved.capped_at}; a slot's share of the shared context allows no more"
+                    await call.reply.annotate(CAP_HEADER, note)
+                relay = Relay(call, engine, ticket.work, self._log_path)
+                return await relay.run(request)
+        finally:
+            if relay:
+                setup.finish(relay.engine_finished, call.record.usage.succeeded)
+            scheduler.release(grant, ticket.work)
