@@ -4,6 +4,7 @@
 checkout shares them. ONEBIT_TEST_ENGINE=PATH names a llama-server to use instead of building the pin.
 """
 
+import hashlib
 import json
 import os
 import shutil
@@ -68,8 +69,17 @@ def pinned_engine() -> Path:
     if given := _ENVIRONMENT.get("ONEBIT_TEST_ENGINE"):
         return Path(given).absolute()
     build = (sys.executable, "-m", "onebit", "build", "--device", "cpu", "--json")
+    inputs = sorted(path for path in (_CHECKOUT / "vendor").rglob("*") if path.is_file())
+    was_built = FOLDER / f"pinned-{hashlib.sha256(b''.join(map(Path.read_bytes, inputs))).hexdigest()[:12]}"
+    if (
+        "PYTEST_VERSION" in os.environ and not was_built.exists()
+    ):  # It would hide the progress of a long build.
+        raise SetupError(
+            "The pinned engine has not been built. Run `make test`, or `python -m scripts.testbed`."
+        )
     with locked(FOLDER / "pinned.lock"):
         record = _run(*build, timeout=7200, ONEBIT_HOME=str(FOLDER / "home"), ONEBIT_ENGINE_SOURCE="mirror")
+    was_built.touch()
     return Path(json.loads(record)["binary"])
 
 

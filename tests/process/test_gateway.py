@@ -4,7 +4,6 @@ import asyncio
 import json
 import select
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
@@ -186,7 +185,7 @@ def test_the_body_limit_can_be_set(options):
 def test_a_slow_reader_slows_the_engine_and_loses_nothing(options, fake):
     behave(fake, width=25_000)
     with serving(*options) as server, server.stream(max_tokens=1000) as response:
-        time.sleep(3)
+        until(lambda: journal(fake, "blocked"))
         assert [each["text"] for each in journal(fake, "idle")].count("Hello") == 0
         assert sum(chunk.count(b"\n") for chunk in response.iter_raw()) == 2 * 1002
 

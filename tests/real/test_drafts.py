@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import tiny_drafts
+from tests.support import given_costs, tiny_drafts
 from tests.support.cli import onebit_json
 from tests.support.serving import serving
 
@@ -84,7 +84,7 @@ def test_conversations_that_take_turns_on_a_slot_go_on_from_their_real_answers(e
     """Tokens are sent back, and not text, so that each prompt goes on from the very end of what was parked."""
     setup = (tiny_drafts.target(shape), "--draft", tiny_drafts.draft(kind), "--llama-server", engine, *EXACT)
     prompts = [random.Random(seed).choices(range(300, 3000), k=900) for seed in (1, 2)]
-    with serving(*setup, "--parallel", 1, "-c", 2048, *more) as server:
+    with serving(*setup, "--parallel", 1, "-c", 2048, *more, command=given_costs.COMMAND) as server:
         for turn in range(3):
             for prompt in prompts:
                 body = {"prompt": prompt, "n_predict": 1 + turn * 7, "return_tokens": True, "temperature": 0}

@@ -131,6 +131,8 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(data)
 
     def chunk(self, data):
+        if not select.select([], [self.connection], [], 1)[1]:
+            _note("blocked")
         self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
 
     def pause(self, seconds):

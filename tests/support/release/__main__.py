@@ -88,6 +88,7 @@ def main(checkout):
     record_tour(engine)
 
 
-if len(sys.argv) != 2:
-    sys.exit("Usage: python -m tests.support.release CHECKOUT")
-main(Path(sys.argv[1]).resolve())
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit("Usage: python -m tests.support.release CHECKOUT")
+    main(Path(sys.argv[1]).resolve())
