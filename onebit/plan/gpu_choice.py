@@ -5,13 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onebit.config.devices import DeviceProfile
-from onebit.engines.llama.planning.flags import Flags
-from onebit.engines.llama.planning.layout import given_shares
-from onebit.engines.llama.planning.placing import shares_out_devices
 from onebit.errors import NotNowError, UsageError
 from onebit.plan.pools import Accelerator
 
-_AS_FAST_AS_A_CARD = ("gfx1151",)
+_FAST_INTEGRATED_CHIPS = ("gfx1151",)
 
 
 class GpuNotUpError(NotNowError):
@@ -19,7 +16,7 @@ class GpuNotUpError(NotNowError):
 
 
 @dataclass(frozen=True)
-class Offer:
+class Candidates:
     gpus: tuple[Accelerator, ...] = ()
     may_choose: bool = False
     """Whether the planner chooses among them. Otherwise it uses them all."""
@@ -32,34 +29,44 @@ class Offer:
         return self.gpus[:1] if self.may_choose else self.gpus
 
 
-def offer(found: Sequence[Accelerator], wanted: str | None, passed: Flags, profile: DeviceProfile) -> Offer:
-    """`found` is best first, `wanted` is --gpu, and `passed` are the flags that the user gave."""
+def candidates(
+    found: Sequence[Accelerator],
+    profile: DeviceProfile,
+    wanted: str | None,
+    *,
+    device_ids: Sequence[str],
+    by_position: bool,
+    most: int | None,
+) -> Candidates:
+    """`found` is best first, and `wanted` is --gpu. The keywords say what the user's flags for the engine ask for.
+
+    Those may name `device_ids`. Or they pick GPUs `by_position` in the engine's list, and reach `most` of them.
+    """
     cards = [each for each in found if not each.integrated] or [found[0]]
     by_id = {each.id.lower(): each for each in found}
-    named = [
-        by_id[name] for name in dict.fromkeys(passed.text("--device").lower().split(",")) if name in by_id
-    ]
+    named = [by_id[name] for name in dict.fromkeys(map(str.lower, device_ids)) if name in by_id]
     if not named and wanted and wanted.lower() != "all":
         parts = [part.strip() for part in wanted.split(",") if part.strip()]
         named = list(dict.fromkeys(pick(found, part) for part in parts))
     if named:
-        return Offer(tuple(named), others=tuple(each for each in cards if each not in named))
-    if shares_out_devices(passed):
-        listed = sorted(cards, key=_number)
-        return Offer(tuple(listed[: len(given_shares(passed)) or None]), may_choose=not wanted)
+        return Candidates(tuple(named), others=tuple(each for each in cards if each not in named))
+    if by_position:
+        return Candidates(tuple(sorted(cards, key=_number)[:most]), may_choose=not wanted)
     if wanted:
-        return Offer(tuple(cards))
-    companions = [each for each in cards[1:] if _can_share(cards[0], each, profile)]
-    beside = [each for each in found if each not in cards and each.gpu and each.gpu.gfx in _AS_FAST_AS_A_CARD]
+        return Candidates(tuple(cards))
+    companions = [each for each in cards[1:] if _can_split_model(cards[0], each, profile)]
+    fast = [
+        each for each in found if each not in cards and each.gpu and each.gpu.gfx in _FAST_INTEGRATED_CHIPS
+    ]
     others = tuple(each for each in cards[1:] if each not in companions and profile.name != "hrx")
-    return Offer((cards[0], *companions, *beside), may_choose=True, others=others)
+    return Candidates((cards[0], *companions, *fast), may_choose=True, others=others)
 
 
 def _number(device: Accelerator) -> int:
     return int(re.sub(r"\D", "", device.id) or 0)
 
 
-def _can_share(first: Accelerator, other: Accelerator, profile: DeviceProfile) -> bool:
+def _can_split_model(first: Accelerator, other: Accelerator, profile: DeviceProfile) -> bool:
     """Vulkan runs on any GPU. A HIP engine may have kernels for one chip only, and HRX is known only on one GPU."""
     if profile.name == "hrx" or not other.capacity:
         return False

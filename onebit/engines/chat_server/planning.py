@@ -13,11 +13,11 @@ from onebit.config.devices import device_profile
 from onebit.config.layers import DEFAULT, ONEBIT, Origin, Source, Stack
 from onebit.config.schema import OPTIONS, Settings, option_name
 from onebit.config.values import MIB
-from onebit.engines.llama.planning.environment import harmful_exports
 from onebit.errors import EngineError, RefusedError, UsageError
 from onebit.host.machine import Machine, read_machine
 from onebit.models.facts import ModelFacts
 from onebit.plan import anatomy, compute, gpu_choice, gpus
+from onebit.plan.environment import EnvironmentChanges
 from onebit.plan.pools import Accelerator, Demand, Memory, fill_pools
 from onebit.plan.values import EngineInfo, Limits, Notice, Reason
 
@@ -40,7 +40,7 @@ class Sketch:
     gpu: Accelerator | None = None
     machine: Machine = field(default_factory=read_machine)
     reasons: list[Reason] = field(default_factory=list)
-    variables: dict[str, Reason] = field(default_factory=dict)
+    env: EnvironmentChanges = field(default_factory=lambda: EnvironmentChanges(os.environ))
     notices: list[Notice] = field(default_factory=list)
 
     @property
@@ -92,9 +92,6 @@ class Sketch:
         if found:
             self.gpu = gpu_choice.pick(found, wanted) if wanted else found[0]
         return found
-
-    def set_variable(self, name: str, value: str | None, source: Source, why: str) -> None:
-        self.variables[name] = Reason(name, value, source, why)
 
     def _memory(self, context: anatomy.Context) -> Memory:
         if self.settings.memory_size is not None:
@@ -149,14 +146,12 @@ class Sketch:
     def plan_fields(self, name: str) -> Mapping[str, Any]:
         """Gives the fields of a Plan that every chat server fills in alike. The user's variables win."""
         if secrets.VARIABLE in os.environ:
-            self.set_variable(secrets.VARIABLE, None, ONEBIT, "onebit checks keys itself.")
+            self.env.set(secrets.VARIABLE, None, ONEBIT, "onebit checks keys itself.")
         gfx = self.gpu.gpu.gfx if self.gpu and self.gpu.gpu else None
-        for reason, notice in harmful_exports(device_profile("hip").rules, self.stack, os.environ, gfx):
-            if self.variables.setdefault(reason.target, reason) is reason:
-                self.notices.append(notice)
+        self.env.drop_harmful(device_profile("hip").rules, self.stack, gfx)
         for layer in self.stack.layers:
             for variable, value in layer.env.items():
-                self.set_variable(variable, value, layer.source, "As asked.")
+                self.env.set(variable, value, layer.source, "As asked.")
         aliases = tuple(dict.fromkeys(self.settings.alias or (name,)))
         # The estimate does not know the server's own caches, so outgrowing it is no sign of a leak.
         guessed = self.settings.leak_margin is None and self.settings.memory_size is None
@@ -164,7 +159,7 @@ class Sketch:
             "kind": self.record.kind,
             "name": aliases[0],
             "aliases": aliases,
-            "env": {variable: each.value for variable, each in self.variables.items()},
+            "env": self.env.changes,
             "engine": EngineInfo(
                 self.record.binary, self.record.name, identity=probe.identity(self.record.binary)
             ),
@@ -173,7 +168,7 @@ class Sketch:
             "stack": self.stack.over(ONEBIT, leak_margin=0) if guessed else self.stack,
             "accelerators": (self.gpu,) if self.gpu else (),
             "ram_total": self.machine.ram_total,
-            "reasons": (*self.reasons, *self.variables.values()),
-            "warnings": tuple(self.notices),
+            "reasons": (*self.reasons, *self.env.entries.values()),
+            "warnings": (*self.notices, *self.env.notices),
             "gathered_at": time.monotonic(),
         }

@@ -1,17 +1,18 @@
-"""For one device: which engine, and which GPUs and workers."""
+"""Finding the llama-server, the GPUs and the RPC workers that one value of `--device` stands for."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from onebit.builds import probe, store
 from onebit.builds.pins import get_pin
-from onebit.builds.rpc import Worker, ask_worker
+from onebit.builds.rpc import ask_worker
 from onebit.config.devices import DeviceProfile
 from onebit.config.layers import Stack
 from onebit.engines.llama.planning.environment import Environment
 from onebit.engines.llama.planning.facts import EngineFacts
+from onebit.engines.llama.planning.layout import given_shares, picks_devices_by_position
 from onebit.engines.llama.planning.request import requested_flags
 from onebit.engines.llama.planning.vocabulary import parse_help
 from onebit.errors import EngineError, OnebitError, RefusedError, UsageError
@@ -19,24 +20,26 @@ from onebit.host import instances
 from onebit.host.machine import Machine
 from onebit.host.rocm import find_libhsa
 from onebit.plan import gpus
-from onebit.plan.gpu_choice import GpuNotUpError, Offer, offer
+from onebit.plan.gpu_choice import Candidates, GpuNotUpError, candidates
 from onebit.plan.pools import Accelerator
 from onebit.plan.values import Notice, applied
 
 
 class NotBuiltError(EngineError):
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, *, offers_yes: bool = True) -> None:
+        """Only a command that starts the engine has --yes."""
+        or_yes = ", or add --yes" if offers_yes else ""
         super().__init__(
-            f"No engine is built for {device}.", f"Run `onebit build --device {device}`, or add --yes."
+            f"No engine is built for {device}.", f"Run `onebit build --device {device}`{or_yes}."
         )
         self.device = device
 
 
 @dataclass(frozen=True)
-class Devices:
+class FoundDevices:
     engine: EngineFacts
     workers: tuple[Accelerator, ...]
-    local: Offer
+    local: Candidates
     libhsa: Path | None
     env: Mapping[str, str]
     notices: tuple[Notice, ...]
@@ -63,6 +66,17 @@ def _find_engine(stack: Stack, device: str) -> tuple[Path | None, store.EngineRe
     return record.binary if record else None, record
 
 
+def _engine_facts(
+    stack: Stack, binary: Path, record: store.EngineRecord | None, env: Mapping[str, str]
+) -> EngineFacts:
+    name, family, pin = (record.name, record.family, record.pin) if record else (None, None, None)
+    vocabulary = parse_help(probe.help_text(binary, env))
+    backends = record.devices if record else probe.backends_beside(binary) or ()
+    # A script may start another build than it did when a cache was kept.
+    identity = probe.identity(binary) or (probe.version(binary) if stack.settings.keep_cache else None)
+    return EngineFacts(binary, name, family, pin, identity, vocabulary=vocabulary, backends=backends)
+
+
 def _family_problem(stack: Stack, record: store.EngineRecord | None) -> RefusedError:
     family = stack.settings.family
     has = f", and engine {record.name} is of the {record.family} family" if record else ""
@@ -73,14 +87,14 @@ def _family_problem(stack: Stack, record: store.EngineRecord | None) -> RefusedE
     )
 
 
-def find_devices(stack: Stack, profile: DeviceProfile, machine: Machine, strict: bool) -> Devices:
+def find_devices(stack: Stack, profile: DeviceProfile, machine: Machine, strict: bool) -> FoundDevices:
     """When not strict, what stands in the way of a start is a warning, and the plan supposes it mended."""
     notices: list[Notice] = []
 
     def obstacle(name: str, error: OnebitError) -> None:
         if strict:
             raise error
-        notices.append(Notice(name, error.message, error.hint.replace(", or add --yes", "")))
+        notices.append(Notice(name, error.message, error.hint))
 
     settings, device = stack.settings, profile.name
     binary, record = _find_engine(stack, device)
@@ -89,7 +103,8 @@ def find_devices(stack: Stack, profile: DeviceProfile, machine: Machine, strict:
         binary, record = None, None
     elif not binary:
         unpinned = settings.family not in (None, get_pin(profile.build.pin).family)
-        obstacle("engine-not-built", _family_problem(stack, None) if unpinned else NotBuiltError(device))
+        problem = _family_problem(stack, None) if unpinned else NotBuiltError(device, offers_yes=strict)
+        obstacle("engine-not-built", problem)
     elif settings.family and not (record and record.family):
         message = (
             f"This setup needs an engine of the {settings.family} family, and this one's family is unknown."
@@ -100,43 +115,33 @@ def find_devices(stack: Stack, profile: DeviceProfile, machine: Machine, strict:
     environment = Environment(stack, os.environ, None)
     if device == "hrx":
         environment.point_to_libhsa(libhsa)
-    env = applied(environment.changes, os.environ)
     if binary:
-        name, family, pin = (record.name, record.family, record.pin) if record else (None, None, None)
-        vocabulary = parse_help(probe.help_text(binary, env))
-        backends = record.devices if record else probe.backends_beside(binary) or ()
-        # A script may start another build than it did when a cache was kept.
-        identity = probe.identity(binary) or (probe.version(binary) if settings.keep_cache else None)
-        engine = EngineFacts(binary, name, family, pin, identity, vocabulary=vocabulary, backends=backends)
+        engine = _engine_facts(stack, binary, record, applied(environment.changes, os.environ))
     else:
-        engine = EngineFacts(
-            Path("llama-server"), family=settings.family or get_pin(profile.build.pin).family
-        )
+        family = settings.family or get_pin(profile.build.pin).family
+        engine = EngineFacts(Path("llama-server"), family=family)
 
-    # Before the GPUs are listed, since a harmful variable can leave none.
-    best = next((each.gpu for each in gpus.supposed(profile, machine)), None) if profile.nodes else None
+    # Before the engine lists its GPUs, since a harmful variable can leave none.
+    in_sysfs = gpus.supposed(profile, machine) if profile.nodes else []
+    best = in_sysfs[0].gpu if in_sysfs else None
     environment.drop_harmful(engine.rules_on(profile, stack), stack, best.gfx if best else None)
     env = applied(environment.changes, os.environ)
 
-    local = Offer()
-    if profile.nodes:
+    local = Candidates()
+    if profile.nodes and binary:
         try:
-            local = _listed_gpus(stack, profile, machine, binary, record, env) if binary else local
+            local = _listed_gpus(stack, profile, machine, binary, record, env)
         except (EngineError, GpuNotUpError) as error:
             obstacle("device-missing", error)
-        if not local.gpus:
-            local = _supposed_gpus(stack, profile, machine)
-            if not binary and not local.gpus[0].gpu:
-                notices.append(Notice("device-missing", f"This machine shows no GPU for {device}."))
+    if in_sysfs and not local.gpus:
+        local = _candidates(in_sysfs, stack, profile)
+    if profile.nodes and not local.gpus:
+        local = Candidates((Accelerator(f"{profile.prefix}0", "a GPU that this machine lacks", None),))
+        if not binary:
+            notices.append(Notice("device-missing", f"This machine shows no GPU for {device}."))
 
-    workers = []
-    for endpoint in settings.rpc:
-        try:
-            workers.append(_worker(endpoint, engine, record))
-        except OnebitError as error:
-            obstacle("worker-missing", error)
-            workers.append(Worker(endpoint, (), (0,)))
-    return Devices(engine, tuple(_remote(workers)), local, libhsa, env, tuple(notices))
+    workers = _find_workers(settings.rpc, engine, record, obstacle)
+    return FoundDevices(engine, workers, local, libhsa, env, tuple(notices))
 
 
 def _listed_gpus(
@@ -146,7 +151,7 @@ def _listed_gpus(
     binary: Path,
     record: store.EngineRecord | None,
     env: Mapping[str, str],
-) -> Offer:
+) -> Candidates:
     device, settings = profile.name, stack.settings
     backends = record.devices if record and record.pin else probe.backends_beside(binary)
     if backends is not None and device not in backends:
@@ -155,36 +160,53 @@ def _listed_gpus(
             f"Run `onebit build --device {device}` and use that engine, or use --device cpu.",
         )
     listed = [each for each in probe.list_devices(binary, env) if each.id.startswith(profile.prefix)]
-    named_gpu = gpus.supposed(profile, machine)
-    if not listed or (all(each.software for each in listed) and (named_gpu or settings.device == "auto")):
-        gpus.check_access(profile, machine, named_gpu[0].gpu if named_gpu else None)
+    in_sysfs = gpus.supposed(profile, machine)
+    if not listed or (all(each.software for each in listed) and (in_sysfs or settings.device == "auto")):
+        gpus.check_access(profile, machine, in_sysfs[0].gpu if in_sysfs else None)
         if not listed or settings.device == "auto":
             message, advice = probe.explain(binary, device, env)
             raise GpuNotUpError(message, f"{advice}\nSee `onebit doctor`, or use --device cpu.")
-    offered = offer(
-        gpus.matched(listed, machine, profile), settings.gpu, requested_flags(stack, None), profile
-    )
-    for each in offered.first_choice:
+    local = _candidates(gpus.matched(listed, machine, profile), stack, profile)
+    for each in local.first_choice:
         gpus.check_access(profile, machine, each.gpu)
-    return offered
+    return local
 
 
-def _supposed_gpus(stack: Stack, profile: DeviceProfile, machine: Machine) -> Offer:
-    if supposed := gpus.supposed(profile, machine):
-        return offer(supposed, stack.settings.gpu, requested_flags(stack, None), profile)
-    return Offer((Accelerator(f"{profile.prefix}0", "a GPU that this machine lacks", None),))
+def _candidates(found: list[Accelerator], stack: Stack, profile: DeviceProfile) -> Candidates:
+    flags = requested_flags(stack, None)
+    return candidates(
+        found,
+        profile,
+        stack.settings.gpu,
+        device_ids=flags.text("--device").split(","),
+        by_position=picks_devices_by_position(flags),
+        most=len(given_shares(flags)) or None,
+    )
 
 
-def _worker(endpoint: str, engine: EngineFacts, record: store.EngineRecord | None) -> Worker:
+def _worker_memory(endpoint: str, engine: EngineFacts, record: store.EngineRecord | None) -> Sequence[int]:
     if not engine.accepts("--rpc"):
         raise UsageError("This engine was built without RPC.", "Use one from `onebit build`.")
     for instance in instances.running():
         if endpoint in instance.workers:
-            return Worker(endpoint, (), tuple(instance.workers[endpoint]))
-    return ask_worker(endpoint, record.rpc_protocol if record else None)
+            return instance.workers[endpoint]
+    return ask_worker(endpoint, record.rpc_protocol if record else None).memory
 
 
-def _remote(workers: list[Worker]) -> Iterator[Accelerator]:
-    devices = [(worker.endpoint, size) for worker in workers for size in worker.memory]
-    for index, (endpoint, size) in enumerate(devices):
-        yield Accelerator(f"RPC{index}", f"worker {endpoint}", size or None, worker=endpoint)
+def _find_workers(
+    endpoints: Iterable[str],
+    engine: EngineFacts,
+    record: store.EngineRecord | None,
+    obstacle: Callable[[str, OnebitError], None],
+) -> tuple[Accelerator, ...]:
+    """One for each device of each worker. A worker that is missing counts as one device of unknown size."""
+    found: list[Accelerator] = []
+    for endpoint in endpoints:
+        try:
+            sizes = _worker_memory(endpoint, engine, record)
+        except OnebitError as error:
+            obstacle("worker-missing", error)
+            sizes = (0,)
+        for size in sizes:
+            found.append(Accelerator(f"RPC{len(found)}", f"worker {endpoint}", size or None, worker=endpoint))
+    return tuple(found)

@@ -172,7 +172,7 @@ def _choose_device(sketch: Sketch, flags: _Flags) -> None:
         if len(found) > 1 and (settings.gpu or "HIP_VISIBLE_DEVICES" not in os.environ):
             number = sketch.gpu.id.removeprefix(device_profile("hip").prefix)
             why = f"Shows the engine only {sketch.gpu.description}, counting GPUs in PCI order."
-            sketch.set_variable("HIP_VISIBLE_DEVICES", number, sketch.source("gpu"), why)
+            sketch.env.set("HIP_VISIBLE_DEVICES", number, sketch.source("gpu"), why)
     flags.prefer("--target-device", "hip:0", "The model runs on the chosen GPU.")
     if sketch.draft:
         flags.prefer("--draft-device", "hip:0", "So does the draft.")
@@ -214,7 +214,7 @@ def _add_passed(sketch: Sketch, flags: _Flags, variable_prefix: str) -> None:
             elif sketch.draft:
                 why = "Whether sampled lanes speculate too. A build without it ignores it, as `onebit bench` shows."
                 on = values == ("probabilistic",)
-                sketch.set_variable(f"{variable_prefix}SAMPLED_VERIFY", str(int(on)), source, why)
+                sketch.env.set(f"{variable_prefix}SAMPLED_VERIFY", str(int(on)), source, why)
 
 
 def plan_lucebox(stack: Stack, strict: bool) -> Plan:

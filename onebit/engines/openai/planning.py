@@ -161,9 +161,7 @@ def plan_command(stack: Stack, strict: bool) -> Plan:
     assignments, template = split_assignments(words)
     with_port = [each for each in assignments if "{port}" in each]
     for variable, _, value in (each.partition("=") for each in assignments if each not in with_port):
-        sketch.set_variable(
-            variable, fill(value, fillings), derived(f"engine {record.name}"), "From its command."
-        )
+        sketch.env.set(variable, fill(value, fillings), derived(f"engine {record.name}"), "From its command.")
     template = ["/usr/bin/env", *with_port, *template] if with_port else template
     sketch.notices += _cautions(sketch, used, limits.ctx_per_slot)
     return CommandPlan(

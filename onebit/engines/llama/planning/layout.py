@@ -61,6 +61,11 @@ def given_shares(flags: Flags) -> list[float]:
     return shares if any(shares) else []
 
 
+def picks_devices_by_position(flags: Flags) -> bool:
+    """Whether the user's flags index the list of devices, which must then be in the engine's own order."""
+    return any(flags.get(key) for key in ("-ts", "-sm", "-mg"))
+
+
 def split_by_shares(count: int, shares: Sequence[float], devices: int) -> tuple[int, ...]:
     """Shares out `count` layers as the engine does."""
     kept = [*shares[:devices], *[0] * (devices - len(shares))]

@@ -9,7 +9,13 @@ from enum import Enum, auto
 from onebit.config.values import GIB, MIB
 from onebit.engines.llama.planning.facts import Facts
 from onebit.engines.llama.planning.flags import Flags
-from onebit.engines.llama.planning.layout import Layout, given_shares, layers_on_devices, split_by_shares
+from onebit.engines.llama.planning.layout import (
+    Layout,
+    given_shares,
+    layers_on_devices,
+    picks_devices_by_position,
+    split_by_shares,
+)
 from onebit.engines.llama.planning.memory import Needs
 from onebit.engines.llama.planning.weights import OVERRIDES, Weights
 from onebit.errors import UsageError
@@ -36,11 +42,6 @@ def engine_fits(flags: Flags) -> bool:
         return False
     asked = flags.text("-ngl") == "auto" or any(flags.get(key) for key in ("-fit", "-fitc", "-fitt"))
     return asked and not given_shares(flags) and not any(flags.get(key) for key in OVERRIDES)
-
-
-def shares_out_devices(flags: Flags) -> bool:
-    """Whether the user's flags count along the list of devices, which must then be the engine's own."""
-    return any(flags.get(key) for key in ("-ts", "-sm", "-mg"))
 
 
 class Placer:
@@ -174,7 +175,7 @@ def _choices(facts: Facts, flags: Flags) -> list[Devices]:
             return [(devices[main],)]
         if facts.may_choose_gpus and len(devices) > 1 and not flags.get("-ts") and not flags.get("-sm"):
             return [(devices[main],), devices]
-    if not facts.may_choose_gpus or shares_out_devices(flags):
+    if not facts.may_choose_gpus or picks_devices_by_position(flags):
         return [devices]
     workers = tuple(each for each in devices if each.worker)
     cards = tuple(each for each in devices if not each.worker and not each.integrated)

@@ -11,9 +11,9 @@ from onebit.engines.llama.planning.device_flags import add_device_defaults, add_
 from onebit.engines.llama.planning.environment import environment_for
 from onebit.engines.llama.planning.facts import Facts
 from onebit.engines.llama.planning.flags import JOINED, Flags, flag, lookup
-from onebit.engines.llama.planning.layout import given_shares
+from onebit.engines.llama.planning.layout import given_shares, picks_devices_by_position
 from onebit.engines.llama.planning.memory import Estimator, context_of
-from onebit.engines.llama.planning.placing import engine_fits, shares_out_devices
+from onebit.engines.llama.planning.placing import engine_fits
 from onebit.engines.llama.planning.prompt_cache import add_prompt_cache, limit_checkpoints, widen_checkpoints
 from onebit.engines.llama.planning.request import requested_flags
 from onebit.engines.llama.planning.rules import apply_rules, check_ignored, matching_rules, standing_rules
@@ -193,7 +193,7 @@ def _unplanned_devices(facts: Facts, flags: Flags) -> list[Notice]:
 
 def _placement(estimator: Estimator, flags: Flags) -> Placement:
     facts = estimator.facts
-    is_free = facts.may_choose_gpus and not facts.stack.settings.rpc and not shares_out_devices(flags)
+    is_free = facts.may_choose_gpus and not facts.stack.settings.rpc and not picks_devices_by_position(flags)
     return replace(
         estimator.placement,
         by_engine=engine_fits(flags) and bool(facts.accelerators),
