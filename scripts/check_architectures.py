@@ -3,7 +3,7 @@
     python -m scripts.check_architectures
 
 It compiles the pinned tree's test-llama-archs, which writes a tiny model of each architecture, and asks
-llama-fit-params what each keeps. Run it after a change of pin, and bring planning/architectures.py up to date.
+llama-fit-params what each keeps. Run it after a change of pin, and bring onebit/plan/architectures.py up to date.
 It fails if an architecture that is listed as known differs.
 """
 
@@ -12,13 +12,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+from onebit.config.values import MIB
 from onebit.models.facts import read_model
 from onebit.plan import anatomy, architectures
 from scripts import testbed
 
-MIB = 1 << 20
 # Many slots make a tiny state show among figures in whole MiB, and a long context does the same for a window.
-CONTEXTS = (anatomy.Context(256, 256 * 512, False, 512), anatomy.Context(16, 16 * 65536, False, 512))
+CONTEXTS = (anatomy.Context(slots=256, total=256 * 512), anatomy.Context(slots=16, total=16 * 65536))
 
 
 def write_models(binaries: Path, folder: Path) -> None:
@@ -49,13 +49,11 @@ def differences(binaries: Path, path: Path) -> list[str]:
     model, found, compared = read_model(path), [], False
     for context in CONTEXTS:
         layers = [anatomy.layer_cache(model, at).memory(context) for at in range(anatomy.trunk_layers(model))]
-        ours, theirs = (
-            sum(each.kv + each.state for each in layers) // MIB,
-            engine_mib(binaries, path, context),
-        )
+        ours = sum(each.kv + each.state for each in layers) // MIB
+        theirs = engine_mib(binaries, path, context)
         if theirs is not None:
             compared = True
-            if not theirs <= ours + 1 <= theirs * 1.01 + 2:
+            if ours < theirs - 1 or ours > theirs * 1.01 + 1:
                 found.append(f"{ours} MiB against {theirs}")
     return found if compared else ["the engine did not load it"]
 

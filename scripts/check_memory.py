@@ -28,6 +28,7 @@ import httpx
 import psutil
 
 from onebit.config.layers import Layer, Stack, derived
+from onebit.config.values import MIB
 from onebit.engines.registry import make_plan
 from onebit.host.machine import read_machine
 from onebit.plan.values import Plan, applied
@@ -35,7 +36,6 @@ from scripts import hollow_model, shapes, testbed
 from scripts.hollow_model import Type
 from scripts.shapes import Shape
 
-MIB = 1 << 20
 _BUFFER = re.compile(r"(\S+) +(model|KV|RS|compute|output) buffer size = +([\d.]+) MiB")
 _DEADLINE = 1800
 

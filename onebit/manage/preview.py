@@ -31,9 +31,8 @@ def preview_plan(stack: Stack) -> Plan:
 def read_from(repository: "HubRepository", first: str, wants_projector: bool) -> Chosen:
     """One model of a repository, with the projector that a pull would bring."""
     model = repository.read_model(first)
-    beside = (
-        names.projector_for(first, repository.files) if wants_projector and model.role == "chat" else None
-    )
+    takes_projector = wants_projector and model.role == "chat"
+    beside = names.projector_for(first, repository.files) if takes_projector else None
     projector = repository.read_model(beside) if beside else None
     name = names.library_name(repository.name, first, repository.files)
     size = show_bytes(model.size + (projector.size if projector else 0))
@@ -46,13 +45,12 @@ def read_from(repository: "HubRepository", first: str, wants_projector: bool) ->
 
 
 def _read_from_hub(reference: names.HubReference, wants_projector: bool) -> Chosen:
-    from onebit.models.hub import (
-        HubRepository,  # The hub's client is slow to import, and most plans need none.
-    )
+    # The hub's client is slow to import, and most plans need none.
+    from onebit.models.hub import HubRepository
 
     try:
         with HubRepository(reference.repo) as repository:
             return read_from(repository, names.choose(reference, repository.files), wants_projector)
     except OnebitError as error:
-        # Whatever the cause, a model that is not here has always been a usage error.
+        # Whatever the cause, a model that is not here is a usage error.
         raise UsageError(f"{reference} is not on this machine. {error.message}", error.hint) from None

@@ -1,1 +1,1 @@
-"""A plan: the plain values that every kind of engine gives, and that the runtime and the gateway read."""
+"""A plan's plain values, and the memory sums and the choice of GPUs that all kinds of engine share."""

@@ -13,15 +13,18 @@ _OVERLAPPING_RATIO = 4
 
 
 def padded(tokens: int) -> int:
+    """Rounds up as the engine does."""
     return -(-tokens // CONTEXT_STEP) * CONTEXT_STEP
 
 
 @dataclass(frozen=True)
 class Context:
+    """The parameters of the engine's context that decide how much memory it takes."""
+
     slots: int
     total: int
-    unified: bool
-    ubatch: int
+    unified: bool = False
+    ubatch: int = 512
     type_k: str = "f16"
     type_v: str = "f16"
     flash_attention: bool = True
@@ -72,11 +75,8 @@ class LayerCache:
             kv, checkpoint, per_token = token * cells * context.streams, 0.0, token
         else:
             window_cells = padded(min(cells, self.window * context.slots // context.streams + context.ubatch))
-            kv, checkpoint, per_token = (
-                token * window_cells * context.streams,
-                token * min(self.window, cells),
-                0,
-            )
+            kv = token * window_cells * context.streams
+            checkpoint, per_token = token * min(self.window, cells), 0
         if self.pooled_keys:
             kv += self.pooled_keys * key_bytes * padded(-(-cells // self.pooling)) * context.slots
             per_token += self.pooled_keys * key_bytes / self.pooling
@@ -91,9 +91,8 @@ def trunk_layers(model: ModelFacts) -> int:
 def layer_cache(model: ModelFacts, layer: int) -> LayerCache:
     """For a layer of the trunk, or for an MTP layer, which always attends."""
     architecture, trunk = model.architecture, trunk_layers(model)
-    if model.get("attention.causal") is False and architecture != "dflash":
-        return LayerCache()
-    if architecture == GEMMA4_ASSISTANT:
+    is_encoder = model.get("attention.causal") is False and architecture != "dflash"
+    if is_encoder or architecture == GEMMA4_ASSISTANT:
         return LayerCache()
     if _reads_another_layers_cache(model, layer):
         return LayerCache(_indexer_width(model, layer))
@@ -108,7 +107,7 @@ def layer_cache(model: ModelFacts, layer: int) -> LayerCache:
     elif layer < trunk and _is_recurrent(model, layer):
         return LayerCache(state_bytes=state_bytes(model) + _lookup_history_bytes(model, layer))
     window = _window(model, layer)
-    keys, values = _key_and_value_widths(model, layer, bool(window))
+    keys, values = _key_and_value_widths(model, layer, windowed=bool(window))
     return LayerCache(keys + (0 if window else _indexer_width(model, layer)), values, window, state)
 
 
@@ -125,9 +124,8 @@ def _is_recurrent(model: ModelFacts, layer: int) -> bool:
     if isinstance(model.get("attention.recurrent_layers"), list):
         return bool(model.number("attention.recurrent_layers", layer))
     kv_heads = model.get("attention.head_count_kv")
-    if model.number("wkv.head_size") or (
-        kv_heads is not None and not model.number("attention.head_count_kv", layer)
-    ):
+    has_no_kv_heads = kv_heads is not None and not model.number("attention.head_count_kv", layer)
+    if model.number("wkv.head_size") or has_no_kv_heads:
         return True
     if model.delta_net and not isinstance(kv_heads, list):
         return (layer + 1) % (model.number("full_attention_interval") or 4) != 0
@@ -189,19 +187,16 @@ def _indexer_width(model: ModelFacts, layer: int) -> int:
     types = "attention.indexer.types"
     if isinstance(model.get(types), list) and not model.number(types, layer):
         return 0
-    return model.number("attention.indexer.key_length") * architectures.INDEXER_ROWS.get(
-        model.architecture, 0
-    )
+    rows = architectures.INDEXER_ROWS.get(model.architecture, 0)
+    return rows * model.number("attention.indexer.key_length")
 
 
 def _pooling_layer(model: ModelFacts, layer: int) -> LayerCache:
     """DeepSeek-V4 keeps a short window, and pools everything older. Its values are a view of its keys."""
     keys, window = model.number("attention.key_length"), model.number("attention.sliding_window")
     ratio = model.number("attention.compress_ratios", layer)
-    indexed, sources = (
-        keys + model.number("attention.indexer.key_length"),
-        model.get("attention.kv_source_layers"),
-    )
+    indexed = keys + model.number("attention.indexer.key_length")
+    sources = model.get("attention.kv_source_layers")
     if not ratio or (isinstance(sources, list) and layer not in sources):
         return LayerCache(keys, window=window)
     if ratio == _OVERLAPPING_RATIO:

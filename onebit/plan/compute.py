@@ -33,7 +33,7 @@ class Compute:
     scores: int
     """Of `work`: every token against every cell, which only flash attention avoids."""
 
-    def on_device(self, has_output: bool, copies: int = 1) -> int:
+    def on_device(self, *, has_output: bool, copies: int = 1) -> int:
         further_inputs = (copies - 1) * (self.mask + 3 * self.embeddings)
         return max(self.work, self.logits if has_output else 0) + self.mask + further_inputs
 

@@ -1,7 +1,7 @@
 """Memory by pool, and which models fit together. On an integrated GPU, what exceeds the carve-out goes to GTT."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,6 +103,14 @@ class Memory:
         return all(pool.fits for pool in self.pools)
 
     @property
+    def host_pool(self) -> Pool:
+        return self.pools[-1]
+
+    @property
+    def overfull_pools(self) -> str:
+        return "; ".join(str(pool) for pool in self.pools if not pool.fits)
+
+    @property
     def sums(self) -> str:
         parts = {**self.parts, "prompt cache": self.prompt_cache, "checkpoints": self.checkpoints}
         return " + ".join(
@@ -126,22 +134,21 @@ class Memory:
         }
 
 
-def host_capacity(ram_total: int | None) -> int | None:
+def _host_capacity(ram_total: int | None) -> int | None:
     """A sixteenth is left to the system: at least 1 GiB and at most 4."""
     return None if ram_total is None else max(ram_total - min(max(ram_total // 16, GIB), 4 * GIB), 0)
 
 
-def pool_name(device: Accelerator, among: Sequence[Accelerator]) -> str:
+def _pool_name(kind: str, device: Accelerator, among: Collection[Accelerator]) -> str:
+    """`kind` is VRAM or GTT. The device is named only where its worker, or this machine, has several."""
+    several = sum(each.worker == device.worker for each in among) > 1
     if device.worker:
-        return f"worker {device.worker}" + (
-            f" {device.id}" if sum(d.worker == device.worker for d in among) > 1 else ""
-        )
-    several = sum(not each.worker for each in among) > 1
-    return f"VRAM {device.gpu.card if device.gpu else device.id}" if several else "VRAM"
+        return f"worker {device.worker} {device.id}" if several else f"worker {device.worker}"
+    return f"{kind} {device.gpu.card if device.gpu else device.id}" if several else kind
 
 
 def fill_pools(demands: Sequence[Demand], ram_total: int | None) -> tuple[Pool, ...]:
-    """The pools with all these launches resident. One GPU is one pool, whichever back end reaches it."""
+    """The pools with all these launches loaded, the host's last. A GPU is one pool whatever back end reaches it."""
     host = sum(demand.host for demand in demands)
     devices: dict[str, Accelerator] = {}
     needed: Counter[str] = Counter()
@@ -151,15 +158,15 @@ def fill_pools(demands: Sequence[Demand], ram_total: int | None) -> tuple[Pool, 
 
     pools = []
     for identity, device in devices.items():
-        name, size, vram = pool_name(device, list(devices.values())), needed[identity], device.usable_vram
+        name, size, vram = _pool_name("VRAM", device, devices.values()), needed[identity], device.usable_vram
         if vram is None or not device.gtt:
             pools.append(Pool(name, size, vram, identity))
             continue
         spilled = max(size - vram, 0)
         pools.append(Pool(name, size - spilled, vram, identity))
-        pools.append(Pool(name.replace("VRAM", "GTT"), spilled, device.gtt, identity))
+        pools.append(Pool(_pool_name("GTT", device, devices.values()), spilled, device.gtt, identity))
         host += spilled
-    return (*pools, Pool(HOST, host, host_capacity(ram_total)))
+    return (*pools, Pool(HOST, host, _host_capacity(ram_total)))
 
 
 @dataclass(frozen=True)
@@ -184,7 +191,10 @@ def fit_together(demands: Sequence[Demand], ram_total: int | None, budget: int |
 def victims(
     residents: Sequence[Resident], wanted: Demand, ram_total: int | None, budget: int | None
 ) -> list[str] | None:
-    """Idle before busy, then least recently used first; none that need not go. None if it can never fit."""
+    """The models to unload so that `wanted` fits, or None if it cannot fit.
+
+    Idle models go before busy ones, and the least recently used first. A model that can stay does.
+    """
 
     def fits_without(leaving: Sequence[Resident]) -> bool:
         return fit_together([wanted, *(r.demand for r in residents if r not in leaving)], ram_total, budget)

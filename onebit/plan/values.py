@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,8 @@ from onebit.plan.placement import Placement
 from onebit.plan.pools import Accelerator, Memory
 
 
-def shell_command(argv: Sequence[str], env: Mapping[str, str | None]) -> str:
-    """A line to paste into a shell."""
-    unset = [word for name, value in env.items() if value is None for word in ("-u", name)]
-    assigned = [f"{name}={value}" for name, value in env.items() if value is not None]
-    return shlex.join([*(["env"] if env else []), *unset, *assigned, *argv])
-
-
 def applied(changes: Mapping[str, str | None], inherited: Mapping[str, str]) -> dict[str, str]:
+    """The inherited environment with a plan's changes. None unsets."""
     return {name: value for name, value in {**inherited, **changes}.items() if value is not None}
 
 
@@ -108,7 +102,7 @@ class Limits:
 @dataclass(frozen=True)
 class Plan:
     kind: str
-    """The kind of engine. Only `kinds.registry.kind_of` looks at it."""
+    """The kind of engine. Only `engines.registry.kind_of` looks at it."""
     name: str
     aliases: tuple[str, ...]
     argv: tuple[str, ...]
@@ -167,7 +161,11 @@ class Plan:
 
     @property
     def command(self) -> str:
-        return shell_command(self.shown_argv, self.shown_env)
+        """A line to paste into a shell."""
+        env = self.shown_env
+        unset = [word for name, value in env.items() if value is None for word in ("-u", name)]
+        assigned = [f"{name}={value}" for name, value in env.items() if value is not None]
+        return shlex.join([*(["env"] if env else []), *unset, *assigned, *self.shown_argv])
 
     def to_json(self) -> dict[str, Any]:
         limits, engine = self.limits, self.engine

@@ -10,7 +10,7 @@ from onebit.config.layers import DEFAULT, Layer, Origin, Source, Stack, derived
 from onebit.config.listings import shared_listings
 from onebit.config.presets import check_fields
 from onebit.config.schema import OPTIONS, Settings, option_name
-from onebit.config.values import is_loopback, show_bytes
+from onebit.config.values import MIB, is_loopback, show_bytes
 from onebit.engines.registry import make_plan
 from onebit.errors import NotNowError, OnebitError, RefusedError, UsageError, did_you_mean
 from onebit.models import library
@@ -19,48 +19,6 @@ from onebit.plan.values import Plan, public_names
 
 _SERVER_KEYS = [key for key, option in OPTIONS.items() if option.scope == "server"]
 _FOR_ONE_MODEL = ("model", "alias", "draft", "mmproj")
-
-
-def spread_over_gpus(plans: Sequence[Plan], planner: Callable[[Stack], Plan]) -> list[Plan]:
-    """The same models in the same order. One that may use any card gets the emptiest on which it loses nothing.
-
-    Those with the fewest cards to choose from go first, and then those that are kept loaded.
-    """
-    if len(plans) < 2:
-        return list(plans)
-    options = [_equally_good(plan, planner) for plan in plans]
-    order = sorted(range(len(plans)), key=lambda at: (len(options[at]), not plans[at].settings.keep_loaded))
-    taken: Counter[object] = Counter()
-    chosen = list(plans)
-
-    def fullness(plan: Plan) -> float:
-        devices = plan.memory.demand.devices
-        return max((taken[device.identity] / (device.capacity or 1) for device, _ in devices), default=0)
-
-    for at in order:
-        chosen[at] = min(options[at], key=fullness)
-        for device, size in chosen[at].memory.demand.devices:
-            taken[device.identity] += size
-    return chosen
-
-
-def _equally_good(plan: Plan, planner: Callable[[Stack], Plan]) -> list[Plan]:
-    """The plan on each card that gives it as much context, with as little in RAM."""
-    placement = plan.placement
-    if not placement or placement.gpus != 1 or len(placement.gpu_choices) < 2:
-        return [plan]
-    found = []
-    for gpu in placement.gpu_choices:
-        if gpu == plan.accelerators[0].address:
-            found.append(plan)
-            continue
-        with suppress(OnebitError):
-            other = planner(plan.stack.over(derived("spread over the GPUs"), gpu=gpu))
-            keeps_context = other.limits.ctx_per_slot >= plan.limits.ctx_per_slot
-            keeps_speed = other.placement and other.placement.ram_share <= placement.ram_share
-            if keeps_context and keeps_speed and other.memory.fits and other.device == plan.device:
-                found.append(other)
-    return found or [plan]
 
 
 @dataclass(frozen=True)
@@ -141,10 +99,10 @@ def choose(names: Sequence[str], everything: bool, layer: Layer, library: bool =
         stacks = list(by_profile.values())
         if everything and library:
             stacks += _rest_of_library(layer, tuple(stacks))
-        return ToServe(_agreed(stacks, layer), tuple(stacks), skipped, on_demand=True)
+        return ToServe(_server_settings(stacks, layer), tuple(stacks), skipped, on_demand=True)
 
 
-def _agreed(stacks: Sequence[Stack], layer: Layer) -> Settings:
+def _server_settings(stacks: Sequence[Stack], layer: Layer) -> Settings:
     """A profile's server option holds for all, unless another profile says otherwise."""
     agreed: dict[str, tuple[object, Source]] = {}
     for stack in stacks:
@@ -156,19 +114,14 @@ def _agreed(stacks: Sequence[Stack], layer: Layer) -> Settings:
                     "and one server cannot do both.",
                     f"Make them agree, or give {option_name(key)}.",
                 )
-    return (
-        profiles.stack(None, layer)
-        .over(derived("profiles"), **{key: value for key, (value, _) in agreed.items()})
-        .settings
-    )
+    values = {key: value for key, (value, _) in agreed.items()}
+    return profiles.stack(None, layer).over(derived("profiles"), **values).settings
 
 
 def _named_after_profile(stack: Stack) -> Stack:
-    return (
-        stack.over(derived("profile name"), alias=public_names(stack.profile))
-        if stack.profile and not stack.settings.alias
-        else stack
-    )
+    if stack.profile and not stack.settings.alias:
+        return stack.over(derived("profile name"), alias=public_names(stack.profile))
+    return stack
 
 
 def checked_keys(settings: Settings) -> tuple[str, ...]:
@@ -182,8 +135,8 @@ def checked_keys(settings: Settings) -> tuple[str, ...]:
 
 
 def plan_one(stack: Stack, planner: Callable[[Stack], Plan] = make_plan, keyless: bool = False) -> ServerPlan:
-    found, plan = () if keyless else checked_keys(stack.settings), planner(stack)
-    return _checked(ServerPlan(stack.settings, [plan], found))
+    keys = () if keyless else checked_keys(stack.settings)
+    return _check_server(ServerPlan(stack.settings, [planner(stack)], keys))
 
 
 def plan_server(
@@ -195,9 +148,9 @@ def plan_server(
 ) -> ServerPlan:
     choice = choose(names, everything, layer)
     if not choice.on_demand:
-        return plan_one(choice.stacks[0], planner, keyless)
+        return plan_one(choice.stacks[0], planner, keyless=keyless)
     settings, skipped, plans = choice.settings, dict(choice.skipped), []
-    found = () if keyless else checked_keys(settings)
+    keys = () if keyless else checked_keys(settings)
     named = {profiles.find(name).stem for name in names}
     with shared_listings():
         for stack in choice.stacks:
@@ -210,25 +163,25 @@ def plan_server(
                     error.message = f"Profile {stack.profile}: {error.message}"
                     raise
                 skipped[stack.profile or stack.settings.alias[0]] = error
-        plans = spread_over_gpus(plans, planner)
+        plans = _spread_over_gpus(plans, planner)
     if not plans:
         kind = NotNowError if any(isinstance(each, NotNowError) for each in skipped.values()) else UsageError
         reasons = (f"{name}: {error.message}" for name, error in skipped.items())
         raise kind(" ".join(["There is no model to serve.", *reasons]), "See `onebit models`.")
-    return _checked(ServerPlan(settings, plans, found, skipped, on_demand=True))
+    return _check_server(ServerPlan(settings, plans, keys, skipped, on_demand=True))
 
 
 def _check_plan(plan: Plan, settings: Settings) -> None:
     check_fields(plan.settings.presets or {}, only_known=plan.engine.pin == "upstream")
     needed, budget = plan.memory.demand.total, settings.memory_budget
-    if budget is not None and needed > budget << 20:
+    if budget is not None and needed > budget * MIB:
         raise RefusedError(
-            f"{plan.name} needs {show_bytes(needed)}, and the memory budget is {show_bytes(budget << 20)}.",
+            f"{plan.name} needs {show_bytes(needed)}, and the memory budget is {show_bytes(budget * MIB)}.",
             "Raise --memory-budget, or lower its context or --cache-ram.",
         )
 
 
-def _checked(server: ServerPlan) -> ServerPlan:
+def _check_server(server: ServerPlan) -> ServerPlan:
     settings, owners = server.settings, dict[str, Plan]()
     for plan in server.plans:
         _check_plan(plan, settings)
@@ -245,8 +198,50 @@ def _checked(server: ServerPlan) -> ServerPlan:
             did_you_mean(fallback, known) + f"There are: {', '.join(owners)}.",
         )
     kept = [plan for plan in server.plans if plan.settings.keep_loaded]
-    budget = None if settings.memory_budget is None else settings.memory_budget << 20
+    budget = None if settings.memory_budget is None else settings.memory_budget * MIB
     if kept and not fit_together([plan.memory.demand for plan in kept], kept[0].ram_total, budget):
         names = ", ".join(plan.name for plan in kept)
         raise RefusedError(f"{names} do not fit in memory together.", "Remove keep_loaded from one of them.")
     return server
+
+
+def _spread_over_gpus(plans: Sequence[Plan], planner: Callable[[Stack], Plan]) -> list[Plan]:
+    """Moves each model that may use any card to the emptiest one that serves it as well. The order is kept.
+
+    Models with the fewest cards to choose from choose first. Among equals, those that are kept loaded do.
+    """
+    if len(plans) < 2:
+        return list(plans)
+    options = [_equally_good(plan, planner) for plan in plans]
+    order = sorted(range(len(plans)), key=lambda at: (len(options[at]), not plans[at].settings.keep_loaded))
+    taken: Counter[object] = Counter()
+    chosen = list(plans)
+
+    def fullness(plan: Plan) -> float:
+        devices = plan.memory.demand.devices
+        return max((taken[device.identity] / (device.capacity or 1) for device, _ in devices), default=0)
+
+    for at in order:
+        chosen[at] = min(options[at], key=fullness)
+        for device, size in chosen[at].memory.demand.devices:
+            taken[device.identity] += size
+    return chosen
+
+
+def _equally_good(plan: Plan, planner: Callable[[Stack], Plan]) -> list[Plan]:
+    """The plan on each card that gives it as much context, with as little in RAM."""
+    placement = plan.placement
+    if not placement or placement.gpus != 1 or len(placement.gpu_choices) < 2:
+        return [plan]
+    found = []
+    for gpu in placement.gpu_choices:
+        if gpu == plan.accelerators[0].address:
+            found.append(plan)
+            continue
+        with suppress(OnebitError):
+            other = planner(plan.stack.over(derived("spread over the GPUs"), gpu=gpu))
+            keeps_context = other.limits.ctx_per_slot >= plan.limits.ctx_per_slot
+            keeps_speed = other.placement and other.placement.ram_share <= placement.ram_share
+            if keeps_context and keeps_speed and other.memory.fits and other.device == plan.device:
+                found.append(other)
+    return found or [plan]

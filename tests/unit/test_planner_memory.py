@@ -167,8 +167,8 @@ def test_a_draft_runs_beside_its_targets_output_layer():
 def test_a_saved_sequence_has_a_fixed_part_and_a_part_for_each_token():
     flags = flags_of(["", "-c", "65536", "--ctx-checkpoints", "4"])
     saved = Estimator(facts_for(HYBRID), flags).saved_state(flags)
-    assert (saved.per_token, saved.fixed // MIB) == (8 * 4 * 512 * 2, 50)
-    assert saved.size(1000) == 5 * saved.fixed + 1000 * saved.per_token
+    assert (saved.token_bytes, saved.fixed_bytes // MIB) == (8 * 4 * 512 * 2, 50)
+    assert saved.checkpoint_bytes == 4 * saved.fixed_bytes
 
 
 @pytest.mark.parametrize(("seconds", "expected"), [("8", 8), ("-1", 0)])

@@ -30,8 +30,8 @@ _TUNES = (
 
 
 @dataclass
-class Sketch:
-    """A plan in the making."""
+class PlanBuilder:
+    """Collects the GPU, the variables, the reasons and the warnings of one plan."""
 
     stack: Stack
     record: EngineRecord
@@ -51,7 +51,11 @@ class Sketch:
         """The layer that gave one of these settings."""
         return next((self.stack.source(name) for name in names if name in self.stack.given), ONEBIT)
 
+    def warn(self, notice_id: str, message: str, hint: str) -> None:
+        self.notices.append(Notice(notice_id, message, hint))
+
     def check_binary(self, strict: bool) -> bool:
+        """Whether the program is there. If not, that is an error when strict, and otherwise a warning."""
         if os.access(self.record.binary, os.X_OK):
             return True
         name = self.record.name
@@ -59,7 +63,7 @@ class Sketch:
         hint = f"Run `onebit engine remove {name}`, and add it again."
         if strict:
             raise EngineError(message, hint)
-        self.notices.append(Notice("engine-not-built", message, hint))
+        self.warn("engine-not-built", message, hint)
         return False
 
     def check_settings(self, understood: tuple[str, ...]) -> None:
@@ -73,7 +77,7 @@ class Sketch:
             hint = "Leave it out, or give the server's own flag after `--`."
             if key in _CHANGES_THE_RESULT and source.origin is not Origin.CONFIG:
                 raise UsageError(message, hint)
-            self.notices.append(Notice("setting-not-used", message, hint))
+            self.warn("setting-not-used", message, hint)
 
     def passed_through(self) -> Iterator[tuple[Source, tuple[str, ...]]]:
         """The source and the `args` of each layer. Those of config.yaml are meant for llama-server."""
@@ -93,10 +97,13 @@ class Sketch:
             self.gpu = gpu_choice.pick(found, wanted) if wanted else found[0]
         return found
 
-    def _memory(self, context: anatomy.Context) -> Memory:
+    def _memory(self, slots: int, per_slot: int, kv_type: str, rollback_steps: int) -> Memory:
         if self.settings.memory_size is not None:
             parts = {"stated": self.settings.memory_size * MIB}
         else:
+            context = anatomy.Context(
+                slots, slots * per_slot, type_k=kv_type, type_v=kv_type, rollback_steps=rollback_steps
+            )
             files = [each for each in (self.model, self.draft) if each]
             layers = [
                 anatomy.layer_cache(each, at).memory(context) for each in files for at in range(each.layers)
@@ -112,7 +119,8 @@ class Sketch:
         parts = dict.fromkeys(("weights", "kv", "state", "compute", "draft", "projector"), 0) | parts
         total = sum(parts.values())
         demand = Demand(0, ((self.gpu, total),)) if self.gpu else Demand(total)
-        return Memory(parts, 0, 0, 0, demand, fill_pools([demand], self.machine.ram_total))
+        pools = fill_pools([demand], self.machine.ram_total)
+        return Memory(parts, prompt_cache=0, checkpoints=0, paged=0, demand=demand, pools=pools)
 
     def size(self, slots: int, kv_type: str, rollback_steps: int = 0) -> tuple[Limits, Memory]:
         """Each slot owns its context. Unless that is given, it is halved from 32k until it fits."""
@@ -129,19 +137,17 @@ class Sketch:
             raise UsageError(
                 f"A context of {settings.ctx_size} is too small for {slots} slots.", "Ask for more."
             )
-        for each in choices:
-            context = anatomy.Context(
-                slots, slots * each, False, 512, kv_type, kv_type, rollback_steps=rollback_steps
-            )
-            if (memory := self._memory(context)).fits:
+        for per_slot in choices:
+            if (memory := self._memory(slots, per_slot, kv_type, rollback_steps)).fits:
                 break
         else:
-            message = f"It does not fit: {'; '.join(str(pool) for pool in memory.pools if not pool.fits)}."
+            message = f"It does not fit: {memory.overfull_pools}."
             if settings.memory_check:
                 hint = "Lower the context or --parallel, or state what it takes with --memory-size."
                 raise RefusedError(message, hint)
-            self.notices.append(Notice("memory", message, "It is started anyway, as asked."))
-        return Limits(slots, slots * each, each, each), memory
+            self.warn("memory", message, "It is started anyway, as asked.")
+        limits = Limits(slots, ctx_size=slots * per_slot, ctx_per_slot=per_slot, longest_context=per_slot)
+        return limits, memory
 
     def plan_fields(self, name: str) -> Mapping[str, Any]:
         """Gives the fields of a Plan that every chat server fills in alike. The user's variables win."""

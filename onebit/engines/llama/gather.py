@@ -1,12 +1,12 @@
-"""Gathering the facts for a plan, and resolving `--device auto`."""
+"""Gathering the facts that the pure planner needs, and resolving `--device auto`."""
 
 import configparser
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from onebit.builds.store import current_engine
 from onebit.config import folders
@@ -25,27 +25,9 @@ from onebit.models.facts import ModelFacts
 from onebit.models.gguf import read_header
 from onebit.plan.values import Notice, Plan
 
-_NAME = "llama.cpp/config.ini"
+_CONFIG_FILE = "llama.cpp/config.ini"
 _AUTO_ORDER = ("vulkan", "hip")
-T_co = TypeVar("T_co", covariant=True)
-
-
-def user_config(env: Mapping[str, str]) -> Path | None:
-    path = Path(env.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / _NAME
-    return path if os.path.exists(path) else None
-
-
-def system_config() -> dict[str, Path]:
-    """Gives each key that the machine's file sets for every model. Unlike the user's, it cannot be hidden."""
-    path = sysroot() / "etc" / _NAME
-    if not os.path.exists(path):
-        return {}
-    parser = configparser.RawConfigParser(strict=False, allow_no_value=True)
-    try:
-        parser.read_string("\n".join(["[default]", *map(str.strip, read_text(path).split("\n"))]))
-    except configparser.Error:
-        raise UsageError(f"{path}, which the engine reads, is no INI file.", "Mend or remove it.") from None
-    return {key: path for name in ("default", "*") if name in parser for key in parser[name]}
+T = TypeVar("T")
 
 
 def plan_model(stack: Stack, strict: bool = True, choose: Chooser = choose_models) -> Plan:
@@ -116,30 +98,29 @@ def plan_again(old: Plan) -> Plan:
     return plan_model(stack.over(stack.source("model"), **model).over(derived("auto"), **same))
 
 
-class _Attempt(Protocol[T_co]):
-    def __call__(self, device: str, why: str, strict: bool, /, *notices: Notice) -> T_co: ...
+def first_that_works(
+    stack: Stack, machine: Machine, strict: bool, on: Callable[[str, str, bool, *tuple[Notice, ...]], T]
+) -> T:
+    """Calls `on(device, why, strict, *notices)` for the device that was asked for, or for each that `auto` tries.
 
-
-def first_that_works(stack: Stack, machine: Machine, strict: bool, on: _Attempt[T_co]) -> T_co:
-    """A model that does not fit the GPU is refused with what would fit; it never moves to the CPU unasked."""
+    A model that does not fit the GPU is refused with what would fit; it never moves to the CPU unasked.
+    """
     settings = stack.settings
     if settings.device != "auto":
         return on(settings.device, f"The {settings.device} device, as asked.", strict)
     obstacles: dict[str, OnebitError] = {}
     for device in _AUTO_ORDER:
-        why = (
-            f"{device} is the first of vulkan, hip and cpu that works here. {_passed_over(obstacles)}".strip()
-        )
+        why = f"{device} is the first of vulkan, hip and cpu that works here. {_passed_over(obstacles)}"
         try:
-            return on(device, why, True)
+            return on(device, why.strip(), True)
         except (EngineError, NotNowError, RuleRefusalError) as error:
             obstacles[device] = error
     if isinstance(obstacles["vulkan"], NotBuiltError) and _worth_building(machine, stack):
         return on("vulkan", "This machine has a GPU, and vulkan is the first choice.", strict)
     if settings.gpu:
         raise next((e for e in obstacles.values() if not isinstance(e, NotBuiltError)), obstacles["vulkan"])
-    plain = not machine.gpus and all(isinstance(error, NotBuiltError) for error in obstacles.values())
-    why = "This machine shows no GPU." if plain else _passed_over(obstacles)
+    has_no_gpu = not machine.gpus and all(isinstance(error, NotBuiltError) for error in obstacles.values())
+    why = "This machine shows no GPU." if has_no_gpu else _passed_over(obstacles)
     notices = []
     if not settings.rpc:
         hint = "See `onebit doctor`; --device cpu silences this."
@@ -157,6 +138,24 @@ def _passed_over(obstacles: dict[str, OnebitError]) -> str:
 def _worth_building(machine: Machine, stack: Stack) -> bool:
     """Whether `auto` means Vulkan although it has no engine: before the first build, or for a snapshot."""
     usable = any(gpu.render_access is not False for gpu in machine.gpus)
-    return usable and bool(
-        not current_engine("cpu") or os.environ.get("ONEBIT_SYSROOT") or stack.settings.gpu
-    )
+    is_snapshot = bool(os.environ.get("ONEBIT_SYSROOT"))
+    return usable and (not current_engine("cpu") or is_snapshot or bool(stack.settings.gpu))
+
+
+def user_config(env: Mapping[str, str]) -> Path | None:
+    """The user's own config.ini for llama.cpp, if there is one."""
+    path = Path(env.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / _CONFIG_FILE
+    return path if os.path.exists(path) else None
+
+
+def system_config() -> dict[str, Path]:
+    """Gives each key that the machine's file sets for every model. Unlike the user's, it cannot be hidden."""
+    path = sysroot() / "etc" / _CONFIG_FILE
+    if not os.path.exists(path):
+        return {}
+    parser = configparser.RawConfigParser(strict=False, allow_no_value=True)
+    try:
+        parser.read_string("\n".join(["[default]", *map(str.strip, read_text(path).split("\n"))]))
+    except configparser.Error:
+        raise UsageError(f"{path}, which the engine reads, is no INI file.", "Mend or remove it.") from None
+    return {key: path for name in ("default", "*") if name in parser for key in parser[name]}

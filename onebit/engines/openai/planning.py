@@ -13,13 +13,13 @@ from onebit.config.layers import ONEBIT, Stack, derived
 from onebit.config.schema import Settings
 from onebit.config.secrets import hide_secrets
 from onebit.engines.base import LOOPBACK
-from onebit.engines.chat_server.planning import Sketch
+from onebit.engines.chat_server.planning import PlanBuilder
 from onebit.errors import UsageError, did_you_mean
 from onebit.models import library, ollama
 from onebit.models.facts import ModelFacts, read_model
-from onebit.plan.values import Notice, Plan, Reason
+from onebit.plan.values import Plan, Reason
 
-PLACEHOLDERS = ("model", "host", "port", "ctx", "slots", "name")
+_PLACEHOLDERS = ("model", "host", "port", "ctx", "slots", "name")
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_]+)\}")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
 _OPERATOR = re.compile(r"\|\|?|&&?|;|\d?>>?(&\d|/\S*)?|<")
@@ -32,16 +32,16 @@ def split_assignments(words: Sequence[str]) -> tuple[Sequence[str], Sequence[str
     return words[:at], words[at:]
 
 
-def placeholders_in(words: Sequence[str]) -> set[str]:
+def _placeholders_in(words: Sequence[str]) -> set[str]:
     return {name for word in words for name in _PLACEHOLDER.findall(word)}
 
 
-def fill(word: str, values: Mapping[str, object]) -> str:
+def _fill(word: str, values: Mapping[str, object]) -> str:
     """Replaces in one pass, so that a value which looks like a placeholder stays as it is."""
     return _PLACEHOLDER.sub(lambda found: str(values.get(found[1], found[0])), word)
 
 
-def _from_anywhere(word: str) -> str:
+def _absolute(word: str) -> str:
     """Makes a path mean the same whatever folder onebit is later started in."""
     if word.startswith("~/"):
         return os.path.expanduser(word)
@@ -66,12 +66,12 @@ def parse(line: str) -> tuple[str, ...]:
                 f"--command holds {word[:60]!r}, and no shell will read it.",
                 "Write the value out, use {port} for the port, or put the line in a script.",
             )
-    named = placeholders_in(words)
-    if unknown := sorted(named - set(PLACEHOLDERS)):
-        known = ", ".join(f"{{{each}}}" for each in PLACEHOLDERS)
+    named = _placeholders_in(words)
+    if unknown := sorted(named - set(_PLACEHOLDERS)):
+        known = ", ".join(f"{{{each}}}" for each in _PLACEHOLDERS)
         raise UsageError(
             f"--command holds {{{unknown[0]}}}, which onebit does not know.",
-            f"{did_you_mean(unknown[0].lower(), PLACEHOLDERS)}There are {known}.",
+            f"{did_you_mean(unknown[0].lower(), _PLACEHOLDERS)}There are {known}.",
         )
     if "port" not in named:
         raise UsageError(
@@ -82,10 +82,8 @@ def parse(line: str) -> tuple[str, ...]:
     program = shutil.which(os.path.expanduser(argv[0]))
     if not program:
         raise UsageError(f"There is no program {argv[0][:200]!r}.", "Give its whole path.")
-    variables = [
-        f"{name}={_from_anywhere(value)}" for name, _, value in (a.partition("=") for a in assignments)
-    ]
-    return (*variables, os.path.abspath(program), *map(_from_anywhere, argv[1:]))
+    variables = [f"{name}={_absolute(value)}" for name, _, value in (a.partition("=") for a in assignments)]
+    return (*variables, os.path.abspath(program), *map(_absolute, argv[1:]))
 
 
 @dataclass(frozen=True)
@@ -126,47 +124,49 @@ def plan_command(stack: Stack, strict: bool) -> Plan:
     if not typed:
         raise UsageError(f"Engine {record.name} needs a model.", "Name a file, or what the server calls it.")
     name, model = _find_model(settings, typed)
-    sketch = Sketch(stack, record, model)
-    sketch.check_binary(strict)
-    sketch.check_settings(understood=("embedding", "reranking"))
+    builder = PlanBuilder(stack, record, model)
+    builder.check_binary(strict)
+    builder.check_settings(understood=("embedding", "reranking"))
     device = "hip" if settings.device == "auto" else settings.device
-    if device != "cpu" and not sketch.choose_gpu(device) and settings.device == "auto":
+    if device != "cpu" and not builder.choose_gpu(device) and settings.device == "auto":
         device = "cpu"
-    limits, memory = sketch.size(settings.parallel or 1, "f16")
+    limits, memory = builder.size(settings.parallel or 1, "f16")
 
-    words = [*record.command, *(word for _, args in sketch.passed_through() for word in args)]
-    used = placeholders_in(words)
+    words = [*record.command, *(word for _, args in builder.passed_through() for word in args)]
+    used = _placeholders_in(words)
     public_name = next(iter(settings.alias), name)
     given_as = str(model.path) if model.tensors and "model" in used else typed
+    context_source = builder.source("ctx_per_slot", "ctx_size")
     values = {
-        "model": (given_as, sketch.source("model", "default_model"), "The model."),
-        "name": (public_name, sketch.source("alias"), "The model's public name, which requests carry."),
+        "model": (given_as, builder.source("model", "default_model"), "The model."),
+        "name": (public_name, builder.source("alias"), "The model's public name, which requests carry."),
         "host": (LOOPBACK, ONEBIT, "Only this machine can reach the server; onebit checks the keys."),
         "port": ("{port}", ONEBIT, "A free port, picked at each start."),
-        "slots": (limits.slots, sketch.source("parallel"), "onebit lets this many requests through at once."),
-        "ctx": (
-            limits.ctx_per_slot,
-            sketch.source("ctx_per_slot", "ctx_size"),
-            "The context of one request.",
+        "slots": (
+            limits.slots,
+            builder.source("parallel"),
+            "onebit lets this many requests through at once.",
         ),
+        "ctx": (limits.ctx_per_slot, context_source, "The context of one request."),
     }
-    sketch.reasons += [
-        Reason(f"{{{key}}}", str(each[0]), *each[1:]) for key, each in values.items() if key in used
-    ]
-    sketch.reasons += [
-        Reason("arguments", shlex.join(hide_secrets(args)), source, "Added to the command as they are.")
-        for source, args in sketch.passed_through()
-    ]
-    fillings = {key: each[0] for key, each in values.items()}
+    fillings = {key: value for key, (value, _, _) in values.items()}
+    for key, (value, source, why) in values.items():
+        if key in used:
+            builder.reasons.append(Reason(f"{{{key}}}", str(value), source, why))
+    for source, args in builder.passed_through():
+        shown = shlex.join(hide_secrets(args))
+        builder.reasons.append(Reason("arguments", shown, source, "Added to the command as they are."))
     assignments, template = split_assignments(words)
     with_port = [each for each in assignments if "{port}" in each]
     for variable, _, value in (each.partition("=") for each in assignments if each not in with_port):
-        sketch.env.set(variable, fill(value, fillings), derived(f"engine {record.name}"), "From its command.")
+        builder.env.set(
+            variable, _fill(value, fillings), derived(f"engine {record.name}"), "From its command."
+        )
     template = ["/usr/bin/env", *with_port, *template] if with_port else template
-    sketch.notices += _cautions(sketch, used, limits.ctx_per_slot)
+    _warn_of_guesses(builder, used, limits.ctx_per_slot)
     return CommandPlan(
-        **sketch.plan_fields(name),
-        argv=tuple(fill(word, fillings) for word in template),
+        **builder.plan_fields(name),
+        argv=tuple(_fill(word, fillings) for word in template),
         device=device,
         mode=_mode(settings, model),
         limits=limits,
@@ -176,16 +176,12 @@ def plan_command(stack: Stack, strict: bool) -> Plan:
     )
 
 
-def _cautions(sketch: Sketch, used: set[str], context: int) -> list[Notice]:
-    notices = []
-    if not sketch.model.tensors and sketch.settings.memory_size is None:
+def _warn_of_guesses(builder: PlanBuilder, used: set[str], context: int) -> None:
+    if not builder.model.tensors and builder.settings.memory_size is None:
         message = (
             "The model is not a GGUF file here, so onebit does not know its memory and counts it as nothing."
         )
-        notices.append(
-            Notice("memory-unknown", message, "State it with --memory-size, so that models can swap.")
-        )
-    if "ctx" not in used and sketch.source("ctx_per_slot", "ctx_size") == ONEBIT:
+        builder.warn("memory-unknown", message, "State it with --memory-size, so that models can swap.")
+    if "ctx" not in used and builder.source("ctx_per_slot", "ctx_size") == ONEBIT:
         message = f"The command has no {{ctx}}, so the context of {context} that clients are told is a guess."
-        notices.append(Notice("context-unknown", message, "State the server's own with --ctx-per-slot."))
-    return notices
+        builder.warn("context-unknown", message, "State the server's own with --ctx-per-slot.")

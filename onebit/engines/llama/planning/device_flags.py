@@ -6,16 +6,15 @@ from math import inf
 from onebit.config.layers import ONEBIT, Origin, Source, derived
 from onebit.engines.llama.planning.facts import Facts
 from onebit.engines.llama.planning.flags import Flags, flag, parse
-from onebit.engines.llama.planning.layout import Layout
+from onebit.engines.llama.planning.layout import Layout, placed_by_engine
 from onebit.engines.llama.planning.memory import LAZY_ABOVE, Estimator, maps_the_model
-from onebit.engines.llama.planning.placing import engine_fits
 from onebit.engines.llama.planning.weights import lookup_table_bytes
 from onebit.plan.pools import Accelerator
 
 
 def add_device_defaults(facts: Facts, flags: Flags) -> None:
     """Those that do not depend on the layout."""
-    stack, by_engine = facts.stack, engine_fits(flags) and bool(facts.accelerators)
+    stack, by_engine = facts.stack, placed_by_engine(flags, facts.accelerators)
     if stack.settings.rpc:
         flags.set(flag("--rpc", ",".join(stack.settings.rpc), stack.source("rpc"), "The workers."))
     if by_engine:
@@ -37,7 +36,7 @@ def add_layout(estimator: Estimator, flags: Flags) -> None:
     facts, layout = estimator.facts, estimator.layout
     _name_devices(facts, flags, layout)
     _keep_cpu_weights_out_of_gtt(estimator, flags)
-    if engine_fits(flags):
+    if placed_by_engine(flags, facts.accelerators):
         return
     if len(layout.devices) > 1 and all(each.capacity for each in layout.devices):
         why = "The layers on each device, shared out by what each can hold."

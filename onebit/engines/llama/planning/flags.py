@@ -27,7 +27,7 @@ JOINED = (
 )
 _REPEATED = ("-l", "-r", "--dry-sequence-breaker")
 # The least value of each flag that takes a count.
-_COUNTS = {
+_LEAST_COUNTS = {
     "-np": 1,
     "-c": 0,
     "-fitc": 0,
@@ -36,6 +36,8 @@ _COUNTS = {
     "--kv-unified-per-slot": 1,
     "--spec-draft-n-max": 0,
 }
+DEFAULT_BATCH, DEFAULT_UBATCH = 2048, 512
+"""The engine's own -b and -ub."""
 LOOKS_LIKE_FLAG = re.compile(r"--?[A-Za-z]")
 
 
@@ -60,7 +62,7 @@ class Flag:
         return (self.spelling, *self.values)
 
 
-def flag(name: str, value: object, source: Source, why: str, optional: bool = False) -> Flag:
+def flag(name: str, value: object, source: Source, why: str, *, optional: bool = False) -> Flag:
     """A flag that onebit knows. A value of None makes it a switch."""
     spec = BUILT_IN.find(name)
     assert spec, name
@@ -142,9 +144,8 @@ def _merged_objects(old: str, new: str) -> str:
 def lookup(name: str, engine: Vocabulary | None) -> tuple[str, FlagSpec | None]:
     """A flag's key, and its description by the engine or else by onebit."""
     spec = engine.find(name) if engine else None
-    known = BUILT_IN.find(name) or next(
-        filter(None, map(BUILT_IN.find, spec.spellings if spec else ())), None
-    )
+    spellings = (name, *(spec.spellings if spec else ()))
+    known = next(filter(None, map(BUILT_IN.find, spellings)), None)
     either = known or spec
     return (either.names[0] if either else name), (spec if spec and not spec.removed else either)
 
@@ -176,19 +177,21 @@ def parse(words: Sequence[str], source: Source, engine: Vocabulary | None) -> li
             if len(values) != spec.arity:
                 wanted = ("no value", "a value", "two values")[spec.arity]
                 raise UsageError(f"{name} in {source} takes {wanted}.", "See `llama-server --help`.")
-        flags.append(_normal(Flag(key, tuple(values), source, "Passed through to the engine.", name, on)))
+        flags.append(
+            _with_normal_value(Flag(key, tuple(values), source, "Passed through to the engine.", name, on))
+        )
     return flags
 
 
-def _normal(found: Flag) -> Flag:
+def _with_normal_value(found: Flag) -> Flag:
     """Rules must see a value as the engine will, and the engine reads `32k` as 32."""
     text = found.value.strip().lower()
     try:
         if found.key == "-np" and text == "-1":
             text = "4"
-        if found.key in _COUNTS:
+        if found.key in _LEAST_COUNTS:
             most = 256 if found.key == "-np" else 2**31 - 1
-            return replace(found, values=(str(typed.count(text, _COUNTS[found.key], most)),))
+            return replace(found, values=(str(typed.count(text, _LEAST_COUNTS[found.key], most)),))
         if found.key == "-fa" and text in ("auto", "-1"):
             return replace(found, values=("auto",))
         if found.key in ("-fa", "-fit"):

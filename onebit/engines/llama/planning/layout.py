@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from onebit.engines.llama.planning.flags import Flags
+from onebit.engines.llama.planning.weights import OVERRIDES
 from onebit.plan.pools import Accelerator
 
 HOST = -1
@@ -59,6 +60,14 @@ def given_shares(flags: Flags) -> list[float]:
     """Those of -ts. Empty if it is absent or all zeros, when the engine ignores it."""
     shares = [float(each) for each in re.findall(r"\d{1,12}(?:\.\d+)?|\.\d+", flags.text("-ts"))]
     return shares if any(shares) else []
+
+
+def placed_by_engine(flags: Flags, devices: Sequence[Accelerator]) -> bool:
+    """Whether the user has left the placing to the engine's --fit, which gives up if any flag places weights."""
+    if not devices or flags.text("-fit") == "off" or flags.text("-ngl", "auto") not in ("auto", "-1"):
+        return False
+    asked = flags.text("-ngl") == "auto" or any(flags.get(key) for key in ("-fit", "-fitc", "-fitt"))
+    return asked and not given_shares(flags) and not any(flags.get(key) for key in OVERRIDES)
 
 
 def picks_devices_by_position(flags: Flags) -> bool:

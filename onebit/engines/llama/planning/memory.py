@@ -4,13 +4,13 @@ import copy
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 from onebit.config.values import GIB, MIB
 from onebit.engines.llama.planning import vision
 from onebit.engines.llama.planning.facts import Facts
-from onebit.engines.llama.planning.flags import Flags
+from onebit.engines.llama.planning.flags import DEFAULT_BATCH, DEFAULT_UBATCH, Flags
 from onebit.engines.llama.planning.layout import HOST, Layout, engine_layout
 from onebit.engines.llama.planning.weights import (
     OVERRIDES,
@@ -25,6 +25,7 @@ from onebit.plan import compute
 from onebit.plan.anatomy import Context, LayerCache, LayerMemory, layer_cache, trunk_layers
 from onebit.plan.placement import Placement
 from onebit.plan.pools import Demand, Memory, fill_pools
+from onebit.plan.values import Parking
 
 LAZY_ABOVE = 4 * GIB
 """The engine reads a lookup table from disk by itself only if it is larger than this."""
@@ -45,7 +46,7 @@ def context_of(flags: Flags) -> Context:
         slots=slots,
         total=flags.number("-c", 0),
         unified=flags.is_on("-kvu"),
-        ubatch=min(flags.number("-ub", 512), flags.number("-b", 2048)),
+        ubatch=min(flags.number("-ub", DEFAULT_UBATCH), flags.number("-b", DEFAULT_BATCH)),
         type_k=flags.text("-ctk", "f16"),
         type_v=flags.text("-ctv", "f16"),
         flash_attention=flags.text("-fa") != "off",
@@ -61,22 +62,8 @@ def maps_the_model(flags: Flags, layout: Layout) -> bool:
     return load_mode.startswith("mmap") or (load_mode == "auto" and not layout.has_integrated_gpu)
 
 
-@dataclass(frozen=True)
-class SavedState:
-    """The size of one sequence's state once it is saved out of its slot. A draft's is part of it."""
-
-    fixed: int
-    """The recurrent state and the attention windows, whatever the length. 0 if the model can rewind."""
-    checkpoints: int
-    """The most that the slot's checkpoints add."""
-    per_token: int
-
-    def size(self, tokens: int) -> int:
-        return self.fixed + self.checkpoints + self.per_token * tokens
-
-
 class Estimator:
-    """Holds what no context changes, since the planner tries many."""
+    """Holds the sizes that do not depend on the context, since the planner tries many contexts."""
 
     def __init__(self, facts: Facts, flags: Flags) -> None:
         model = facts.model
@@ -84,7 +71,8 @@ class Estimator:
         self.weights = sort_weights(model, flags)
         self.layout = engine_layout(facts.accelerators, flags, model.layers + 1)
         self.caches = [layer_cache(model, at) for at in range(trunk_layers(model))]
-        self.draft = facts.draft if flags.get("-md") else model if drafts_itself(flags) else None
+        own_head = model if drafts_itself(flags) else None
+        self.draft = facts.draft if flags.get("-md") else own_head
         self.draft_caches = _draft_caches(self.draft, flags) if self.draft else []
 
     def with_layout(self, layout: Layout) -> "Estimator":
@@ -97,10 +85,11 @@ class Estimator:
         other.weights = weights
         return other
 
-    def estimate(self, flags: Flags) -> Memory:
-        return Needs(self, flags).memory(self.layout)
+    def estimate(self, flags: Flags, parked: int = 0) -> Memory:
+        """`parked` is the host memory for parked conversations, which onebit holds beside the engine."""
+        return Needs(self, flags).memory(self.layout, parked)
 
-    def saved_state(self, flags: Flags) -> SavedState:
+    def saved_state(self, flags: Flags) -> Parking:
         return Needs(self, flags).saved_state
 
     @property
@@ -112,8 +101,10 @@ class Estimator:
             experts = weights.experts[layer]
             if place == HOST:
                 from_ram += weights.layers[layer] - experts * idle
-            elif (experts and layer < layout.experts_in_ram) or layer in weights.expert_layers_placed_in_ram:
-                from_ram += experts * (1 - idle) if layer < layout.experts_in_ram else 0
+            elif experts and layer < layout.experts_in_ram:
+                from_ram += experts * (1 - idle)
+                in_ram += 1
+            elif layer in weights.expert_layers_placed_in_ram:
                 in_ram += 1
         share = round(min(from_ram / max(weights.read_per_token, 1), 1), 4) if layout.in_use else 1.0
         integrated = bool(layout.devices) and all(each.integrated for each in layout.devices)
@@ -139,6 +130,7 @@ class Needs:
         facts = estimator.facts
         self._estimator, self._facts, self._flags = estimator, facts, flags
         self.weights = estimator.weights
+        self._generates = not (flags.get("--embedding") or flags.get("--reranking"))
         self._context = self._with_outputs(context_of(flags))
         self._caches = _memories(estimator.caches, self._context)
         self._caches_stay_in_ram = not flags.is_on("-kvo", True)
@@ -153,12 +145,9 @@ class Needs:
 
     def _with_outputs(self, context: Context) -> Context:
         """Engines from before --load-mode reserve logits for a whole micro-batch."""
-        flags = self._flags
-        if not self._facts.engine.accepts("--load-mode") or flags.text("--pooling") == "none":
+        if not self._facts.engine.accepts("--load-mode") or self._flags.text("--pooling") == "none":
             return replace(context, outputs=context.ubatch)
-        return (
-            replace(context, outputs=0) if flags.get("--embedding") or flags.get("--reranking") else context
-        )
+        return context if self._generates else replace(context, outputs=0)
 
     @cached_property
     def context_bytes(self) -> int:
@@ -166,20 +155,23 @@ class Needs:
         return sum(each.kv + each.state for each in (*self._caches, *self._draft_caches))
 
     @cached_property
-    def saved_state(self) -> SavedState:
+    def saved_state(self) -> Parking:
+        """The sizes of one sequence's state once it is saved out of its slot. A draft's is part of it."""
         layers = (*self._caches, *self._draft_caches)
         can_rewind = not any(each.checkpoint for each in self._caches)
         fixed = 0 if can_rewind else sum(each.checkpoint for each in layers)
-        kept = max(self._flags.number("--ctx-checkpoints", _ENGINE_CHECKPOINTS), 0)
-        makes_them = not (self._flags.get("--embedding") or self._flags.get("--reranking"))
-        return SavedState(fixed, fixed * kept * makes_them, round(sum(each.per_token for each in layers)))
+        kept = max(self._flags.number("--ctx-checkpoints", _ENGINE_CHECKPOINTS), 0) if self._generates else 0
+        per_token = round(sum(each.per_token for each in layers))
+        return Parking(token_bytes=per_token, fixed_bytes=fixed, checkpoint_bytes=fixed * kept)
 
     @cached_property
     def checkpoints(self) -> int:
         """A slot that speculates keeps one more, to go back to when a draft is wrong."""
         recurrent = any(each.state for each in (*self._caches, *self._draft_caches))
-        one_more = recurrent and bool(re.search("ngram|draft-simple", self._flags.text("--spec-type")))
-        return (self.saved_state.checkpoints + self.saved_state.fixed * one_more) * self._context.slots
+        per_slot = self.saved_state.checkpoint_bytes
+        if recurrent and re.search("ngram|draft-simple", self._flags.text("--spec-type")):
+            per_slot += self.saved_state.fixed_bytes
+        return per_slot * self._context.slots
 
     def layer_sizes(self, experts_in_ram: int) -> list[int]:
         """What each layer, and last the output, takes of the device that holds it."""
@@ -205,10 +197,10 @@ class Needs:
             yield "weights", places[-1], weights.tied_output
 
     def beside_layers(self, layout: Layout) -> Iterator[Item]:
-        """All that does not move with a layer."""
+        """Everything but the layers' own weights and caches."""
         for device, size in self.weights.placed.items():
             yield "weights", HOST if device == RAM else layout.place_of(device), size
-        yield "weights", HOST, self.weights.lookup_table - self._paged(layout)
+        yield "weights", HOST, self.weights.lookup_table - self._lazily_read_bytes(layout)
         yield from self._working_memory(layout)
         yield from self._draft(layout)
         yield from self._projector(layout)
@@ -217,7 +209,7 @@ class Needs:
             for place in layout.in_use:
                 yield "expert_cache", place, cache * layout.split[place] // sum(layout.split)
 
-    def _paged(self, layout: Layout) -> int:
+    def _lazily_read_bytes(self, layout: Layout) -> int:
         """On an integrated GPU the engine neither maps the model nor reads lazily unless it is told to."""
         flags, table = self._flags, self.weights.lookup_table
         mapped, lazy_mode = maps_the_model(flags, layout), flags.text("--lazy-mode", "auto")
@@ -231,16 +223,19 @@ class Needs:
         local = [at for at in layout.in_use if not layout.devices[at].worker]
         cpu_computes = layout.places[0] == HOST or self._caches_stay_in_ram
         overridden = layout.experts_in_ram or any(flags.get(key) for key in OVERRIDES)
-        is_pipeline = len(local) == len(layout.devices) > 1 and not cpu_computes and not overridden
+        on_local_gpus = len(local) > 1 and len(local) == len(layout.devices)
+        is_pipeline = on_local_gpus and not cpu_computes and not overridden
         copies = compute.PIPELINE_COPIES if is_pipeline else 1
         for place in layout.in_use:
-            yield "compute", place, buffers.on_device(place == layout.places[-1], copies)
+            yield "compute", place, buffers.on_device(has_output=place == layout.places[-1], copies=copies)
             yield "overhead", place, compute.driver_bytes(model, buffers)
         if local and flags.is_on("--op-offload", True):
-            yield "compute", local[0], self._borrowed(layout)
+            yield "compute", local[0], self._op_offload_bytes(layout)
         on_host = buffers.staged_on_host(copies) if layout.in_use else 0
         if cpu_computes:
-            on_host = max(on_host, buffers.on_device(layout.places[-1] == HOST) + buffers.embeddings)
+            on_host = max(
+                on_host, buffers.on_device(has_output=layout.places[-1] == HOST) + buffers.embeddings
+            )
         yield "compute", HOST, on_host + buffers.results
         yield "overhead", HOST, compute.PROGRAM + compute.bookkeeping_bytes(model, self._context)
         if local:
@@ -248,7 +243,7 @@ class Needs:
         if "ngram-mod" in flags.text("--spec-type"):
             yield "overhead", HOST, _NGRAM_TABLE
 
-    def _borrowed(self, layout: Layout) -> int:
+    def _op_offload_bytes(self, layout: Layout) -> int:
         """For a long prompt the first GPU does the CPU's work too, and copies in a tensor at a time."""
         weights = self.weights
         if layout.places[0] == HOST:
@@ -275,11 +270,8 @@ class Needs:
             weights += embeddings
         for place in places:
             yield "draft", place, (weights + caches) // len(places) + buffers.on_device(has_output=True)
-        yield (
-            "draft",
-            HOST,
-            embeddings + buffers.results + (buffers.staged_on_host() if places != [HOST] else 0),
-        )
+        staged = 0 if places == [HOST] else buffers.staged_on_host()
+        yield "draft", HOST, embeddings + buffers.results + staged
         if own_file:
             yield "draft", HOST, compute.bookkeeping_bytes(draft, self._draft_context)
 
@@ -297,13 +289,13 @@ class Needs:
             yield "overhead", place, vision.KERNELS
         yield "projector", HOST, vision.image_bytes(projector, flags)
 
-    def memory(self, layout: Layout) -> Memory:
+    def memory(self, layout: Layout, parked: int = 0) -> Memory:
         parts, placed = dict.fromkeys(_PARTS, 0), Counter[int]()
         for part, place, size in (*self._layers(layout), *self.beside_layers(layout)):
             parts[part] += size
             placed[place] += size
-        prompt_cache = max(self._flags.number("--cache-ram", 0), 0) * MIB
+        prompt_cache = max(self._flags.number("--cache-ram", 0), 0) * MIB + parked
         devices = tuple((device, placed[at]) for at, device in enumerate(layout.devices))
         demand = Demand(placed[HOST] + prompt_cache + self.checkpoints, devices)
         pools = fill_pools([demand], self._facts.machine.ram_total)
-        return Memory(parts, prompt_cache, self.checkpoints, self._paged(layout), demand, pools)
+        return Memory(parts, prompt_cache, self.checkpoints, self._lazily_read_bytes(layout), demand, pools)

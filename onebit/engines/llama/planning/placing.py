@@ -2,9 +2,11 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import Enum, auto
+from math import inf
+from typing import TypeVar
 
 from onebit.config.values import GIB, MIB
 from onebit.engines.llama.planning.facts import Facts
@@ -17,7 +19,7 @@ from onebit.engines.llama.planning.layout import (
     split_by_shares,
 )
 from onebit.engines.llama.planning.memory import Needs
-from onebit.engines.llama.planning.weights import OVERRIDES, Weights
+from onebit.engines.llama.planning.weights import Weights
 from onebit.errors import UsageError
 from onebit.plan.pools import Accelerator
 
@@ -26,6 +28,7 @@ _MOST_SPARE_RAM = 12 * GIB
 _STEPS_OF_FULLNESS = 1 << 15
 
 Devices = tuple[Accelerator, ...]
+T = TypeVar("T")
 
 
 class Spare(Enum):
@@ -36,15 +39,9 @@ class Spare(Enum):
     NONE = auto()
 
 
-def engine_fits(flags: Flags) -> bool:
-    """Whether the user has left the placing to the engine's own fit, which gives up if anything is placed."""
-    if flags.text("-fit") == "off" or flags.text("-ngl", "auto") not in ("auto", "-1"):
-        return False
-    asked = flags.text("-ngl") == "auto" or any(flags.get(key) for key in ("-fit", "-fitc", "-fitt"))
-    return asked and not given_shares(flags) and not any(flags.get(key) for key in OVERRIDES)
-
-
 class Placer:
+    """Each public method is one way to place the model. It gives None if the model does not fit that way."""
+
     def __init__(self, facts: Facts, flags: Flags, weights: Weights) -> None:
         self._layers = facts.model.layers + 1
         self._on_devices = layers_on_devices(flags, self._layers)
@@ -56,16 +53,20 @@ class Placer:
         is_placed = weights.placed_experts or flags.get("-ncmoe") or self._on_devices < self._layers
         has_workers = any(each.worker for each in facts.accelerators)
         movable = facts.accelerators and not is_placed and not has_workers
-        self._expert_counts = [at + 1 for at, size in enumerate(weights.experts) if size and movable]
+        self._expert_counts = [at + 1 for at, size in enumerate(weights.experts) if size] if movable else []
+        self._most_experts = max(self._expert_counts, default=0)
+        # An integrated GPU beside a card is a choice only for a model that it holds whole.
+        best = self._choices[0][:1]
+        self._offload_choices = [each for each in self._choices if each[:1] == best or len(each) > 1]
 
     def whole(self, needs: Needs, spare: Spare) -> Layout | None:
         """On the fewest GPUs, with no experts moved."""
-        fitting = (self._fitted(needs, devices, 0, spare) for devices in self._choices)
-        return next(filter(None, fitting), None)
+        layouts = (self._split(needs, devices, 0, spare) for devices in self._choices)
+        return next((each for each in layouts if self._if_host_has_room(needs, each, spare)), None)
 
     def with_experts_in_ram(self, needs: Needs, spare: Spare) -> Layout | None:
-        found = [self._fewest_experts(needs, devices, spare) for devices in self._for_experts()]
-        fitting = [each for each in found if each and self._host_has_room(needs, each, spare)]
+        layouts = (self._fewest_experts(needs, devices, spare) for devices in self._offload_choices)
+        fitting = filter(None, (self._if_host_has_room(needs, each, spare) for each in layouts))
         return min(fitting, key=lambda each: each.experts_in_ram, default=None)
 
     def best(self, needs: Needs, spare: Spare) -> Layout | None:
@@ -73,54 +74,41 @@ class Placer:
 
     def again(self, needs: Needs, layout: Layout) -> Layout | None:
         """The same devices and experts, for a larger context."""
-        return self._fitted(needs, layout.devices, layout.experts_in_ram, Spare.USUAL, sum(layout.split))
+        new = self._split(needs, layout.devices, layout.experts_in_ram, Spare.USUAL, sum(layout.split))
+        return self._if_host_has_room(needs, new, Spare.USUAL)
 
     def with_layers_on_cpu(self, needs: Needs, spare: Spare) -> Layout | None:
         """As many layers on the GPUs as fit, with any experts that may move in RAM."""
-        devices, experts = self._for_experts()[-1], max(self._expert_counts, default=0)
-        counts = range(self._on_devices, 0, -1)
-        at = bisect_left(counts, True, key=lambda n: bool(self._split(needs, devices, experts, spare, n)))
-        return self._fitted(needs, devices, experts, spare, counts[at]) if at < len(counts) else None
+        devices, counts = self._offload_choices[-1], range(self._on_devices, 0, -1)
+        layout = _first(counts, lambda count: self._split(needs, devices, self._most_experts, spare, count))
+        return self._if_host_has_room(needs, layout, spare)
 
     def nearest(self, needs: Needs) -> Layout:
         """For a launch that does not fit: the layout whose sums are shown, and that is run if the user insists."""
-        devices = self._for_experts()[-1]
+        devices = self._offload_choices[-1]
         whole = self._split(needs, devices, 0, Spare.NONE)
         if found := whole or self._fewest_experts(needs, devices, Spare.NONE):
             return found
-        experts, count = max(self._expert_counts, default=0), self._on_devices if devices else 0
-        layout = self._by_shares(devices, count, experts)
+        count = self._on_devices if devices else 0
+        layout = self._by_shares(devices, count, self._most_experts)
         if not self._may_choose_split(devices, count):
             return layout
         # Each device is imagined larger by the same factor, until the layers fit.
-        sizes, usable = (
-            needs.layer_sizes(experts)[self._layers - count :],
-            [each.usable or 0 for each in devices],
-        )
-        rooms = [2 * sum(sizes) * each / sum(usable) + max(sizes) for each in usable]
-        return replace(layout, split=_evenly_full(sizes, rooms) or layout.split)
+        sizes = needs.layer_sizes(self._most_experts)[self._layers - count :]
+        usable = [each.usable or 0 for each in devices]
+        free = [2 * sum(sizes) * each / sum(usable) + max(sizes) for each in usable]
+        return replace(layout, split=_evenly_full(sizes, free) or layout.split)
 
     def _by_shares(self, devices: Devices, count: int, experts: int) -> Layout:
         shares = self._shares or [each.usable or 1 for each in devices]
         return Layout(self._layers, devices, split_by_shares(count, shares, len(devices)), experts)
 
     def _may_choose_split(self, devices: Devices, count: int) -> bool:
-        return not self._shares and 1 < len(devices) <= count and all(each.usable for each in devices)
-
-    def _for_experts(self) -> list[Devices]:
-        """An integrated GPU beside a card is a choice only for a model that it holds whole."""
-        return [each for each in self._choices if each[:1] == self._choices[0][:1] or len(each) > 1]
+        sizes_known = all(each.usable for each in devices)
+        return not self._shares and len(devices) > 1 and count >= len(devices) and sizes_known
 
     def _fewest_experts(self, needs: Needs, devices: Devices, spare: Spare) -> Layout | None:
-        counts = self._expert_counts
-        at = bisect_left(counts, True, key=lambda count: bool(self._split(needs, devices, count, spare)))
-        return self._split(needs, devices, counts[at], spare) if at < len(counts) else None
-
-    def _fitted(
-        self, needs: Needs, devices: Devices, experts: int, spare: Spare, on_devices: int | None = None
-    ) -> Layout | None:
-        layout = self._split(needs, devices, experts, spare, on_devices)
-        return layout if layout and self._host_has_room(needs, layout, spare) else None
+        return _first(self._expert_counts, lambda count: self._split(needs, devices, count, spare))
 
     def _split(
         self, needs: Needs, devices: Devices, experts: int, spare: Spare, on_devices: int | None = None
@@ -128,39 +116,44 @@ class Placer:
         """None if the devices cannot hold it."""
         count = (self._on_devices if on_devices is None else on_devices) if devices else 0
         layout = self._by_shares(devices, count, experts)
-        margin = self._margin(needs, layout, spare)
+        margin, sizes = self._margin(needs, layout, spare), needs.layer_sizes(experts)
         if self._may_choose_split(devices, count):
-            sizes = needs.layer_sizes(experts)[self._layers - count :]
-            rooms = [room - margin for room in _rooms(needs, replace(layout, split=_one_each(layout.split)))]
-            if not (split := _evenly_full(sizes, rooms, _filled_first(devices))):
+            all_in_use = replace(layout, split=_one_each(layout.split))
+            limits = [free - margin for free in _free_bytes(needs, all_in_use)]
+            if not (split := _evenly_full(sizes[self._layers - count :], limits, _filled_first(devices))):
                 return None
             layout = replace(layout, split=split)
-        sizes, used = needs.layer_sizes(experts), Counter[int]()
+        used = Counter[int]()
         for place, size in zip(layout.places, sizes, strict=True):
             used[place] += size
-        fits = all(
-            used[at] + margin * bool(used[at]) <= room for at, room in enumerate(_rooms(needs, layout))
-        )
-        return layout if fits else None
+        for at, free in enumerate(_free_bytes(needs, layout)):
+            if used[at] + (margin if used[at] else 0) > free:
+                return None
+        return layout
 
     def _margin(self, needs: Needs, layout: Layout, spare: Spare) -> int:
-        """Once experts move, a little more of them is a small price for the whole margin."""
-        if 0 < layout.experts_in_ram < max(self._expert_counts, default=0):
+        """What each GPU keeps free. Once some experts are in RAM, a few more are a small price for all of it."""
+        if 0 < layout.experts_in_ram < self._most_experts:
             return _SPARE_ON_GPU
         if spare is Spare.NONE:
             return 0
         return min(_SPARE_ON_GPU, needs.context_bytes // max(len(layout.devices), 1))
 
-    def _host_has_room(self, needs: Needs, layout: Layout, spare: Spare) -> bool:
-        host = needs.memory(layout).pools[-1]
-        if host.capacity_bytes is None:
-            return True
+    def _if_host_has_room(self, needs: Needs, layout: Layout | None, spare: Spare) -> Layout | None:
+        """The layout, or None if what it leaves in RAM does not fit there."""
+        if not layout or (host := needs.memory(layout).host_pool).capacity_bytes is None:
+            return layout
         context_is_in_ram = not layout.in_use or any(each.gtt for each in layout.devices)
         for_context = needs.checkpoints + (needs.context_bytes if context_is_in_ram else 0)
         margin = min(host.capacity_bytes // 4, _MOST_SPARE_RAM, for_context, host.needed_bytes)
-        return (
-            host.needed_bytes + self._parked + (margin if spare is Spare.USUAL else 0) <= host.capacity_bytes
-        )
+        needed = host.needed_bytes + self._parked + (margin if spare is Spare.USUAL else 0)
+        return layout if needed <= host.capacity_bytes else None
+
+
+def _first(candidates: Sequence[int], attempt: Callable[[int], T | None]) -> T | None:
+    """Bisects for the first attempt that succeeds. All later ones are taken to succeed too."""
+    at = bisect_left(candidates, True, key=lambda each: bool(attempt(each)))
+    return attempt(candidates[at]) if at < len(candidates) else None
 
 
 def _choices(facts: Facts, flags: Flags) -> list[Devices]:
@@ -180,7 +173,8 @@ def _choices(facts: Facts, flags: Flags) -> list[Devices]:
     workers = tuple(each for each in devices if each.worker)
     cards = tuple(each for each in devices if not each.worker and not each.integrated)
     integrated = [(*workers, each) for each in devices if each.integrated]
-    return [(*workers, *cards[:count]) for count in range(1, len(cards) + 1)] + integrated or [devices]
+    on_cards = [(*workers, *cards[:count]) for count in range(1, len(cards) + 1)]
+    return [*on_cards, *integrated] or [devices]
 
 
 def _one_each(split: tuple[int, ...]) -> tuple[int, ...]:
@@ -191,15 +185,12 @@ def _one_each(split: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(counts)
 
 
-def _rooms(needs: Needs, layout: Layout) -> list[float]:
+def _free_bytes(needs: Needs, layout: Layout) -> list[float]:
     """What each device has left for layers."""
     taken: Counter[int] = Counter()
     for _, place, size in needs.beside_layers(layout):
         taken[place] += size
-    return [
-        float("inf") if each.usable is None else each.usable - taken[at]
-        for at, each in enumerate(layout.devices)
-    ]
+    return [inf if each.usable is None else each.usable - taken[at] for at, each in enumerate(layout.devices)]
 
 
 def _filled_first(devices: Devices) -> list[int]:
@@ -220,9 +211,7 @@ def _evenly_full(
         ]
         return _filled_in_order(sizes, limits, rooms)
 
-    steps = range(1, _STEPS_OF_FULLNESS + 1)
-    at = bisect_left(steps, True, key=lambda step: bool(filled(step)))
-    return filled(steps[at]) if at < len(steps) else None
+    return _first(range(1, _STEPS_OF_FULLNESS + 1), filled)
 
 
 def _filled_in_order(

@@ -10,10 +10,9 @@ from onebit.engines.llama.planning import vision
 from onebit.engines.llama.planning.device_flags import add_device_defaults, add_layout
 from onebit.engines.llama.planning.environment import environment_for
 from onebit.engines.llama.planning.facts import Facts
-from onebit.engines.llama.planning.flags import JOINED, Flags, flag, lookup
-from onebit.engines.llama.planning.layout import given_shares, picks_devices_by_position
+from onebit.engines.llama.planning.flags import DEFAULT_BATCH, DEFAULT_UBATCH, JOINED, Flags, flag, lookup
+from onebit.engines.llama.planning.layout import given_shares, picks_devices_by_position, placed_by_engine
 from onebit.engines.llama.planning.memory import Estimator, context_of
-from onebit.engines.llama.planning.placing import engine_fits
 from onebit.engines.llama.planning.prompt_cache import add_prompt_cache, limit_checkpoints, widen_checkpoints
 from onebit.engines.llama.planning.request import requested_flags
 from onebit.engines.llama.planning.rules import apply_rules, check_ignored, matching_rules, standing_rules
@@ -30,8 +29,7 @@ from onebit.plan.placement import Placement
 from onebit.plan.values import Limits, Notice, Plan, Reason, public_names
 
 # --rpc must come before any flag that names a device.
-_FIRST = ("-m", "--alias", "--rpc", "--device", "-ngl", "-np", "-c", "-kvu")
-_ENGINE_BATCH, _ENGINE_UBATCH = 2048, 512
+_LEADING_FLAGS = ("-m", "--alias", "--rpc", "--device", "-ngl", "-np", "-c", "-kvu")
 
 
 def plan(facts: Facts) -> Plan:
@@ -60,14 +58,15 @@ def plan(facts: Facts) -> Plan:
     notices = [*facts.notices, *unplanned_devices, *env.notices, *apply_rules(facts, flags, env)]
     why = "Each slot owns its share of the context. Stated, since a variable or config.ini could change it."
     flags.default(flag("--no-kv-unified", None, ONEBIT, why, optional=True))
-    prompt_cache = add_prompt_cache(facts, flags, estimator, mode)
-    ordered = sorted(flags, key=lambda each: _FIRST.index(each.key) if each.key in _FIRST else len(_FIRST))
+    parking, parking_reasons = add_prompt_cache(estimator, flags, mode)
+    position = {key: at for at, key in enumerate(_LEADING_FLAGS)}
+    ordered = sorted(flags, key=lambda each: position.get(each.key, len(position)))
     spelled = list(spell(ordered, facts.engine.vocabulary))
 
     context = context_of(flags)
     _check_context(context)
     _check_system_config(facts, flags)
-    memory = prompt_cache.counted_in(estimator.estimate(flags), facts.machine.ram_total)
+    memory = estimator.estimate(flags, parked=parking.memory_bytes)
     if not memory.fits:
         misfit = ways_out.refusal(memory)
         if settings.memory_check:
@@ -75,24 +74,11 @@ def plan(facts: Facts) -> Plan:
         notices.append(Notice("memory", misfit.message, "It is started anyway, as asked."))
     elif shortfall := ways_out.small_context() or ways_out.experts_held_back_by_gtt():
         notices.append(shortfall)
-    total = context.cells * context.streams
-    share = min(total // context.slots, flags.number("--kv-unified-per-slot", total))
-    training = _longest_context(facts, flags)
-    longest = training or share
+    limits, capped_at = _limits(facts, flags, context)
     notices += speculation_notices(facts, flags)
-    notices += _cautions(facts, flags, longest if share > anatomy.padded(longest) else None)
+    notices += _cautions(facts, flags, capped_at)
 
     in_force = [rule for rule in matching_rules(facts, flags, env) if rule.id not in settings.ignore_rule]
-    limits = Limits(
-        slots=context.slots,
-        ctx_size=total,
-        ctx_per_slot=min(share, longest),
-        longest_context=min(context.cells, flags.number("--kv-unified-per-slot", total), training or total),
-        kv_unified=context.unified,
-        batch_size=flags.number("-b", _ENGINE_BATCH),
-        ubatch_size=context.ubatch,
-        default_output=max(flags.number("-n", 0), 0) or None,
-    )
     return Plan(
         kind="llama",
         name=aliases[0],
@@ -115,11 +101,11 @@ def plan(facts: Facts) -> Plan:
         speculation=flags.text("--spec-type") or None,
         repeatable=all(rule.repeatable for rule in standing_rules(facts)),
         long_prompt_rule=next((rule for rule in in_force if rule.check_long_prompt), None),
-        parking=prompt_cache.parking,
+        parking=parking,
         kept_cache_dir=facts.kept_cache_dir,
         reasons=(
             *(Reason(each.spelling, each.value, each.source, each.why) for each in spelled),
-            *prompt_cache.reasons,
+            *parking_reasons,
             *env.entries.values(),
         ),
         warnings=tuple(notices),
@@ -132,52 +118,40 @@ def _mode(facts: Facts) -> str:
     facts.model.check_servable()
     if settings.reranking or (role == "reranking" and settings.reranking is None and not settings.embedding):
         return "reranking"
-    return (
-        "embedding" if settings.embedding or (role == "embedding" and settings.embedding is None) else "chat"
-    )
+    if settings.embedding or (role == "embedding" and settings.embedding is None):
+        return "embedding"
+    return "chat"
 
 
 def _add_model(facts: Facts, flags: Flags, mode: str, aliases: tuple[str, ...]) -> None:
-    stack, model = facts.stack, facts.model
-
-    source = stack.source
-
+    model, source = facts.model, facts.stack.source
     shards = f", the first of {len(model.files)} shards" if len(model.files) > 1 else ""
-    flags.set(
-        flag(
-            "-m",
-            model.path,
-            source("model", source("default_model", derived("library"))),
-            f"The model{shards}.",
-        )
-    )
+    chosen_by = source("model", source("default_model", derived("library")))
+    flags.set(flag("-m", model.path, chosen_by, f"The model{shards}."))
     # The engine sorts its aliases and answers under the first, so it gets only the public name.
-    flags.set(flag("--alias", aliases[0], source("alias", ONEBIT), "The name in the engine's answers.", True))
+    why = "The name in the engine's answers."
+    flags.set(flag("--alias", aliases[0], source("alias", ONEBIT), why, optional=True))
     if mode != "chat":
-        flags.set(
-            flag(f"--{mode}", None, source(mode, derived("model file")), f"This model is served for {mode}.")
-        )
+        why = f"This model is served for {mode}."
+        flags.set(flag(f"--{mode}", None, source(mode, derived("model file")), why))
     if mode == "embedding" and not model.number("pooling_type"):
-        flags.default(
-            flag("--pooling", "mean", ONEBIT, "The model names no pooling, and /v1/embeddings needs one.")
-        )
+        why = "The model names no pooling, and /v1/embeddings needs one."
+        flags.default(flag("--pooling", "mean", ONEBIT, why))
     if projector := facts.projector:
         if projector.role != "projector":
             raise UsageError(f"{projector.path.name} is not a projector.", "Name the model's mmproj file.")
-        flags.set(
-            flag("--mmproj", projector.path, source("mmproj", derived("library")), "This model's projector.")
-        )
+        why = "This model's projector."
+        flags.set(flag("--mmproj", projector.path, source("mmproj", derived("library")), why))
         if not flags.get("-b") and facts.engine.pin_for_rules(facts.device.name) != STRICTEST_HRX_PIN:
             _fit_an_image(projector, flags)
-    if flags.number("-ub", 0) > _ENGINE_BATCH:
-        flags.default(
-            flag("-b", flags.text("-ub"), ONEBIT, "The engine would cut -ub down to its default -b.")
-        )
+    if flags.number("-ub", 0) > DEFAULT_BATCH:
+        why = "The engine would cut -ub down to its default -b."
+        flags.default(flag("-b", flags.text("-ub"), ONEBIT, why))
 
 
 def _fit_an_image(projector: ModelFacts, flags: Flags) -> None:
-    tokens = min(anatomy.padded(vision.tokens_in_one_ubatch(projector, flags)), _ENGINE_BATCH)
-    if tokens > _ENGINE_UBATCH:
+    tokens = min(anatomy.padded(vision.tokens_in_one_ubatch(projector, flags)), DEFAULT_BATCH)
+    if tokens > DEFAULT_UBATCH:
         flags.default(flag("-ub", tokens, ONEBIT, "This model needs a whole image in one micro-batch."))
 
 
@@ -196,12 +170,31 @@ def _placement(estimator: Estimator, flags: Flags) -> Placement:
     is_free = facts.may_choose_gpus and not facts.stack.settings.rpc and not picks_devices_by_position(flags)
     return replace(
         estimator.placement,
-        by_engine=engine_fits(flags) and bool(facts.accelerators),
+        by_engine=placed_by_engine(flags, facts.accelerators),
         gpu_choices=tuple(each.address for each in facts.accelerators if is_free and not each.integrated),
     )
 
 
-def _longest_context(facts: Facts, flags: Flags) -> int | None:
+def _limits(facts: Facts, flags: Flags, context: anatomy.Context) -> tuple[Limits, int | None]:
+    """Also gives the training context, if the engine will cut each slot's share down to it."""
+    total = context.cells * context.streams
+    most_per_slot = flags.number("--kv-unified-per-slot", total)
+    share = min(total // context.slots, most_per_slot)
+    training = _training_context(facts, flags)
+    limits = Limits(
+        slots=context.slots,
+        ctx_size=total,
+        ctx_per_slot=min(share, training or share),
+        longest_context=min(context.cells, most_per_slot, training or total),
+        kv_unified=context.unified,
+        batch_size=flags.number("-b", DEFAULT_BATCH),
+        ubatch_size=context.ubatch,
+        default_output=max(flags.number("-n", 0), 0) or None,
+    )
+    return limits, training if training and share > anatomy.padded(training) else None
+
+
+def _training_context(facts: Facts, flags: Flags) -> int | None:
     """The training context, at which the engine caps a slot, as an override or YaRN changes it."""
     model = facts.model
     overridden = re.search(r"\.context_length=int:(\d{1,10})", flags.text("--override-kv"))
@@ -254,12 +247,12 @@ def _cautions(facts: Facts, flags: Flags, capped_at: int | None) -> Iterator[Not
         message = f"The projector's width is {width} and the model's {model.number('embedding_length')}."
         yield Notice("projector-width", message, "Check that the two belong together.")
     image = vision.tokens_in_one_ubatch(facts.projector, flags) if facts.projector else 0
-    if min(image, _ENGINE_BATCH) > (ubatch := context_of(flags).ubatch):
+    if min(image, DEFAULT_BATCH) > (ubatch := context_of(flags).ubatch):
         message = f"An image of {image} tokens must fit one micro-batch of {ubatch}: the engine shrinks it, or aborts."
         yield Notice(
             "image-over-ubatch", message, f"Use --ubatch-size {anatomy.padded(image)}, or --mmproj none."
         )
-    if len(given_shares(flags)) > len(facts.accelerators) > 0:
+    if facts.accelerators and len(given_shares(flags)) > len(facts.accelerators):
         message = f"-ts has more shares than the {len(facts.accelerators)} device(s) in use, and the rest are ignored."
         yield Notice("unused-shares", message, "See the GPUs with `onebit doctor`.")
     if facts.accelerators and flags.text("-ngl") == "0":

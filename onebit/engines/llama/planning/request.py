@@ -46,9 +46,10 @@ def _passed(layer: Layer, engine: Vocabulary | None) -> list[Flag]:
     """Variables come first, since a flag beats its variable."""
     if layer.env.get("LLAMA_API_KEY"):
         raise UsageError(f"LLAMA_API_KEY in {layer.source} would lock onebit out of its own engine.", _KEYS)
-    words = [
-        w for name, v in layer.env.items() if v is not None for w in variable_as_words(name, v, engine) or ()
-    ]
+    words: list[str] = []
+    for name, value in layer.env.items():
+        if value is not None:
+            words += variable_as_words(name, value, engine) or ()
     flags = parse([*words, *(layer.values.get("args") or ())], layer.source, engine)
     for each in flags:
         if each.key in _OWNED and (each.key, each.on) != ("--slots", True):
@@ -79,9 +80,8 @@ def lift(stack: Stack) -> Stack:
             elif each.key == "--device" and (device := _device_of(each.value)):
                 yield "device", device
 
-    return replace(
-        stack, layers=tuple(Layer(x.source, {**x.values, **dict(lifted(x))}) for x in stack.layers)
-    )
+    layers = (Layer(each.source, {**each.values, **dict(lifted(each))}) for each in stack.layers)
+    return replace(stack, layers=tuple(layers))
 
 
 def requested_flags(stack: Stack, engine: Vocabulary | None) -> Flags:

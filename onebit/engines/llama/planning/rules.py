@@ -8,7 +8,7 @@ from onebit.config.layers import Origin, Source
 from onebit.config.schema import DEVICES
 from onebit.engines.llama.planning.environment import Environment
 from onebit.engines.llama.planning.facts import Facts
-from onebit.engines.llama.planning.flags import Flags, parse
+from onebit.engines.llama.planning.flags import DEFAULT_UBATCH, Flags, parse
 from onebit.errors import RefusedError, UsageError, did_you_mean
 from onebit.plan.values import Notice
 
@@ -47,7 +47,7 @@ def _conditions(when: When, facts: Facts, flags: Flags, env: Environment) -> Ite
     over = (
         (when.slots_over, flags.number("-np", 1)),
         (when.context_over, flags.number("-c", 0)),
-        (when.ubatch_over, flags.number("-ub", 512)),
+        (when.ubatch_over, flags.number("-ub", DEFAULT_UBATCH)),
         (when.draft_max_over, flags.number("--spec-draft-n-max", 0)),
     )
     yield from (found > limit for limit, found in over if limit is not None)
@@ -67,7 +67,7 @@ def check_ignored(ignored: tuple[str, ...]) -> None:
 
 
 def standing_rules(facts: Facts, mode: str = "chat") -> list[Rule]:
-    """The rules that hold whatever the sizes are."""
+    """The rules in force that have no condition, or only one on the mode."""
     ignored = facts.stack.settings.ignore_rule
     return [
         rule

@@ -8,22 +8,23 @@ from dataclasses import dataclass
 from onebit.config.layers import ONEBIT
 from onebit.engines.llama.planning.environment import environment_for
 from onebit.engines.llama.planning.flags import Flags, flag
-from onebit.engines.llama.planning.layout import Layout
+from onebit.engines.llama.planning.layout import Layout, placed_by_engine
 from onebit.engines.llama.planning.memory import Estimator, Needs
-from onebit.engines.llama.planning.placing import Placer, Spare, engine_fits
+from onebit.engines.llama.planning.placing import Placer, Spare
 from onebit.engines.llama.planning.rules import apply_rules, standing_rules
 from onebit.errors import RefusedError
 from onebit.plan.anatomy import CONTEXT_STEP, padded
 
 AGENT_CONTEXT = 32768
 """With less, a coding agent's own instructions and tools leave it little room to work in."""
+LEAST_CONTEXT = 2048
 _USUAL_CONTEXT = 65536
 _USUAL_FOR_EMBEDDINGS = 8192
-_LEAST_CONTEXT = 2048
 _UNKNOWN_CONTEXT = 4096
 
 
 def largest(candidates: range, fits: Callable[[int], object]) -> int | None:
+    """Bisects for the largest that fits. All smaller ones are taken to fit too."""
     at = bisect_left(candidates, True, key=lambda each: not fits(each))
     return candidates[at - 1] if at else None
 
@@ -41,7 +42,7 @@ class Sizer:
     def __init__(self, estimator: Estimator, flags: Flags, mode: str) -> None:
         self._estimator, self._facts, self._flags, self._mode = estimator, estimator.facts, flags, mode
         self.placer = Placer(self._facts, flags, estimator.weights)
-        self._by_engine = engine_fits(flags) and bool(self._facts.accelerators)
+        self._by_engine = placed_by_engine(flags, self._facts.accelerators)
 
     def _sized(self, slots: int, total: int, why_slots: str = "", why_context: str = "") -> Flags:
         flags = self._flags.copy()
@@ -64,7 +65,7 @@ class Sizer:
         return Needs(self._estimator, flags)
 
     def layout_for(self, slots: int, total: int) -> Layout | None:
-        """For sizes that must be had. A model that can stay whole does, with or without memory to spare."""
+        """For sizes that cannot be lowered. Experts move to RAM only if they must, not to keep memory spare."""
         placer, needs = self.placer, self.needs(slots, total)
         return (
             placer.whole(needs, Spare.NONE)
@@ -72,7 +73,7 @@ class Sizer:
             or (placer.with_layers_on_cpu(needs, Spare.USUAL) if self._by_engine else None)
         )
 
-    def _required(self, slots: int, total: int) -> Layout:
+    def _layout_or_nearest(self, slots: int, total: int) -> Layout:
         return self.layout_for(slots, total) or self.placer.nearest(self.needs(slots, total))
 
     def choose(self) -> Sizing:
@@ -83,31 +84,32 @@ class Sizer:
             total = flags.number("-c", 0) or facts.model.training_context or _UNKNOWN_CONTEXT
             why = "One slot gets all of the context that was asked for."
             sized = self._sized(slots, total, why, "The model's training context.")
-            return Sizing(sized, self._required(slots, total))
+            return Sizing(sized, self._layout_or_nearest(slots, total))
 
         short_of = None
         if given := facts.stack.settings.ctx_per_slot or flags.number("--kv-unified-per-slot", 0):
-            each = padded(given)
-            layout, why = self._required(slots, slots * each), f"{each} tokens for each slot, as asked."
+            per_slot = padded(given)
+            layout = self._layout_or_nearest(slots, slots * per_slot)
+            why = f"{per_slot} tokens for each slot, as asked."
         else:
-            wanted, why = self._wanted(slots)
-            each, layout = self._most_context(slots, wanted)
-            if each < wanted:
+            wanted, why = self._wanted_context(slots)
+            per_slot, layout = self._most_context(slots, wanted)
+            if per_slot < wanted:
                 short_of, why = wanted, "the most that fits with some memory to spare."
-            why = f"{each} tokens a slot: {why}"
+            why = f"{per_slot} tokens a slot: {why}"
         if not asked_slots and not short_of:
-            slots, layout = self._most_slots(each, layout)
+            slots, layout = self._most_slots(per_slot, layout)
         why_slots = (
             f"As many slots as fit with their whole context, up to {facts.device.auto_slots} on this device."
         )
-        return Sizing(self._sized(slots, slots * each, why_slots, why), layout, short_of)
+        return Sizing(self._sized(slots, slots * per_slot, why_slots, why), layout, short_of)
 
     def _limit_by_rules(self) -> tuple[int, str]:
         rules = standing_rules(self._facts, self._mode)
         limits = [(rule.max_auto_context, rule.why) for rule in rules if rule.max_auto_context]
         return min(limits, default=(2**31 - CONTEXT_STEP, ""))
 
-    def _wanted(self, slots: int) -> tuple[int, str]:
+    def _wanted_context(self, slots: int) -> tuple[int, str]:
         """The context of a slot, memory aside, and the reason for it."""
         training = padded(self._facts.model.training_context or _UNKNOWN_CONTEXT)
         usual = _USUAL_CONTEXT if self._mode == "chat" else _USUAL_FOR_EMBEDDINGS
@@ -128,17 +130,17 @@ class Sizer:
         if layout := roomy(wanted):
             return wanted, layout
         # Whoever lets the engine move layers to the CPU has chosen context over speed.
-        least = self._flags.number("-fitc", AGENT_CONTEXT if self._by_engine else _LEAST_CONTEXT)
+        least = self._flags.number("-fitc", AGENT_CONTEXT if self._by_engine else LEAST_CONTEXT)
         least = min(padded(max(least, 1)), wanted)
         tokens = largest(range(least, wanted, CONTEXT_STEP), roomy)
         if tokens and (layout := roomy(tokens)):
             return tokens, layout
-        return least, self._required(slots, slots * least)
+        return least, self._layout_or_nearest(slots, slots * least)
 
-    def _most_slots(self, each: int, layout: Layout) -> tuple[int, Layout]:
+    def _most_slots(self, per_slot: int, layout: Layout) -> tuple[int, Layout]:
         """A further slot is never worth another GPU, or more experts in RAM."""
         most, _ = self._limit_by_rules()
-        for slots in range(min(self._facts.device.auto_slots, most // each), 1, -1):
-            if wider := self.placer.again(self.needs(slots, slots * each), layout):
+        for slots in range(min(self._facts.device.auto_slots, most // per_slot), 1, -1):
+            if wider := self.placer.again(self.needs(slots, slots * per_slot), layout):
                 return slots, wider
         return 1, layout

@@ -25,13 +25,15 @@ def as_load_mode(flags: list[Flag]) -> list[Flag]:
     if not old:
         return flags
     mapped = old["--mmap"].on if "--mmap" in old else True
-    mode = ("mmap+mlock" if mapped else "mlock") if "--mlock" in old else "mmap" if mapped else "none"
     if "--direct-io" in old and old["--direct-io"].on:
         mode = "dio"
+    elif "--mlock" in old:
+        mode = "mmap+mlock" if mapped else "mlock"
+    else:
+        mode = "mmap" if mapped else "none"
     *_, last = (each for each in flags if each.key in _OLD_LOADING)
-    merged = flag(
-        "--load-mode", mode, last.source, f"How to load: {' '.join(f.spelling for f in old.values())}."
-    )
+    why = f"How to load: {' '.join(each.spelling for each in old.values())}."
+    merged = flag("--load-mode", mode, last.source, why)
     return [
         merged if each is last else each for each in flags if each is last or each.key not in _OLD_LOADING
     ]

@@ -67,10 +67,8 @@ def encoder_bytes(projector: ModelFacts, flags: Flags) -> int:
     patches, _ = _largest_image(projector, flags)
     if not patches:
         return _UNKNOWN_ENCODER
-    width, pixels = (
-        projector.number("vision.embedding_length"),
-        3 * projector.number("vision.patch_size") ** 2,
-    )
+    width = projector.number("vision.embedding_length")
+    pixels = 3 * projector.number("vision.patch_size") ** 2
     per_patch = projector.number("vision.feed_forward_length") + 4 * width + pixels
     if flags.text("-fa") == "off":
         per_patch += patches * projector.number("vision.attention.head_count")

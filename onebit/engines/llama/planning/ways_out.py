@@ -1,16 +1,16 @@
-"""What to tell a user whose model does not fit, or fits only a short context. Each way has been tried."""
+"""What to tell a user whose model does not fit, or fits only a short context. Only ways that fit are named."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from onebit.config.layers import DEFAULT, ONEBIT, Origin
+from onebit.config.layers import DEFAULT, Origin
 from onebit.config.values import GIB
 from onebit.engines.llama.planning.environment import environment_for
 from onebit.engines.llama.planning.flags import Flags, flag
 from onebit.engines.llama.planning.memory import Estimator
 from onebit.engines.llama.planning.placing import Spare
 from onebit.engines.llama.planning.rules import apply_rules
-from onebit.engines.llama.planning.sizing import AGENT_CONTEXT, Sizer, Sizing, largest
+from onebit.engines.llama.planning.sizing import AGENT_CONTEXT, LEAST_CONTEXT, Sizer, Sizing, largest
 from onebit.engines.llama.planning.weights import OVERRIDES
 from onebit.errors import RefusedError
 from onebit.host.machine import advised_gtt, how_to_raise_gtt
@@ -20,8 +20,8 @@ from onebit.plan.pools import Memory
 from onebit.plan.values import Notice
 
 _PLACING_FLAGS = ("-ngl", "-ts", "-sm", "-mg", *OVERRIDES)
-_SHORTEST_USEFUL = 2048
-_PERCENT = 100
+_OWN_CHOICES = (Origin.ONEBIT, Origin.DEVICE_PROFILE)
+_QUANTIZED_CACHE = {"-ctk": "q8_0", "-ctv": "q8_0"}
 _SMALLEST_QUANT_PERCENT = 25
 
 
@@ -35,13 +35,16 @@ class WaysOut:
             self._total = self._slots * min(sizing.short_of, AGENT_CONTEXT)
 
     def refusal(self, memory: Memory) -> RefusedError:
-        short = "; ".join(str(pool) for pool in memory.pools if not pool.fits)
-        ways = [*self._keeping_context(), *self._fuller_gpu(), *self._less_context(), *self._dearer()]
+        ways = [
+            *self._keeping_context(),
+            *self._fuller_gpu(),
+            *self._less_context(),
+            *self._smaller_or_slower(),
+        ]
         ways += ["Add machines with --rpc.", "--no-memory-check starts it anyway."]
         sums = f"The sums, for {self._sizing.flags.number('-c', 0)} tokens of context: {memory.sums}."
-        return RefusedError(
-            f"{self._facts.name} does not fit in memory: it needs {short}. {sums}", _listed(ways)
-        )
+        message = f"{self._facts.name} does not fit in memory: it needs {memory.overfull_pools}. {sums}"
+        return RefusedError(message, _listed(ways))
 
     def experts_held_back_by_gtt(self) -> Notice | None:
         """For an integrated GPU that would hold the whole model if the kernel let it use more of RAM."""
@@ -61,19 +64,22 @@ class WaysOut:
         message = f"Only {each} tokens of context fit in a slot. That is too little for a coding agent."
         if self._flags.get("-fitc"):
             return Notice("small-context", message, f"Raise --fit-ctx to {AGENT_CONTEXT}.")
-        ways = [*self._keeping_context(), *self._fewer_slots(), *self._dearer()]
+        ways = [*self._keeping_context(), *self._fewer_slots(), *self._smaller_or_slower()]
         return Notice("small-context", message, _listed(ways or ["Take a smaller model."]))
 
-    def _sizer(self, changes: dict[str, object], estimator: Estimator | None = None) -> Sizer:
+    def _flags_with(self, changes: Mapping[str, object]) -> Flags:
         """A change of None removes its flag."""
         flags = self._flags.copy()
         for name, value in changes.items():
             flags.remove(name)
             if value is not None:
                 flags.set(flag(name, value, DEFAULT, ""))
-        return Sizer(estimator or self._estimator, flags, self._mode)
+        return flags
 
-    def _fits(self, changes: dict[str, object], estimator: Estimator | None = None) -> bool:
+    def _sizer(self, changes: Mapping[str, object], estimator: Estimator | None = None) -> Sizer:
+        return Sizer(estimator or self._estimator, self._flags_with(changes), self._mode)
+
+    def _fits(self, changes: Mapping[str, object], estimator: Estimator | None = None) -> bool:
         """A context that onebit chooses must also leave its usual memory spare."""
         sizer = self._sizer(changes, estimator)
         if self._sizing.short_of:
@@ -95,11 +101,14 @@ class WaysOut:
 
     def _keeping_context(self) -> Iterator[str]:
         facts, flags = self._facts, self._flags
-        placing = [each for key in _PLACING_FLAGS if (each := flags.get(key)) and each.source != ONEBIT]
-        placing = [each for each in placing if each.source.origin is not Origin.DEVICE_PROFILE]
+        placing = [
+            each
+            for key in _PLACING_FLAGS
+            if (each := flags.get(key)) and each.source.origin not in _OWN_CHOICES
+        ]
         if placing and facts.accelerators:
-            unplaced = Flags([each for each in flags if each not in placing])
-            if self._fits(dict.fromkeys(each.key for each in placing), Estimator(facts, unplaced)):
+            removed = dict.fromkeys(each.key for each in placing)
+            if self._fits(removed, Estimator(facts, self._flags_with(removed))):
                 named = " and ".join(f"{each.spelling} (from {each.source})" for each in placing)
                 yield f"Leave out {named}, and onebit places it."
         if facts.other_gpus and not placing:
@@ -115,27 +124,23 @@ class WaysOut:
                 yield f"Let the GPU use more of RAM: {how}."
         if flags.number("--cache-ram", 0) > 0 and self._fits({"--cache-ram": 0}):
             yield "Keep no prompts in RAM: --cache-ram 0."
-        if self._may_quantize_cache() and self._fits({"-ctk": "q8_0", "-ctv": "q8_0"}):
+        if self._may_quantize_cache() and self._fits(_QUANTIZED_CACHE):
             yield "Halve the KV cache, at a small loss of accuracy: --cache-type q8_0."
 
     def _fuller_gpu(self) -> Iterator[str]:
         """Where RAM is what is short, a few more experts may fit in what the GPU was to keep spare."""
         in_ram = self._sizing.layout.experts_in_ram
         for count in range(in_ram - 1, max(in_ram - 5, 0), -1):
-            flags = self._flags.copy()
-            flags.set(flag("-ncmoe", count, DEFAULT, ""))
-            if self._fits({"-ncmoe": count}, Estimator(self._facts, flags)):
+            changes = {"-ncmoe": count}
+            if self._fits(changes, Estimator(self._facts, self._flags_with(changes))):
                 yield f"Leave the GPU less to spare: -- --n-cpu-moe {count}."
                 return
 
     def _may_quantize_cache(self) -> bool:
-        flags = self._flags.copy()
-        if flags.text("-fa") == "off" or flags.text("-ctk", "f16") != "f16":
+        if self._flags.text("-fa") == "off" or self._flags.text("-ctk", "f16") != "f16":
             return False
-        for name in ("-ctk", "-ctv"):
-            flags.set(flag(name, "q8_0", DEFAULT, ""))
         try:
-            apply_rules(self._facts, flags, environment_for(self._facts))
+            apply_rules(self._facts, self._flags_with(_QUANTIZED_CACHE), environment_for(self._facts))
         except RefusedError:
             return False
         return True
@@ -152,18 +157,18 @@ class WaysOut:
     def _less_context(self) -> Iterator[str]:
         yield from self._fewer_slots()
         sizer, step = self._sizer({}), CONTEXT_STEP * self._slots
-        totals = range(_SHORTEST_USEFUL * self._slots, self._total, step)
+        totals = range(LEAST_CONTEXT * self._slots, self._total, step)
         if total := largest(totals, lambda tokens: sizer.layout_for(self._slots, tokens)):
             yield f"The largest context that fits is -c {total} with --parallel {self._slots}."
 
-    def _dearer(self) -> Iterator[str]:
+    def _smaller_or_slower(self) -> Iterator[str]:
         weights, model = self._estimator.weights, self._facts.model
 
         def fits(percent: int) -> bool:
-            return self._fits({}, self._estimator.with_weights(weights.scaled(percent / _PERCENT)))
+            return self._fits({}, self._estimator.with_weights(weights.scaled(percent / 100)))
 
-        if percent := largest(range(1, _PERCENT), fits):
-            size = ((model.size - weights.lookup_table) * percent / _PERCENT + weights.lookup_table) / GIB
+        if percent := largest(range(1, 100), fits):
+            size = ((model.size - weights.lookup_table) * percent / 100 + weights.lookup_table) / GIB
             quant = f"quant (`onebit pull {repository_name(model.path) or 'REPO'} --list`)"
             smaller = quant if percent >= _SMALLEST_QUANT_PERCENT else "model"
             gib = int(size * 10) / 10

@@ -76,7 +76,7 @@ def sort_weights(model: ModelFacts, flags: Flags) -> Weights:
     layers, experts = [0] * (model.layers + 1), [0] * (model.layers + 1)
     placed: Counter[str] = Counter()
     expert_layers, expert_layers_in_ram = set(), set()
-    largest = {True: 0, False: 0}
+    largest_expert, largest_dense = 0, 0
     placed_experts, read, read_from_ram = 0, 0.0, 0.0
     for name, _, size in model.tensors:
         layer = layer_of(name)
@@ -86,20 +86,23 @@ def sort_weights(model: ModelFacts, flags: Flags) -> Weights:
         if name.startswith(_INPUTS):
             placed[where or RAM] += size
             continue
-        at, expert = model.layers if layer is None else min(layer, model.layers), bool(is_expert(name))
-        read += (read_of_it := size * in_use if expert else size)
-        if layer is not None:
-            largest[expert] = max(largest[expert], size)
+        at = model.layers if layer is None else min(layer, model.layers)
+        expert = bool(is_expert(name))
+        expert_bytes, read_bytes = (size, size * in_use) if expert else (0, size)
+        read += read_bytes
         if expert:
             expert_layers.add(at)
+        if layer is not None:
+            largest_expert = max(largest_expert, expert_bytes)
+            largest_dense = max(largest_dense, size - expert_bytes)
         if where is None:
             layers[at] += size
-            experts[at] += size * expert
+            experts[at] += expert_bytes
             continue
         placed[where] += size
-        placed_experts += size * expert
+        placed_experts += expert_bytes
         if where == RAM:
-            read_from_ram += read_of_it
+            read_from_ram += read_bytes
             if expert:
                 expert_layers_in_ram.add(at)
 
@@ -118,8 +121,8 @@ def sort_weights(model: ModelFacts, flags: Flags) -> Weights:
         placed_experts=placed_experts,
         read_per_token=read + tied_output,
         placed_read_from_ram=read_from_ram,
-        largest_expert_tensor=largest[True],
-        largest_dense_tensor=largest[False],
+        largest_expert_tensor=largest_expert,
+        largest_dense_tensor=largest_dense,
     )
 
 
