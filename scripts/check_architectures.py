@@ -14,11 +14,14 @@ from pathlib import Path
 
 from onebit.config.values import MIB
 from onebit.models.facts import read_model
-from onebit.plan import anatomy, architectures
+from onebit.plan import architectures, kv_cache
 from scripts import testbed
 
 # Many slots make a tiny state show among figures in whole MiB, and a long context does the same for a window.
-CONTEXTS = (anatomy.Context(slots=256, total=256 * 512), anatomy.Context(slots=16, total=16 * 65536))
+CONTEXTS = (
+    kv_cache.ContextParams(slots=256, total=256 * 512),
+    kv_cache.ContextParams(slots=16, total=16 * 65536),
+)
 
 
 def write_models(binaries: Path, folder: Path) -> None:
@@ -38,7 +41,7 @@ def write_models(binaries: Path, folder: Path) -> None:
     subprocess.run([tool, "--out", folder], check=True, capture_output=True, timeout=600)
 
 
-def engine_mib(binaries: Path, model: Path, context: anatomy.Context) -> int | None:
+def engine_mib(binaries: Path, model: Path, context: kv_cache.ContextParams) -> int | None:
     sizes = ["-np", str(context.slots), "-c", str(context.total), "-fa", "on"]
     command = [binaries / "llama-fit-params", "-m", model, "--fit-print", "on", *sizes]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
@@ -48,7 +51,9 @@ def engine_mib(binaries: Path, model: Path, context: anatomy.Context) -> int | N
 def differences(binaries: Path, path: Path) -> list[str]:
     model, found, compared = read_model(path), [], False
     for context in CONTEXTS:
-        layers = [anatomy.layer_cache(model, at).memory(context) for at in range(anatomy.trunk_layers(model))]
+        layers = [
+            kv_cache.layer_cache(model, at).memory(context) for at in range(kv_cache.trunk_layers(model))
+        ]
         ours = sum(each.kv + each.state for each in layers) // MIB
         theirs = engine_mib(binaries, path, context)
         if theirs is not None:

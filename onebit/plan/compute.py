@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from onebit.config.values import GIB, MIB
 from onebit.models.facts import ModelFacts
-from onebit.plan.anatomy import F32, Context, state_bytes
+from onebit.plan.kv_cache import F32, ContextParams, state_bytes
 
 PIPELINE_COPIES = 4
 """When whole layers are split over local GPUs, the engine keeps this many copies of each input."""
@@ -19,7 +19,7 @@ _LARGEST_GPU_TENSOR = 4 * GIB
 
 
 @dataclass(frozen=True)
-class Compute:
+class ComputeBuffers:
     work: int
     """On each device that computes layers."""
     mask: int
@@ -57,7 +57,7 @@ def _widest_step(model: ModelFacts) -> int:
     return max(steps) + (5 + 2 * model.number("hyper_connection.count")) * width + per_layer_inputs
 
 
-def compute_buffers(model: ModelFacts, context: Context) -> Compute:
+def compute_buffers(model: ModelFacts, context: ContextParams) -> ComputeBuffers:
     tokens, cells = min(context.ubatch, context.cells * context.streams), context.cells
     heads = model.number("attention.head_count")
     scores = 0 if context.flash_attention else tokens * cells * (heads + 1) * F32
@@ -65,12 +65,12 @@ def compute_buffers(model: ModelFacts, context: Context) -> Compute:
     if model.number("attention.indexer.key_length"):
         work += tokens * cells * F32 * min(context.streams, 2)
     window = model.number("attention.sliding_window")
-    window_cells = cells if context.full_window else min(window * context.slots + tokens, cells)
+    window_cells = cells if context.swa_full else min(window * context.slots + tokens, cells)
     embeddings = tokens * model.number("embedding_length") * F32
     outputs = min(context.outputs, tokens)
     # Each slot's sampler has three numbers for each word, and works on a copy of the logits.
     sampled_rows = 4 * context.slots if outputs else 0
-    return Compute(
+    return ComputeBuffers(
         work=work + MIB,
         mask=tokens * (cells + (window_cells if window else 0)) * (2 if context.flash_attention else F32),
         embeddings=embeddings,
@@ -80,7 +80,7 @@ def compute_buffers(model: ModelFacts, context: Context) -> Compute:
     )
 
 
-def bookkeeping_bytes(model: ModelFacts, context: Context) -> int:
+def bookkeeping_bytes(model: ModelFacts, context: ContextParams) -> int:
     """On the host, for each model: its vocabulary, and a record of each cell of its cache."""
     return 480 * model.vocabulary_size + 128 * context.cells * context.streams
 
@@ -90,7 +90,7 @@ def driver_bytes_on_host(model: ModelFacts) -> int:
     return (480 if model.mla else 336) * MIB
 
 
-def driver_bytes(model: ModelFacts, buffers: Compute) -> int:
+def driver_bytes(model: ModelFacts, buffers: ComputeBuffers) -> int:
     """On each GPU, what the engine does not report: kernels, and their scratch space. Wide heads need more."""
     wide_heads = model.number("attention.key_length") > _USUAL_HEAD
     return _KERNELS * (2 if wide_heads else 1) + (buffers.work - buffers.scores) // 4

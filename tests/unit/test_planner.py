@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 
+from onebit.engines.llama.planning.flags import parse
 from tests.support import headers, machines
 from tests.support.planning import plan, refusal, value, warned, write_profile
 
@@ -193,8 +194,6 @@ def test_a_draft_must_belong_to_its_model(tmp_path):
 
 def has_flags(found, line):
     """Compares by meaning, so `-dev` matches `--device`."""
-    from onebit.engines.llama.planning.flags import parse
-
     ours = {(each.key, each.values, each.on) for each in parse(found["argv"][1:], "", None)}
     assert {(each.key, each.values, each.on) for each in parse(shlex.split(line), "", None)} <= ours
 

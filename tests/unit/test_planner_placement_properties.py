@@ -116,5 +116,5 @@ def test_more_memory_never_gives_a_worse_plan(name, sizes, ram, asked, change, q
         change, sizes
     )
     before = planned(name, cards(sizes), ram=ram, **asked)
-    after = planned(name, cards(larger_sizes), ram=ram + more * (change == "more RAM"), **asked)
+    after = planned(name, cards(larger_sizes), ram=ram + more if change == "more RAM" else ram, **asked)
     assert worth(after) >= worth(before)

@@ -16,7 +16,7 @@ from onebit.config.values import MIB
 from onebit.errors import EngineError, RefusedError, UsageError
 from onebit.host.machine import Machine, read_machine
 from onebit.models.facts import ModelFacts
-from onebit.plan import anatomy, compute, gpu_choice, gpus
+from onebit.plan import compute, gpu_choice, gpus, kv_cache
 from onebit.plan.environment import EnvironmentChanges
 from onebit.plan.pools import Accelerator, Demand, Memory, fill_pools
 from onebit.plan.values import EngineInfo, Limits, Notice, Reason
@@ -101,12 +101,12 @@ class PlanBuilder:
         if self.settings.memory_size is not None:
             parts = {"stated": self.settings.memory_size * MIB}
         else:
-            context = anatomy.Context(
+            context = kv_cache.ContextParams(
                 slots, slots * per_slot, type_k=kv_type, type_v=kv_type, rollback_steps=rollback_steps
             )
             files = [each for each in (self.model, self.draft) if each]
             layers = [
-                anatomy.layer_cache(each, at).memory(context) for each in files for at in range(each.layers)
+                kv_cache.layer_cache(each, at).memory(context) for each in files for at in range(each.layers)
             ]
             buffers = compute.compute_buffers(self.model, context).on_device(has_output=True)
             parts = {

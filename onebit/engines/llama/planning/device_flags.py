@@ -41,13 +41,13 @@ def add_layout(estimator: Estimator, flags: Flags) -> None:
     if len(layout.devices) > 1 and all(each.capacity for each in layout.devices):
         why = "The layers on each device, shared out by what each can hold."
         flags.default(flag("-ts", ",".join(map(str, layout.split)), ONEBIT, why))
-    if layout.experts_in_ram:
+    if layout.n_cpu_moe:
         placement = estimator.placement
         why = (
             f"The experts of {placement.expert_layers_in_ram} of {placement.expert_layers} layers stay in RAM: "
             "the fewest that leave the GPU room for this context."
         )
-        flags.default(flag("--n-cpu-moe", layout.experts_in_ram, ONEBIT, why))
+        flags.default(flag("--n-cpu-moe", layout.n_cpu_moe, ONEBIT, why))
 
 
 def _keep_cpu_weights_out_of_gtt(estimator: Estimator, flags: Flags) -> None:
@@ -93,5 +93,5 @@ def _name_devices(facts: Facts, flags: Flags, layout: Layout) -> None:
     source = derived("auto") if stack.settings.device == "auto" else stack.source("device")
     flags.default(flag("--device", ",".join(each.id for each in devices) or "none", source, why))
     if flags.get("-md"):
-        device = layout.devices[layout.draft_place].id if layout.in_use else "none"
+        device = layout.devices[layout.draft_device].id if layout.in_use else "none"
         flags.default(flag("--spec-draft-device", device, ONEBIT, "The draft runs with its target."))

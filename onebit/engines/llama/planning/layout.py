@@ -11,8 +11,8 @@ from onebit.engines.llama.planning.flags import Flags
 from onebit.engines.llama.planning.weights import OVERRIDES
 from onebit.plan.pools import Accelerator
 
-HOST = -1
-"""The host's place, where a device's is its index."""
+ON_HOST = -1
+"""Stands for the host wherever a device is given by its index."""
 
 
 @dataclass(frozen=True)
@@ -22,17 +22,17 @@ class Layout:
     devices: tuple[Accelerator, ...] = ()
     split: tuple[int, ...] = ()
     """How many layers each device holds. They hold the last ones, in order, and the CPU has the rest."""
-    experts_in_ram: int = 0
-    """The experts of this many layers, from the first, stay in RAM. Those that the user placed are apart."""
+    n_cpu_moe: int = 0
+    """The experts of this many layers, from the first, stay in RAM. Those that the user placed do not count."""
 
     @cached_property
-    def places(self) -> list[int]:
-        """By layer."""
+    def device_of_layer(self) -> list[int]:
         on_devices = [at for at, count in enumerate(self.split) for _ in range(count)]
-        return [HOST] * (self.layers - len(on_devices)) + on_devices
+        return [ON_HOST] * (self.layers - len(on_devices)) + on_devices
 
     @cached_property
     def in_use(self) -> list[int]:
+        """The devices that hold a layer."""
         return [at for at, count in enumerate(self.split) if count]
 
     @property
@@ -40,14 +40,14 @@ class Layout:
         return any(each.integrated for each in self.devices)
 
     @property
-    def draft_place(self) -> int:
+    def draft_device(self) -> int:
         """A draft may use its target's output layer, so it goes to the last local device."""
         local = [at for at in self.in_use if not self.devices[at].worker]
-        return (local or self.in_use or [HOST])[-1]
+        return (local or self.in_use or [ON_HOST])[-1]
 
-    def place_of(self, device_id: str) -> int:
+    def index_of(self, device_id: str) -> int:
         return next(
-            (at for at, each in enumerate(self.devices) if each.id.lower() == device_id.lower()), HOST
+            (at for at, each in enumerate(self.devices) if each.id.lower() == device_id.lower()), ON_HOST
         )
 
 

@@ -11,18 +11,18 @@ from onebit.config.values import GIB, MIB
 from onebit.engines.llama.planning import vision
 from onebit.engines.llama.planning.facts import Facts
 from onebit.engines.llama.planning.flags import DEFAULT_BATCH, DEFAULT_UBATCH, Flags
-from onebit.engines.llama.planning.layout import HOST, Layout, engine_layout
+from onebit.engines.llama.planning.layout import ON_HOST, Layout, engine_layout
 from onebit.engines.llama.planning.weights import (
     OVERRIDES,
     RAM,
     Weights,
     drafts_itself,
+    group_weights,
     share_of_experts_in_use,
-    sort_weights,
 )
 from onebit.models.facts import ModelFacts
 from onebit.plan import compute
-from onebit.plan.anatomy import Context, LayerCache, LayerMemory, layer_cache, trunk_layers
+from onebit.plan.kv_cache import ContextParams, LayerCache, LayerMemory, layer_cache, trunk_layers
 from onebit.plan.placement import Placement
 from onebit.plan.pools import Demand, Memory, fill_pools
 from onebit.plan.values import Parking
@@ -35,22 +35,22 @@ _WIDEST_NGRAM_DRAFT = 64
 _NGRAM_TABLE = 16 * MIB
 
 Item = tuple[str, int, int]
-"""A part of the sums, its place, and its size."""
+"""One of `_PARTS`, the index of the device that holds it, and its size."""
 
 
-def context_of(flags: Flags) -> Context:
+def context_of(flags: Flags) -> ContextParams:
     types, slots = flags.text("--spec-type"), flags.number("-np", 1)
     drafted = flags.number("--spec-draft-n-max", 0)
     widest = max(drafted, _WIDEST_NGRAM_DRAFT if "ngram" in types else 0)
-    return Context(
+    return ContextParams(
         slots=slots,
         total=flags.number("-c", 0),
-        unified=flags.is_on("-kvu"),
+        kv_unified=flags.is_on("-kvu"),
         ubatch=min(flags.number("-ub", DEFAULT_UBATCH), flags.number("-b", DEFAULT_BATCH)),
         type_k=flags.text("-ctk", "f16"),
         type_v=flags.text("-ctv", "f16"),
         flash_attention=flags.text("-fa") != "off",
-        full_window=flags.is_on("--swa-full"),
+        swa_full=flags.is_on("--swa-full"),
         rollback_steps=drafted if re.search("draft-(?!simple)", types) else 0,
         outputs=slots * (1 + widest),
     )
@@ -68,7 +68,7 @@ class Estimator:
     def __init__(self, facts: Facts, flags: Flags) -> None:
         model = facts.model
         self.facts = facts
-        self.weights = sort_weights(model, flags)
+        self.weights = group_weights(model, flags)
         self.layout = engine_layout(facts.accelerators, flags, model.layers + 1)
         self.caches = [layer_cache(model, at) for at in range(trunk_layers(model))]
         own_head = model if drafts_itself(flags) else None
@@ -87,21 +87,21 @@ class Estimator:
 
     def estimate(self, flags: Flags, parked: int = 0) -> Memory:
         """`parked` is the host memory for parked conversations, which onebit holds beside the engine."""
-        return Needs(self, flags).memory(self.layout, parked)
+        return MemoryNeeds(self, flags).memory(self.layout, parked)
 
     def saved_state(self, flags: Flags) -> Parking:
-        return Needs(self, flags).saved_state
+        return MemoryNeeds(self, flags).saved_state
 
     @property
     def placement(self) -> Placement:
         weights, layout = self.weights, self.layout
         idle = 1 - share_of_experts_in_use(self.facts.model)
         from_ram, in_ram = weights.placed_read_from_ram, 0
-        for layer, place in enumerate(layout.places):
+        for layer, place in enumerate(layout.device_of_layer):
             experts = weights.experts[layer]
-            if place == HOST:
+            if place == ON_HOST:
                 from_ram += weights.layers[layer] - experts * idle
-            elif experts and layer < layout.experts_in_ram:
+            elif experts and layer < layout.n_cpu_moe:
                 from_ram += experts * (1 - idle)
                 in_ram += 1
             elif layer in weights.expert_layers_placed_in_ram:
@@ -118,12 +118,12 @@ def _draft_caches(draft: ModelFacts, flags: Flags) -> list[LayerCache]:
     return [layer_cache(draft, at) for at in range(max(first, 0), draft.layers)]
 
 
-def _memories(caches: list[LayerCache], context: Context) -> list[LayerMemory]:
+def _memories(caches: list[LayerCache], context: ContextParams) -> list[LayerMemory]:
     by_kind = {cache: cache.memory(context) for cache in set(caches)}
     return [by_kind[cache] for cache in caches]
 
 
-class Needs:
+class MemoryNeeds:
     """What one choice of context and slots takes, under any layout."""
 
     def __init__(self, estimator: Estimator, flags: Flags) -> None:
@@ -143,7 +143,7 @@ class Needs:
         )
         self._draft_caches = _memories(estimator.draft_caches, self._draft_context)
 
-    def _with_outputs(self, context: Context) -> Context:
+    def _with_outputs(self, context: ContextParams) -> ContextParams:
         """Engines from before --load-mode reserve logits for a whole micro-batch."""
         if not self._facts.engine.accepts("--load-mode") or self._flags.text("--pooling") == "none":
             return replace(context, outputs=context.ubatch)
@@ -173,10 +173,10 @@ class Needs:
             per_slot += self.saved_state.fixed_bytes
         return per_slot * self._context.slots
 
-    def layer_sizes(self, experts_in_ram: int) -> list[int]:
+    def layer_sizes(self, n_cpu_moe: int) -> list[int]:
         """What each layer, and last the output, takes of the device that holds it."""
         sizes = list(self.weights.layers)
-        for layer, experts in enumerate(self.weights.experts[:experts_in_ram]):
+        for layer, experts in enumerate(self.weights.experts[:n_cpu_moe]):
             sizes[layer] -= experts
         if not self._caches_stay_in_ram:
             for layer, cache in enumerate(self._caches):
@@ -185,26 +185,26 @@ class Needs:
         return sizes
 
     def _layers(self, layout: Layout) -> Iterator[Item]:
-        weights, places = self.weights, layout.places
+        weights, places = self.weights, layout.device_of_layer
         for layer, place in enumerate(places):
-            moved = weights.experts[layer] if layer < layout.experts_in_ram else 0
+            moved = weights.experts[layer] if layer < layout.n_cpu_moe else 0
             yield "weights", place, weights.layers[layer] - moved
-            yield "weights", HOST, moved
+            yield "weights", ON_HOST, moved
         for place, cache in zip(places, self._caches, strict=False):
-            yield "kv", HOST if self._caches_stay_in_ram else place, cache.kv
-            yield "state", HOST if self._caches_stay_in_ram else place, cache.state
-        if places[-1] != HOST or weights.repacks_tied_output:
+            yield "kv", ON_HOST if self._caches_stay_in_ram else place, cache.kv
+            yield "state", ON_HOST if self._caches_stay_in_ram else place, cache.state
+        if places[-1] != ON_HOST or weights.repacks_tied_output:
             yield "weights", places[-1], weights.tied_output
 
     def beside_layers(self, layout: Layout) -> Iterator[Item]:
         """Everything but the layers' own weights and caches."""
         for device, size in self.weights.placed.items():
-            yield "weights", HOST if device == RAM else layout.place_of(device), size
-        yield "weights", HOST, self.weights.lookup_table - self._lazily_read_bytes(layout)
+            yield "weights", ON_HOST if device == RAM else layout.index_of(device), size
+        yield "weights", ON_HOST, self.weights.lookup_table - self._lazily_read_bytes(layout)
         yield from self._working_memory(layout)
         yield from self._draft(layout)
         yield from self._projector(layout)
-        if layout.experts_in_ram or self.weights.expert_layers_placed_in_ram:
+        if layout.n_cpu_moe or self.weights.expert_layers_placed_in_ram:
             cache = max(self._flags.number("--moe-cache-mib", 0), 0) * MIB
             for place in layout.in_use:
                 yield "expert_cache", place, cache * layout.split[place] // sum(layout.split)
@@ -221,35 +221,35 @@ class Needs:
     def _working_memory(self, layout: Layout) -> Iterator[Item]:
         model, flags, buffers = self._facts.model, self._flags, self._compute
         local = [at for at in layout.in_use if not layout.devices[at].worker]
-        cpu_computes = layout.places[0] == HOST or self._caches_stay_in_ram
-        overridden = layout.experts_in_ram or any(flags.get(key) for key in OVERRIDES)
+        output_device = layout.device_of_layer[-1]
+        cpu_computes = layout.device_of_layer[0] == ON_HOST or self._caches_stay_in_ram
+        overridden = layout.n_cpu_moe or any(flags.get(key) for key in OVERRIDES)
         on_local_gpus = len(local) > 1 and len(local) == len(layout.devices)
         is_pipeline = on_local_gpus and not cpu_computes and not overridden
         copies = compute.PIPELINE_COPIES if is_pipeline else 1
         for place in layout.in_use:
-            yield "compute", place, buffers.on_device(has_output=place == layout.places[-1], copies=copies)
+            yield "compute", place, buffers.on_device(has_output=place == output_device, copies=copies)
             yield "overhead", place, compute.driver_bytes(model, buffers)
         if local and flags.is_on("--op-offload", True):
             yield "compute", local[0], self._op_offload_bytes(layout)
         on_host = buffers.staged_on_host(copies) if layout.in_use else 0
         if cpu_computes:
-            on_host = max(
-                on_host, buffers.on_device(has_output=layout.places[-1] == HOST) + buffers.embeddings
-            )
-        yield "compute", HOST, on_host + buffers.results
-        yield "overhead", HOST, compute.PROGRAM + compute.bookkeeping_bytes(model, self._context)
+            own = buffers.on_device(has_output=output_device == ON_HOST) + buffers.embeddings
+            on_host = max(on_host, own)
+        yield "compute", ON_HOST, on_host + buffers.results
+        yield "overhead", ON_HOST, compute.PROGRAM + compute.bookkeeping_bytes(model, self._context)
         if local:
-            yield "overhead", HOST, compute.driver_bytes_on_host(model)
+            yield "overhead", ON_HOST, compute.driver_bytes_on_host(model)
         if "ngram-mod" in flags.text("--spec-type"):
-            yield "overhead", HOST, _NGRAM_TABLE
+            yield "overhead", ON_HOST, _NGRAM_TABLE
 
     def _op_offload_bytes(self, layout: Layout) -> int:
         """For a long prompt the first GPU does the CPU's work too, and copies in a tensor at a time."""
         weights = self.weights
-        if layout.places[0] == HOST:
+        if layout.device_of_layer[0] == ON_HOST:
             cache = max((each.kv for each in self._caches), default=0) // self._context.streams
             return max(weights.largest_expert_tensor, weights.largest_dense_tensor) + cache * 3 // 2
-        if layout.experts_in_ram or weights.expert_layers_placed_in_ram:
+        if layout.n_cpu_moe or weights.expert_layers_placed_in_ram:
             return weights.largest_expert_tensor
         return weights.largest_dense_tensor if weights.placed_read_from_ram else 0
 
@@ -258,22 +258,22 @@ class Needs:
         if not draft:
             return
         named = flags.text("--spec-draft-device")
-        places = [layout.place_of(each) for each in named.split(",")] if named else [layout.draft_place]
+        places = [layout.index_of(each) for each in named.split(",")] if named else [layout.draft_device]
         if flags.text("--spec-draft-ngl") == "0":
-            places = [HOST]
+            places = [ON_HOST]
         buffers = compute.compute_buffers(draft, self._draft_context)
         caches = sum(each.kv + each.state for each in self._draft_caches)
         own_file = draft is not self._facts.model
         embeddings = sum(each.size for each in draft.tensors if own_file and each.name == "token_embd.weight")
         weights = draft.size - embeddings if own_file else 0
-        if places != [HOST] and not draft.has_tensor("output.weight"):
+        if places != [ON_HOST] and not draft.has_tensor("output.weight"):
             weights += embeddings
         for place in places:
             yield "draft", place, (weights + caches) // len(places) + buffers.on_device(has_output=True)
-        staged = 0 if places == [HOST] else buffers.staged_on_host()
-        yield "draft", HOST, embeddings + buffers.results + staged
+        staged = 0 if places == [ON_HOST] else buffers.staged_on_host()
+        yield "draft", ON_HOST, embeddings + buffers.results + staged
         if own_file:
-            yield "draft", HOST, compute.bookkeeping_bytes(draft, self._draft_context)
+            yield "draft", ON_HOST, compute.bookkeeping_bytes(draft, self._draft_context)
 
     def _projector(self, layout: Layout) -> Iterator[Item]:
         """Unless it is told otherwise, the engine puts it on the first of its devices."""
@@ -281,13 +281,13 @@ class Needs:
         if not projector:
             return
         if named := flags.text("--mmproj-device"):
-            place = layout.place_of(named)
+            place = layout.index_of(named)
         else:
-            place = 0 if layout.devices and flags.is_on("--mmproj-offload", True) else HOST
+            place = 0 if layout.devices and flags.is_on("--mmproj-offload", True) else ON_HOST
         yield "projector", place, projector.size + vision.encoder_bytes(projector, flags)
-        if place != HOST:
+        if place != ON_HOST:
             yield "overhead", place, vision.KERNELS
-        yield "projector", HOST, vision.image_bytes(projector, flags)
+        yield "projector", ON_HOST, vision.image_bytes(projector, flags)
 
     def memory(self, layout: Layout, parked: int = 0) -> Memory:
         parts, placed = dict.fromkeys(_PARTS, 0), Counter[int]()
@@ -296,6 +296,6 @@ class Needs:
             placed[place] += size
         prompt_cache = max(self._flags.number("--cache-ram", 0), 0) * MIB + parked
         devices = tuple((device, placed[at]) for at, device in enumerate(layout.devices))
-        demand = Demand(placed[HOST] + prompt_cache + self.checkpoints, devices)
+        demand = Demand(placed[ON_HOST] + prompt_cache + self.checkpoints, devices)
         pools = fill_pools([demand], self._facts.machine.ram_total)
         return Memory(parts, prompt_cache, self.checkpoints, self._lazily_read_bytes(layout), demand, pools)

@@ -18,7 +18,7 @@ from onebit.engines.llama.planning.layout import (
     picks_devices_by_position,
     split_by_shares,
 )
-from onebit.engines.llama.planning.memory import Needs
+from onebit.engines.llama.planning.memory import MemoryNeeds
 from onebit.engines.llama.planning.weights import Weights
 from onebit.errors import UsageError
 from onebit.plan.pools import Accelerator
@@ -59,31 +59,31 @@ class Placer:
         best = self._choices[0][:1]
         self._offload_choices = [each for each in self._choices if each[:1] == best or len(each) > 1]
 
-    def whole(self, needs: Needs, spare: Spare) -> Layout | None:
+    def without_offload(self, needs: MemoryNeeds, spare: Spare) -> Layout | None:
         """On the fewest GPUs, with no experts moved."""
         layouts = (self._split(needs, devices, 0, spare) for devices in self._choices)
         return next((each for each in layouts if self._if_host_has_room(needs, each, spare)), None)
 
-    def with_experts_in_ram(self, needs: Needs, spare: Spare) -> Layout | None:
+    def with_experts_in_ram(self, needs: MemoryNeeds, spare: Spare) -> Layout | None:
         layouts = (self._fewest_experts(needs, devices, spare) for devices in self._offload_choices)
         fitting = filter(None, (self._if_host_has_room(needs, each, spare) for each in layouts))
-        return min(fitting, key=lambda each: each.experts_in_ram, default=None)
+        return min(fitting, key=lambda each: each.n_cpu_moe, default=None)
 
-    def best(self, needs: Needs, spare: Spare) -> Layout | None:
-        return self.whole(needs, spare) or self.with_experts_in_ram(needs, spare)
+    def best(self, needs: MemoryNeeds, spare: Spare) -> Layout | None:
+        return self.without_offload(needs, spare) or self.with_experts_in_ram(needs, spare)
 
-    def again(self, needs: Needs, layout: Layout) -> Layout | None:
-        """The same devices and experts, for a larger context."""
-        new = self._split(needs, layout.devices, layout.experts_in_ram, Spare.USUAL, sum(layout.split))
+    def on_same_devices(self, needs: MemoryNeeds, layout: Layout) -> Layout | None:
+        """The same devices, and the same experts in RAM, for a larger context."""
+        new = self._split(needs, layout.devices, layout.n_cpu_moe, Spare.USUAL, sum(layout.split))
         return self._if_host_has_room(needs, new, Spare.USUAL)
 
-    def with_layers_on_cpu(self, needs: Needs, spare: Spare) -> Layout | None:
+    def with_layers_on_cpu(self, needs: MemoryNeeds, spare: Spare) -> Layout | None:
         """As many layers on the GPUs as fit, with any experts that may move in RAM."""
         devices, counts = self._offload_choices[-1], range(self._on_devices, 0, -1)
         layout = _first(counts, lambda count: self._split(needs, devices, self._most_experts, spare, count))
         return self._if_host_has_room(needs, layout, spare)
 
-    def nearest(self, needs: Needs) -> Layout:
+    def nearest(self, needs: MemoryNeeds) -> Layout:
         """For a launch that does not fit: the layout whose sums are shown, and that is run if the user insists."""
         devices = self._offload_choices[-1]
         whole = self._split(needs, devices, 0, Spare.NONE)
@@ -107,11 +107,11 @@ class Placer:
         sizes_known = all(each.usable for each in devices)
         return not self._shares and len(devices) > 1 and count >= len(devices) and sizes_known
 
-    def _fewest_experts(self, needs: Needs, devices: Devices, spare: Spare) -> Layout | None:
+    def _fewest_experts(self, needs: MemoryNeeds, devices: Devices, spare: Spare) -> Layout | None:
         return _first(self._expert_counts, lambda count: self._split(needs, devices, count, spare))
 
     def _split(
-        self, needs: Needs, devices: Devices, experts: int, spare: Spare, on_devices: int | None = None
+        self, needs: MemoryNeeds, devices: Devices, experts: int, spare: Spare, on_devices: int | None = None
     ) -> Layout | None:
         """None if the devices cannot hold it."""
         count = (self._on_devices if on_devices is None else on_devices) if devices else 0
@@ -124,22 +124,22 @@ class Placer:
                 return None
             layout = replace(layout, split=split)
         used = Counter[int]()
-        for place, size in zip(layout.places, sizes, strict=True):
+        for place, size in zip(layout.device_of_layer, sizes, strict=True):
             used[place] += size
         for at, free in enumerate(_free_bytes(needs, layout)):
             if used[at] + (margin if used[at] else 0) > free:
                 return None
         return layout
 
-    def _margin(self, needs: Needs, layout: Layout, spare: Spare) -> int:
+    def _margin(self, needs: MemoryNeeds, layout: Layout, spare: Spare) -> int:
         """What each GPU keeps free. Once some experts are in RAM, a few more are a small price for all of it."""
-        if 0 < layout.experts_in_ram < self._most_experts:
+        if 0 < layout.n_cpu_moe < self._most_experts:
             return _SPARE_ON_GPU
         if spare is Spare.NONE:
             return 0
         return min(_SPARE_ON_GPU, needs.context_bytes // max(len(layout.devices), 1))
 
-    def _if_host_has_room(self, needs: Needs, layout: Layout | None, spare: Spare) -> Layout | None:
+    def _if_host_has_room(self, needs: MemoryNeeds, layout: Layout | None, spare: Spare) -> Layout | None:
         """The layout, or None if what it leaves in RAM does not fit there."""
         if not layout or (host := needs.memory(layout).host_pool).capacity_bytes is None:
             return layout
@@ -185,7 +185,7 @@ def _one_each(split: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(counts)
 
 
-def _free_bytes(needs: Needs, layout: Layout) -> list[float]:
+def _free_bytes(needs: MemoryNeeds, layout: Layout) -> list[float]:
     """What each device has left for layers."""
     taken: Counter[int] = Counter()
     for _, place, size in needs.beside_layers(layout):

@@ -15,7 +15,12 @@ from onebit.engines.llama.planning.layout import given_shares, picks_devices_by_
 from onebit.engines.llama.planning.memory import Estimator, context_of
 from onebit.engines.llama.planning.prompt_cache import add_prompt_cache, limit_checkpoints, widen_checkpoints
 from onebit.engines.llama.planning.request import requested_flags
-from onebit.engines.llama.planning.rules import apply_rules, check_ignored, matching_rules, standing_rules
+from onebit.engines.llama.planning.rules import (
+    apply_rules,
+    check_ignored,
+    matching_rules,
+    unconditional_rules,
+)
 from onebit.engines.llama.planning.sizing import Sizer
 from onebit.engines.llama.planning.speculation import add_speculation, speculation_notices
 from onebit.engines.llama.planning.spelling import spell
@@ -24,7 +29,7 @@ from onebit.engines.llama.planning.ways_out import WaysOut
 from onebit.errors import RefusedError, UsageError
 from onebit.models.facts import ModelFacts
 from onebit.models.projector import output_width
-from onebit.plan import anatomy, architectures
+from onebit.plan import architectures, kv_cache
 from onebit.plan.placement import Placement
 from onebit.plan.values import Limits, Notice, Plan, Reason, public_names
 
@@ -99,7 +104,7 @@ def plan(facts: Facts) -> Plan:
         ram_total=facts.machine.ram_total,
         kv_types=(context.type_k, context.type_v),
         speculation=flags.text("--spec-type") or None,
-        repeatable=all(rule.repeatable for rule in standing_rules(facts)),
+        repeatable=all(rule.repeatable for rule in unconditional_rules(facts)),
         long_prompt_rule=next((rule for rule in in_force if rule.check_long_prompt), None),
         parking=parking,
         kept_cache_dir=facts.kept_cache_dir,
@@ -150,7 +155,7 @@ def _add_model(facts: Facts, flags: Flags, mode: str, aliases: tuple[str, ...]) 
 
 
 def _fit_an_image(projector: ModelFacts, flags: Flags) -> None:
-    tokens = min(anatomy.padded(vision.tokens_in_one_ubatch(projector, flags)), DEFAULT_BATCH)
+    tokens = min(kv_cache.padded(vision.tokens_in_one_ubatch(projector, flags)), DEFAULT_BATCH)
     if tokens > DEFAULT_UBATCH:
         flags.default(flag("-ub", tokens, ONEBIT, "This model needs a whole image in one micro-batch."))
 
@@ -175,7 +180,7 @@ def _placement(estimator: Estimator, flags: Flags) -> Placement:
     )
 
 
-def _limits(facts: Facts, flags: Flags, context: anatomy.Context) -> tuple[Limits, int | None]:
+def _limits(facts: Facts, flags: Flags, context: kv_cache.ContextParams) -> tuple[Limits, int | None]:
     """Also gives the training context, if the engine will cut each slot's share down to it."""
     total = context.cells * context.streams
     most_per_slot = flags.number("--kv-unified-per-slot", total)
@@ -186,12 +191,12 @@ def _limits(facts: Facts, flags: Flags, context: anatomy.Context) -> tuple[Limit
         ctx_size=total,
         ctx_per_slot=min(share, training or share),
         longest_context=min(context.cells, most_per_slot, training or total),
-        kv_unified=context.unified,
+        kv_unified=context.kv_unified,
         batch_size=flags.number("-b", DEFAULT_BATCH),
         ubatch_size=context.ubatch,
         default_output=max(flags.number("-n", 0), 0) or None,
     )
-    return limits, training if training and share > anatomy.padded(training) else None
+    return limits, training if training and share > kv_cache.padded(training) else None
 
 
 def _training_context(facts: Facts, flags: Flags) -> int | None:
@@ -206,7 +211,7 @@ def _training_context(facts: Facts, flags: Flags) -> int | None:
     return int(min((original or training or 0) * scale, 2**31))
 
 
-def _check_context(context: anatomy.Context) -> None:
+def _check_context(context: kv_cache.ContextParams) -> None:
     if context.total >= 2**31:
         raise UsageError(
             f"A context of {context.total} tokens is more than the engine can count.", "Ask for less."
@@ -250,7 +255,7 @@ def _cautions(facts: Facts, flags: Flags, capped_at: int | None) -> Iterator[Not
     if min(image, DEFAULT_BATCH) > (ubatch := context_of(flags).ubatch):
         message = f"An image of {image} tokens must fit one micro-batch of {ubatch}: the engine shrinks it, or aborts."
         yield Notice(
-            "image-over-ubatch", message, f"Use --ubatch-size {anatomy.padded(image)}, or --mmproj none."
+            "image-over-ubatch", message, f"Use --ubatch-size {kv_cache.padded(image)}, or --mmproj none."
         )
     if facts.accelerators and len(given_shares(flags)) > len(facts.accelerators):
         message = f"-ts has more shares than the {len(facts.accelerators)} device(s) in use, and the rest are ignored."

@@ -66,7 +66,7 @@ def check_ignored(ignored: tuple[str, ...]) -> None:
             )
 
 
-def standing_rules(facts: Facts, mode: str = "chat") -> list[Rule]:
+def unconditional_rules(facts: Facts, mode: str = "chat") -> list[Rule]:
     """The rules in force that have no condition, or only one on the mode."""
     ignored = facts.stack.settings.ignore_rule
     return [

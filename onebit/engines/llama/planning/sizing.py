@@ -9,11 +9,11 @@ from onebit.config.layers import ONEBIT
 from onebit.engines.llama.planning.environment import environment_for
 from onebit.engines.llama.planning.flags import Flags, flag
 from onebit.engines.llama.planning.layout import Layout, placed_by_engine
-from onebit.engines.llama.planning.memory import Estimator, Needs
+from onebit.engines.llama.planning.memory import Estimator, MemoryNeeds
 from onebit.engines.llama.planning.placing import Placer, Spare
-from onebit.engines.llama.planning.rules import apply_rules, standing_rules
+from onebit.engines.llama.planning.rules import apply_rules, unconditional_rules
 from onebit.errors import RefusedError
-from onebit.plan.anatomy import CONTEXT_STEP, padded
+from onebit.plan.kv_cache import CONTEXT_STEP, padded
 
 AGENT_CONTEXT = 32768
 """With less, a coding agent's own instructions and tools leave it little room to work in."""
@@ -34,7 +34,7 @@ class Sizing:
     flags: Flags
     """Those given, with the slots and the context."""
     layout: Layout
-    short_of: int | None = None
+    wanted_per_slot: int | None = None
     """The context of a slot that onebit wanted, where memory allowed only less."""
 
 
@@ -57,18 +57,18 @@ class Sizer:
             flags.default(flag("-b", flags.text("-ub"), ONEBIT, why))
         return flags
 
-    def needs(self, slots: int, total: int) -> Needs:
+    def needs(self, slots: int, total: int) -> MemoryNeeds:
         """With what the rules will add for that many slots, since the KV layout changes the sums."""
         flags = self._sized(slots, total)
         with suppress(RefusedError):
             apply_rules(self._facts, flags, environment_for(self._facts))
-        return Needs(self._estimator, flags)
+        return MemoryNeeds(self._estimator, flags)
 
     def layout_for(self, slots: int, total: int) -> Layout | None:
         """For sizes that cannot be lowered. Experts move to RAM only if they must, not to keep memory spare."""
         placer, needs = self.placer, self.needs(slots, total)
         return (
-            placer.whole(needs, Spare.NONE)
+            placer.without_offload(needs, Spare.NONE)
             or placer.with_experts_in_ram(needs, Spare.NONE)
             or (placer.with_layers_on_cpu(needs, Spare.USUAL) if self._by_engine else None)
         )
@@ -86,7 +86,7 @@ class Sizer:
             sized = self._sized(slots, total, why, "The model's training context.")
             return Sizing(sized, self._layout_or_nearest(slots, total))
 
-        short_of = None
+        wanted_per_slot = None
         if given := facts.stack.settings.ctx_per_slot or flags.number("--kv-unified-per-slot", 0):
             per_slot = padded(given)
             layout = self._layout_or_nearest(slots, slots * per_slot)
@@ -95,17 +95,17 @@ class Sizer:
             wanted, why = self._wanted_context(slots)
             per_slot, layout = self._most_context(slots, wanted)
             if per_slot < wanted:
-                short_of, why = wanted, "the most that fits with some memory to spare."
+                wanted_per_slot, why = wanted, "the most that fits with some memory to spare."
             why = f"{per_slot} tokens a slot: {why}"
-        if not asked_slots and not short_of:
+        if not asked_slots and not wanted_per_slot:
             slots, layout = self._most_slots(per_slot, layout)
         why_slots = (
             f"As many slots as fit with their whole context, up to {facts.device.auto_slots} on this device."
         )
-        return Sizing(self._sized(slots, slots * per_slot, why_slots, why), layout, short_of)
+        return Sizing(self._sized(slots, slots * per_slot, why_slots, why), layout, wanted_per_slot)
 
     def _limit_by_rules(self) -> tuple[int, str]:
-        rules = standing_rules(self._facts, self._mode)
+        rules = unconditional_rules(self._facts, self._mode)
         limits = [(rule.max_auto_context, rule.why) for rule in rules if rule.max_auto_context]
         return min(limits, default=(2**31 - CONTEXT_STEP, ""))
 
@@ -141,6 +141,6 @@ class Sizer:
         """A further slot is never worth another GPU, or more experts in RAM."""
         most, _ = self._limit_by_rules()
         for slots in range(min(self._facts.device.auto_slots, most // per_slot), 1, -1):
-            if wider := self.placer.again(self.needs(slots, slots * per_slot), layout):
+            if wider := self.placer.on_same_devices(self.needs(slots, slots * per_slot), layout):
                 return slots, wider
         return 1, layout

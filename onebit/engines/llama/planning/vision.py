@@ -3,7 +3,7 @@
 from onebit.config.values import MIB
 from onebit.engines.llama.planning.flags import Flags
 from onebit.models.facts import ModelFacts
-from onebit.plan.anatomy import F32
+from onebit.plan.kv_cache import F32
 
 # By kind: the patches that make one token, and the most tokens of an image. Other kinds scale to a fixed size.
 _ANY_SIZE = {

@@ -15,11 +15,11 @@ from onebit.engines.llama.planning.weights import OVERRIDES
 from onebit.errors import RefusedError
 from onebit.host.machine import advised_gtt, how_to_raise_gtt
 from onebit.models.folders import repository_name
-from onebit.plan.anatomy import CONTEXT_STEP
+from onebit.plan.kv_cache import CONTEXT_STEP
 from onebit.plan.pools import Memory
 from onebit.plan.values import Notice
 
-_PLACING_FLAGS = ("-ngl", "-ts", "-sm", "-mg", *OVERRIDES)
+_PLACEMENT_FLAGS = ("-ngl", "-ts", "-sm", "-mg", *OVERRIDES)
 _OWN_CHOICES = (Origin.ONEBIT, Origin.DEVICE_PROFILE)
 _QUANTIZED_CACHE = {"-ctk": "q8_0", "-ctv": "q8_0"}
 _SMALLEST_QUANT_PERCENT = 25
@@ -31,8 +31,8 @@ class WaysOut:
         self._estimator, self._facts, self._flags, self._mode = estimator, estimator.facts, flags, mode
         self._sizing = sizing
         self._slots, self._total = sizing.flags.number("-np", 1), sizing.flags.number("-c", 0)
-        if sizing.short_of:
-            self._total = self._slots * min(sizing.short_of, AGENT_CONTEXT)
+        if sizing.wanted_per_slot:
+            self._total = self._slots * min(sizing.wanted_per_slot, AGENT_CONTEXT)
 
     def refusal(self, memory: Memory) -> RefusedError:
         ways = [
@@ -48,20 +48,20 @@ class WaysOut:
 
     def experts_held_back_by_gtt(self) -> Notice | None:
         """For an integrated GPU that would hold the whole model if the kernel let it use more of RAM."""
-        if not self._sizing.layout.experts_in_ram or not (larger := self._with_advised_gtt()):
+        if not self._sizing.layout.n_cpu_moe or not (larger := self._with_advised_gtt()):
             return None
         estimator, how = larger
         sizer = self._sizer({}, estimator)
-        if not sizer.placer.whole(sizer.needs(self._slots, self._total), Spare.USUAL):
+        if not sizer.placer.without_offload(sizer.needs(self._slots, self._total), Spare.USUAL):
             return None
         message = "Some experts run on the CPU only because the kernel keeps the GPU to part of RAM."
         return Notice("gtt-limit", message, f"To run all of the model on the GPU, {how}.")
 
     def small_context(self) -> Notice | None:
-        each = self._sizing.flags.number("-c", 0) // self._slots
-        if self._mode != "chat" or not self._sizing.short_of or self._slots * each >= self._total:
+        per_slot = self._sizing.flags.number("-c", 0) // self._slots
+        if self._mode != "chat" or not self._sizing.wanted_per_slot or self._slots * per_slot >= self._total:
             return None
-        message = f"Only {each} tokens of context fit in a slot. That is too little for a coding agent."
+        message = f"Only {per_slot} tokens of context fit in a slot. That is too little for a coding agent."
         if self._flags.get("-fitc"):
             return Notice("small-context", message, f"Raise --fit-ctx to {AGENT_CONTEXT}.")
         ways = [*self._keeping_context(), *self._fewer_slots(), *self._smaller_or_slower()]
@@ -82,7 +82,7 @@ class WaysOut:
     def _fits(self, changes: Mapping[str, object], estimator: Estimator | None = None) -> bool:
         """A context that onebit chooses must also leave its usual memory spare."""
         sizer = self._sizer(changes, estimator)
-        if self._sizing.short_of:
+        if self._sizing.wanted_per_slot:
             return bool(sizer.placer.best(sizer.needs(self._slots, self._total), Spare.USUAL))
         return bool(sizer.layout_for(self._slots, self._total))
 
@@ -101,11 +101,8 @@ class WaysOut:
 
     def _keeping_context(self) -> Iterator[str]:
         facts, flags = self._facts, self._flags
-        placing = [
-            each
-            for key in _PLACING_FLAGS
-            if (each := flags.get(key)) and each.source.origin not in _OWN_CHOICES
-        ]
+        given = filter(None, map(flags.get, _PLACEMENT_FLAGS))
+        placing = [each for each in given if each.source.origin not in _OWN_CHOICES]
         if placing and facts.accelerators:
             removed = dict.fromkeys(each.key for each in placing)
             if self._fits(removed, Estimator(facts, self._flags_with(removed))):
@@ -129,7 +126,7 @@ class WaysOut:
 
     def _fuller_gpu(self) -> Iterator[str]:
         """Where RAM is what is short, a few more experts may fit in what the GPU was to keep spare."""
-        in_ram = self._sizing.layout.experts_in_ram
+        in_ram = self._sizing.layout.n_cpu_moe
         for count in range(in_ram - 1, max(in_ram - 5, 0), -1):
             changes = {"-ncmoe": count}
             if self._fits(changes, Estimator(self._facts, self._flags_with(changes))):
@@ -146,13 +143,13 @@ class WaysOut:
         return True
 
     def _fewer_slots(self) -> Iterator[str]:
-        each = self._total // self._slots
+        per_slot = self._total // self._slots
 
         def fits(slots: int) -> object:
-            return self._sizer({"-np": slots}).layout_for(slots, slots * each)
+            return self._sizer({"-np": slots}).layout_for(slots, slots * per_slot)
 
         if slots := largest(range(1, self._slots), fits):
-            yield f"Serve fewer at once: --parallel {slots} -c {slots * each}."
+            yield f"Serve fewer at once: --parallel {slots} -c {slots * per_slot}."
 
     def _less_context(self) -> Iterator[str]:
         yield from self._fewer_slots()

@@ -1,4 +1,4 @@
-"""Sorting a model's tensors by where the engine puts them: with their layer, or where a flag says."""
+"""Grouping a model's tensors by where the engine puts them: with their layer, or where a flag says."""
 
 import re
 from collections import Counter
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from onebit.engines.llama.planning.flags import Flags
 from onebit.errors import UsageError
 from onebit.models.facts import MAX_LAYERS, ModelFacts, layer_of
-from onebit.plan.anatomy import trunk_layers
+from onebit.plan.kv_cache import trunk_layers
 
 RAM = "CPU"
 """The name of the host's memory among those of devices."""
@@ -69,7 +69,7 @@ def share_of_experts_in_use(model: ModelFacts) -> float:
     return min(model.number("expert_used_count") / max(model.number("expert_count"), 1), 1) or 1
 
 
-def sort_weights(model: ModelFacts, flags: Flags) -> Weights:
+def group_weights(model: ModelFacts, flags: Flags) -> Weights:
     overrides, is_expert = _overrides(flags), re.compile(_EXPERTS).search
     loaded = model.layers if drafts_itself(flags) else trunk_layers(model)
     in_use = share_of_experts_in_use(model)

@@ -18,17 +18,17 @@ def padded(tokens: int) -> int:
 
 
 @dataclass(frozen=True)
-class Context:
+class ContextParams:
     """The parameters of the engine's context that decide how much memory it takes."""
 
     slots: int
     total: int
-    unified: bool = False
+    kv_unified: bool = False
     ubatch: int = 512
     type_k: str = "f16"
     type_v: str = "f16"
     flash_attention: bool = True
-    full_window: bool = False
+    swa_full: bool = False
     rollback_steps: int = 0
     """Speculation keeps a copy of the recurrent state for each drafted token."""
     outputs: int = 1
@@ -36,7 +36,7 @@ class Context:
 
     @property
     def streams(self) -> int:
-        return 1 if self.unified else self.slots
+        return 1 if self.kv_unified else self.slots
 
     @property
     def cells(self) -> int:
@@ -67,11 +67,11 @@ class LayerCache:
     pooling: int = 1
     """Beside its window, the layer keeps `pooled_keys` for each run of this many tokens."""
 
-    def memory(self, context: Context) -> LayerMemory:
+    def memory(self, context: ContextParams) -> LayerMemory:
         key_bytes, value_bytes = _TYPE_BYTES.get(context.type_k, 2), _TYPE_BYTES.get(context.type_v, 2)
         token, cells = self.keys * key_bytes + self.values * value_bytes, context.cells
         state = self.state_bytes * context.slots * (1 + context.rollback_steps)
-        if not self.window or context.full_window:
+        if not self.window or context.swa_full:
             kv, checkpoint, per_token = token * cells * context.streams, 0.0, token
         else:
             window_cells = padded(min(cells, self.window * context.slots // context.streams + context.ubatch))
