@@ -6,16 +6,15 @@ from math import inf
 from onebit.config.layers import ONEBIT, Origin, Source, derived
 from onebit.engines.llama.planning.facts import Facts
 from onebit.engines.llama.planning.flags import Flags, flag, parse
-from onebit.engines.llama.planning.layout import Layout
+from onebit.engines.llama.planning.layout import Layout, placed_by_engine
 from onebit.engines.llama.planning.memory import LAZY_ABOVE, Estimator, maps_the_model
-from onebit.engines.llama.planning.placing import engine_fits
 from onebit.engines.llama.planning.weights import lookup_table_bytes
 from onebit.plan.pools import Accelerator
 
 
 def add_device_defaults(facts: Facts, flags: Flags) -> None:
     """Those that do not depend on the layout."""
-    stack, by_engine = facts.stack, engine_fits(flags) and bool(facts.accelerators)
+    stack, by_engine = facts.stack, placed_by_engine(flags, facts.accelerators)
     if stack.settings.rpc:
         flags.set(flag("--rpc", ",".join(stack.settings.rpc), stack.source("rpc"), "The workers."))
     if by_engine:
@@ -37,18 +36,18 @@ def add_layout(estimator: Estimator, flags: Flags) -> None:
     facts, layout = estimator.facts, estimator.layout
     _name_devices(facts, flags, layout)
     _keep_cpu_weights_out_of_gtt(estimator, flags)
-    if engine_fits(flags):
+    if placed_by_engine(flags, facts.accelerators):
         return
     if len(layout.devices) > 1 and all(each.capacity for each in layout.devices):
         why = "The layers on each device, shared out by what each can hold."
         flags.default(flag("-ts", ",".join(map(str, layout.split)), ONEBIT, why))
-    if layout.experts_in_ram:
+    if layout.n_cpu_moe:
         placement = estimator.placement
         why = (
             f"The experts of {placement.expert_layers_in_ram} of {placement.expert_layers} layers stay in RAM: "
             "the fewest that leave the GPU room for this context."
         )
-        flags.default(flag("--n-cpu-moe", layout.experts_in_ram, ONEBIT, why))
+        flags.default(flag("--n-cpu-moe", layout.n_cpu_moe, ONEBIT, why))
 
 
 def _keep_cpu_weights_out_of_gtt(estimator: Estimator, flags: Flags) -> None:
@@ -94,5 +93,5 @@ def _name_devices(facts: Facts, flags: Flags, layout: Layout) -> None:
     source = derived("auto") if stack.settings.device == "auto" else stack.source("device")
     flags.default(flag("--device", ",".join(each.id for each in devices) or "none", source, why))
     if flags.get("-md"):
-        device = layout.devices[layout.draft_place].id if layout.in_use else "none"
+        device = layout.devices[layout.draft_device].id if layout.in_use else "none"
         flags.default(flag("--spec-draft-device", device, ONEBIT, "The draft runs with its target."))
