@@ -1,7 +1,7 @@
-"""Stored files: atomic writes, versioned records, checksums, caches and locks."""
+"""Files on disk: small texts, stamps and checksums, atomic writes, versioned records, caches and locks."""
 
+import codecs
 import fcntl
-import hashlib
 import json
 import os
 import re
@@ -17,11 +17,48 @@ FORMAT = 1
 """The version of every record and profile that this release writes."""
 PRIVATE = 0o600
 
+_MAX_TEXT_BYTES = 256 * 1024
 _LOCK_SECONDS = 300
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 
 
+def check_name(name: str, kind: str) -> str:
+    """Refuse a name that could not safely be a file name."""
+    if not _NAME.fullmatch(name) or len(name.encode()) > 200:
+        raise UsageError(
+            f"{name!r} cannot be the name of {kind}.",
+            "Use up to 100 letters, digits, dots, dashes and underscores, starting with a letter or digit.",
+        )
+    return name
+
+
+def read_text(path: Path) -> str:
+    """A small text file in UTF-8 or, with a BOM, UTF-16; line ends become LF."""
+    try:
+        if path.is_fifo() or path.is_char_device():
+            raise UsageError(f"{path} is not a regular file.", "Name a text file.")
+        with path.open("rb") as file:
+            data = file.read(_MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions."
+        ) from None
+    if len(data) > _MAX_TEXT_BYTES:
+        raise UsageError(
+            f"{path} is larger than the limit of {_MAX_TEXT_BYTES // 1024} KiB.", "Is it the right file?"
+        )
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: this is not UTF-8 text.", "Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def sha256_file(path: Path) -> str:
+    import hashlib  # It loads OpenSSL, and every command imports this module.
+
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -43,16 +80,6 @@ def stamp_of(path: Path | str) -> Stamp | None:
     except OSError:
         return None
     return Stamp(found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-
-
-def check_name(name: str, kind: str) -> str:
-    """Refuse a name that could not safely be a file name."""
-    if not _NAME.fullmatch(name) or len(name.encode()) > 200:
-        raise UsageError(
-            f"{name!r} cannot be the name of {kind}.",
-            "Use up to 100 letters, digits, dots, dashes and underscores, starting with a letter or digit.",
-        )
-    return name
 
 
 def write_atomic(path: Path, content: str | bytes, mode: int = 0o644) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from onebit.config.yamlfile import read_text
+from onebit.config.files import read_text
 from onebit.errors import UsageError
 
 VARIABLE = "ONEBIT_API_KEY"

@@ -1,6 +1,5 @@
 """YAML as people type it. Every scalar stays text, so `off` and `11.50` mean what was typed."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,10 +8,10 @@ from typing import Any
 
 import yaml
 
+from onebit.config.files import read_text as read_text
 from onebit.config.values import Quoted
 from onebit.errors import UsageError
 
-MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 MAX_MERGED_KEYS = 100_000
 _TOO_DEEP = (f"nesting is deeper than the limit of {MAX_DEPTH}", "Flatten it.")
@@ -41,30 +40,6 @@ class Entry:
     value: Any
     line: int
     last_line: int
-
-
-def read_text(path: Path) -> str:
-    """A small text file in UTF-8 or, with a BOM, UTF-16; line ends become LF."""
-    try:
-        if path.is_fifo() or path.is_char_device():
-            raise UsageError(f"{path} is not a regular file.", "Name a text file.")
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions."
-        ) from None
-    if len(data) > MAX_BYTES:
-        raise UsageError(
-            f"{path} is larger than the limit of {MAX_BYTES // 1024} KiB.", "Is it the right file?"
-        )
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: this is not UTF-8 text.", "Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def load(path: Path) -> dict[str, Any]:
