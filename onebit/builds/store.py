@@ -3,12 +3,21 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from onebit.config import folders
-from onebit.config.files import check_name, locked, read_record, write_record
+from onebit.config.files import (
+    PRIVATE,
+    DamagedRecordError,
+    check_name,
+    locked,
+    read_record,
+    replace_link,
+    validate_record,
+    write_record,
+)
 from onebit.errors import EngineError, UsageError, did_you_mean
 from onebit.host.machine import read_machine
 
@@ -76,25 +85,13 @@ def _record_path(name: str) -> Path:
     return root() / "records" / f"{name}.json"
 
 
-def _damaged(path: Path) -> UsageError:
-    return UsageError(f"{path} is damaged: it is not a record that onebit wrote.", "Restore or remove it.")
-
-
 def _read(name: str) -> EngineRecord:
-    stored = read_record(_record_path(name))
-    known = {each.name: stored[each.name] for each in fields(EngineRecord) if each.name in stored}
-    values: dict[str, Any] = {
-        key: tuple(value) if isinstance(value, list) else value for key, value in known.items()
-    }
-    shapes = {"binary": str, "devices": tuple, "hashes": dict}
-    if not all(isinstance(values.get(key), kind) for key, kind in shapes.items()):
-        raise _damaged(_record_path(name))
-    values.update(name=name, binary=root() / stored["binary"])
-    engine = EngineRecord(**values)
-    has_words = isinstance(engine.command, tuple) and all(isinstance(each, str) for each in engine.command)
-    if not (has_words and isinstance(engine.kind, str) and (engine.devices or engine.command)):
-        raise _damaged(_record_path(name))
-    return engine
+    path = _record_path(name)
+    stored = read_record(path)
+    engine = validate_record(EngineRecord, stored | {"name": name}, path)
+    if not ({"devices", "hashes"} <= stored.keys() and (engine.devices or engine.command)):
+        raise DamagedRecordError(path)
+    return replace(engine, binary=root() / engine.binary)
 
 
 def names() -> list[str]:
@@ -128,17 +125,14 @@ def engine_with_binary(path: Path) -> EngineRecord | None:
 def _choices() -> _Choices:
     path = root() / "current.json"
     try:
-        stored = read_record(path)
+        stored = validate_record(_Choices, read_record(path), path)
     except FileNotFoundError:
         return _Choices({}, [])
     known = names()
-    try:
-        current, *history = (
-            {device: name for device, name in each.items() if name in known and device in BY_PREFERENCE}
-            for each in (stored["current"], *stored["history"])
-        )
-    except (KeyError, TypeError, AttributeError):
-        raise _damaged(path) from None
+    current, *history = (
+        {device: name for device, name in each.items() if name in known and device in BY_PREFERENCE}
+        for each in (stored.current, *stored.history)
+    )
     return _Choices(current, history)
 
 
@@ -187,12 +181,8 @@ def _link(link: Path, name: str | None) -> None:
     if name is None:
         link.unlink(missing_ok=True)
         return
-    link.parent.mkdir(parents=True, exist_ok=True)
-    temporary = link.with_name(".next")
-    temporary.unlink(missing_ok=True)
     with suppress(UsageError):  # One damaged record must not block the switch away from it.
-        temporary.symlink_to(_read(name).binary)
-        temporary.replace(link)
+        replace_link(link, _read(name).binary)
 
 
 def _own_devices(choices: _Choices, engine: EngineRecord) -> list[str]:
@@ -228,7 +218,7 @@ def save_engine(engine: EngineRecord, make_current: bool = False) -> None:
     """In any case it becomes current for those of its devices that have no engine yet."""
     inside = engine.binary.is_relative_to(root())
     binary = engine.binary.relative_to(root()) if inside else engine.binary
-    mode = 0o600 if engine.command else 0o644  # A command may set a token.
+    mode = PRIVATE if engine.command else 0o644  # A command may set a token.
     with _changing() as choices:
         check_name_is_free(engine.name, engine.recipe)
         write_record(_record_path(engine.name), engine.to_json() | {"binary": str(binary)}, mode)

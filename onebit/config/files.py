@@ -8,14 +8,16 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar, cast
 
 from onebit.errors import NotNowError, UsageError
 
 FORMAT = 1
 """The version of every record and profile that this release writes."""
 PRIVATE = 0o600
+T = TypeVar("T")
 
 _MAX_TEXT_BYTES = 256 * 1024
 _LOCK_SECONDS = 300
@@ -106,6 +108,19 @@ def write_atomic(path: Path, content: str | bytes, mode: int = 0o644) -> None:
             temporary.unlink()
 
 
+def replace_link(link: Path, target: Path | str) -> None:
+    """Make a symbolic link, or repoint one, in one step."""
+    link.parent.mkdir(parents=True, exist_ok=True)
+    temporary = link.with_name(f".{os.urandom(6).hex()}.tmp")
+    temporary.symlink_to(target)
+    temporary.replace(link)
+
+
+class DamagedRecordError(UsageError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} is damaged: it is not a record that onebit wrote.", "Restore or remove it.")
+
+
 def check_format(version: object, path: Path) -> None:
     if str(version) != str(FORMAT):
         raise UsageError(
@@ -125,9 +140,24 @@ def read_record(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError):
         record = None
     if not isinstance(record, dict) or "format" not in record:
-        raise UsageError(f"{path} is damaged: it is not a record that onebit wrote.", "Restore or remove it.")
+        raise DamagedRecordError(path)
     check_format(record.pop("format"), path)
     return record
+
+
+@cache
+def _validator(kind: type) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)
+
+
+def validate_record(kind: type[T], record: Mapping[str, Any], path: Path) -> T:
+    """Makes a dataclass of a record, with each field's type checked. Unknown keys are ignored."""
+    try:
+        return cast(T, _validator(kind).validate_python(record))
+    except ValueError:
+        raise DamagedRecordError(path) from None
 
 
 def read_cache(path: Path) -> dict[str, Any]:

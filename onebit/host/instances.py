@@ -5,14 +5,14 @@ import signal
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from glob import glob
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onebit.config import folders
-from onebit.config.files import read_cache, write_record
+from onebit.config.files import read_record, validate_record, write_record
 from onebit.errors import NotNowError, OnebitError, UsageError, error_for_exit
 
 if TYPE_CHECKING:
@@ -142,11 +142,11 @@ class Instance:
 
 
 def _read_instance(path: Path) -> Instance | None:
-    record = read_cache(path)
-    with suppress(TypeError):
-        found = Instance(**{f.name: record[f.name] for f in fields(Instance) if f.name in record})
-        return found if found.alive else None
-    return None
+    try:
+        found = validate_record(Instance, read_record(path), path)
+    except (OSError, UsageError):
+        return None
+    return found if found.alive else None
 
 
 def _unit_records() -> list[Path]:

@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from onebit.config.files import write_atomic
+from onebit.config.files import replace_link, write_atomic
 from onebit.config.listings import forget_listings
 from onebit.config.values import MIB, show_bytes
 from onebit.errors import NotNowError, UsageError
@@ -65,13 +65,6 @@ def _check_disk(reference: HubReference, blobs: list[Blob], folder: Path) -> Non
         )
 
 
-def _link(blob: Blob, link: Path) -> None:
-    link.parent.mkdir(parents=True, exist_ok=True)
-    temporary = link.with_name(f".{os.urandom(6).hex()}.tmp")
-    temporary.symlink_to(os.path.relpath(blob.path, link.parent))
-    temporary.replace(link)
-
-
 def pull(repository: HubRepository, wanted: FilesToPull, watcher: DownloadWatcher) -> Pulled:
     """The model shows in the cache only once all its files are whole."""
     files = [*wanted.shards, *filter(None, [wanted.projector]), *wanted.draft_shards]
@@ -79,7 +72,8 @@ def pull(repository: HubRepository, wanted: FilesToPull, watcher: DownloadWatche
     _check_disk(wanted.reference, blobs, repository.folder)
     downloaded = sum(fetch(blob, repository.client, watcher) for blob in blobs)
     for blob in blobs:
-        _link(blob, repository.path(blob.name))
+        link = repository.path(blob.name)
+        replace_link(link, os.path.relpath(blob.path, link.parent))
     write_atomic(repository.folder / "refs" / "main", repository.revision)
     forget_listings()
     draft = names.draft_for(wanted.shards[0], repository.files)
