@@ -1,4 +1,4 @@
-"""Following a recipe. The store hears of a build only once it is whole and runs."""
+"""Building an engine from a recipe. It is recorded in the store only once it is complete and runs."""
 
 import os
 import re
@@ -22,10 +22,10 @@ from onebit.config import folders
 from onebit.config.values import GIB
 from onebit.errors import EngineError
 
-# Built where the tree has them. Older trees call the worker rpc-server.
-_OPTIONAL_TARGETS = ("ggml-rpc-server", "rpc-server", "llama-fit-params")
+_OLD_WORKER = "rpc-server"  # What older trees call ggml-rpc-server.
+_OPTIONAL_TARGETS = ("ggml-rpc-server", _OLD_WORKER, "llama-fit-params")  # Built where the tree has them.
 _MEMORY_PER_JOB = 1.5 * GIB
-_LONGEST_SILENCE = 3 * 3600
+_COMPILE_IDLE_TIMEOUT = 3 * 3600
 
 
 @dataclass(frozen=True)
@@ -62,18 +62,18 @@ def _path_with_own_tools(recipe: Recipe, work: Path) -> str:
     return os.pathsep.join([str(folder), *os.get_exec_path()])
 
 
-def _as_typed(variables: Mapping[str, str | None], command: list[str]) -> str:
+def _shell_line(variables: Mapping[str, str | None], command: list[str]) -> str:
     unset = [f"env -u {name}" for name, value in variables.items() if value is None and name in os.environ]
     assigned = [f"{name}={shlex.quote(value)}" for name, value in variables.items() if value is not None]
     return " ".join([*unset, *assigned, shlex.join(command)])
 
 
-def _twin(recipe: Recipe, name: str) -> EngineRecord | None:
-    """An unharmed engine that was built from the same recipe."""
+def _identical_build(recipe: Recipe, name: str) -> EngineRecord | None:
+    """An engine that was built from the same recipe, is unchanged since, and still runs."""
     same = [engine for engine in store.list_engines() if engine.recipe == recipe.digest]
     same.sort(key=lambda engine: engine.name != name)
-    whole = (engine for engine in same if not trees.changed_files(engine) and _runs(engine.binary))
-    return next(whole, None)
+    intact = (engine for engine in same if not trees.changed_files(engine) and _runs(engine.binary))
+    return next(intact, None)
 
 
 def _runs(binary: Path) -> bool:
@@ -90,17 +90,17 @@ def describe_steps(recipe: Recipe) -> list[str]:
     last = f"Record the engine as {name}"
     if recipe.request.name is None:
         last += f", and make it current for {recipe.device}"
-    if twin := _twin(recipe, name):
-        return [f"Reuse the same build, {twin.binary}", last]
+    if identical := _identical_build(recipe, name):
+        return [f"Reuse the same build, {identical.binary}", last]
     work = trees.folder_for(recipe.device, recipe.digest)
     variables, jobs = recipe.environment(work), _jobs(recipe)
-    targets = [SERVER, _OPTIONAL_TARGETS[0], _OPTIONAL_TARGETS[-1]]
+    targets = [SERVER, *(target for target in _OPTIONAL_TARGETS if target != _OLD_WORKER)]
     return [
         recipe.source.describe(),
         *(f"Apply {patch.name}" for patch in recipe.patches),
         *([recipe.runtime.describe()] if recipe.runtime else []),
-        _as_typed(variables, recipe.configure_command(work)),
-        _as_typed(
+        _shell_line(variables, recipe.configure_command(work)),
+        _shell_line(
             variables | _compile_variables(recipe, jobs), _compile_command(recipe, work, targets, jobs)
         ),
         last,
@@ -111,7 +111,7 @@ def _configure(recipe: Recipe, work: Path, runner: Runner, env: Mapping[str, str
     """Returns the targets to build."""
     runner.watcher.step("Configure")
     try:
-        done = runner.demand(runner.attempt(*recipe.configure_command(work), env=env, patience=1800), "CMake")
+        done = runner.run(*recipe.configure_command(work), env=env, idle_timeout=1800).check("CMake")
         # CMake only warns of an option that the tree lacks, and the engine would have no GPU back end.
         unused = "\n".join(done.lines).partition("variables were not used by the project:")[2].split()
         if f"GGML_{recipe.device.upper()}" in unused:
@@ -125,9 +125,7 @@ def _configure(recipe: Recipe, work: Path, runner: Runner, env: Mapping[str, str
     except EngineError:
         (work / "build/CMakeCache.txt").unlink(missing_ok=True)  # It remembers what it found wrongly.
         raise
-    listed = runner.demand(
-        runner.attempt(recipe.tools.ninja, "-C", work / "build", "-t", "targets", "all"), "Ninja"
-    )
+    listed = runner.run(recipe.tools.ninja, "-C", work / "build", "-t", "targets", "all").check("Ninja")
     known = {line.partition(":")[0] for line in listed.lines}
     if SERVER not in known:
         raise EngineError(f"{recipe.source.place} has no {SERVER} target.", "Name a llama.cpp tree.")
@@ -142,20 +140,20 @@ def _compile(recipe: Recipe, work: Path, runner: Runner) -> None:
         "PATH": _path_with_own_tools(recipe, work),
     }
     targets = _configure(recipe, work, runner, env)
-    most = 0
+    total_steps = 0
 
     def show(line: str) -> None:
-        nonlocal most
+        nonlocal total_steps
         if found := re.match(r"\[(\d+)/(\d+)\] ", line):
-            most = max(most, int(found[2]))
-            if int(found[2]) > most / 2:  # Nested builds count their own few steps.
+            total_steps = max(total_steps, int(found[2]))
+            if int(found[2]) > total_steps / 2:  # Nested builds count their own few steps.
                 runner.watcher.progress(int(found[1]), int(found[2]))
 
     runner.watcher.step(f"Compile {', '.join(targets)}")
     jobs = _jobs(recipe)
     command = _compile_command(recipe, work, targets, jobs)
     env |= _compile_variables(recipe, jobs)
-    runner.demand(runner.attempt(*command, env=env, patience=_LONGEST_SILENCE, on_line=show), "Compiling")
+    runner.run(*command, env=env, idle_timeout=_COMPILE_IDLE_TIMEOUT, on_line=show).check("Compiling")
 
 
 def rpc_protocol(source: Path) -> tuple[int, int, int] | None:
@@ -213,7 +211,7 @@ def _make(recipe: Recipe, name: str, watcher: Watcher) -> EngineRecord:
 
 def _how_to_get(missing: tuple[Missing, ...]) -> str:
     lines = [f"  {each.name}: {each.fix}" for each in missing]
-    if sum(bool(each.packages) for each in missing) > 1:
+    if len([each for each in missing if each.packages]) > 1:
         lines.append(f"All the packages at once: {packages.fixes(missing)[0]}")
     return "\n".join(lines)
 
@@ -228,12 +226,12 @@ def build(recipe: Recipe, watcher: Watcher) -> Outcome:
     with trees.lock(recipe.digest):
         name = recipe.engine_name()
         store.check_name_is_free(name, recipe.digest)
-        if twin := _twin(recipe, name):
-            pin = recipe.pin.name if recipe.pin else twin.pin
-            engine = replace(twin, name=name, pin=pin, family=recipe.family or twin.family)
+        if identical := _identical_build(recipe, name):
+            pin = recipe.pin.name if recipe.pin else identical.pin
+            engine = replace(identical, name=name, pin=pin, family=recipe.family or identical.family)
         else:
             # Another build may have taken the plain name in the meantime.
             engine = replace(_make(recipe, name, watcher), name=recipe.engine_name())
         store.save_engine(engine, make_current=recipe.request.name is None)
     trees.sweep()
-    return Outcome(engine, compiled=twin is None)
+    return Outcome(engine, compiled=identical is None)

@@ -1,4 +1,4 @@
-"""API keys, and telling secrets in commands and variables, to keep them out of all that is shown."""
+"""Loading API keys, and finding secrets in commands, variables and URLs so that they are never shown."""
 
 import os
 import re
@@ -11,20 +11,22 @@ from onebit.errors import UsageError
 VARIABLE = "ONEBIT_API_KEY"
 CREDENTIAL = "onebit-api-key"
 """The name under which a unit passes its key file with LoadCredential=."""
-_VARIABLE = r"(?:\w*_)?(?:keys?|apikey|token|secret)(?:_\w*)?|\w*passw(?:or)?d\w*"
+
+_SECRET_VARIABLE = r"(?:\w*_)?(?:keys?|apikey|token|secret)(?:_\w*)?|\w*passw(?:or)?d\w*"
 _LAST_WORD = r"(?:token|key|api[-_]?keys?|secret|passwd|password)[-_]?\d*"
-_FLAG = rf"--(?:[\w-]*[-_])?{_LAST_WORD}|-hft|--connect-code"
+_SECRET_FLAG = rf"--(?:[\w-]*[-_])?{_LAST_WORD}|-hft|--connect-code"
 # In a command, a name in small letters may be a tensor's, such as per_layer_token_embd.
-_ASSIGNED = rf"(?=(?-i:[A-Z0-9_]+)\b)(?:{_VARIABLE})|(?:\w*_)?{_LAST_WORD}"
+_SECRET_ASSIGNMENT = rf"(?=(?-i:[A-Z0-9_]+)\b)(?:{_SECRET_VARIABLE})|(?:\w*_)?{_LAST_WORD}"
 # In each, the second group is the secret: in an address, with or without a scheme; in a header or JSON; in a command.
 _WITHIN_TEXT = (
     r"(://)([^\s/@]*:\S*|[^\s/]+)(?=@)",
     r"((?:^|[\s=]))([^\s/:=@]+:(?!//)[^\s@]+)(?=@(?!sha256:))",
     r"(\bbearer |\bauthorization: *basic )([^\s'\"]+)",
     rf"((?<![\w-])(?:[\w-]*[-_])?{_LAST_WORD}(?:\": *\"|: +))([^\s'\"]+)",
-    rf"((?<![\w.-])(?:(?:{_FLAG})(?: +|=)|(?:-e)?(?:{_ASSIGNED})=))('[^']*'|\"[^\"]*\"|[^\s&'\"]+)",
+    rf"((?<![\w.-])(?:(?:{_SECRET_FLAG})(?: +|=)|(?:-e)?(?:{_SECRET_ASSIGNMENT})=))('[^']*'|\"[^\"]*\"|[^\s&'\"]+)",
 )
 _ANY_FLAG = re.compile(r"--.*|-[A-Za-z]{1,5}")
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 _HIDDEN = "***"
 
 
@@ -46,7 +48,7 @@ def load(key_file: str | None) -> tuple[str, ...]:
 
 def holds_a_secret(variable: str) -> bool:
     """Whether an environment variable's whole value is a secret."""
-    return bool(re.fullmatch(_VARIABLE, variable, re.IGNORECASE))
+    return bool(re.fullmatch(_SECRET_VARIABLE, variable, re.IGNORECASE))
 
 
 def names_a_key(name: str) -> bool:
@@ -58,12 +60,12 @@ def _with_secrets_replaced(words: Iterable[str], replacement: Callable[[str], st
     after_key_flag = False
     for word in words:
         name, equals, value = word.partition("=")
-        is_key_flag = bool(re.fullmatch(_FLAG, name, re.IGNORECASE))
+        is_key_flag = bool(re.fullmatch(_SECRET_FLAG, name, re.IGNORECASE))
         if after_key_flag and not _ANY_FLAG.fullmatch(name):  # Some servers take several keys after one flag.
             yield replacement(word)
             continue
         after_key_flag = is_key_flag and not equals
-        if value and (is_key_flag or re.fullmatch(_ASSIGNED, name, re.IGNORECASE)):
+        if value and (is_key_flag or re.fullmatch(_SECRET_ASSIGNMENT, name, re.IGNORECASE)):
             yield f"{name}={replacement(value)}"
             continue
         for pattern in _WITHIN_TEXT:
@@ -99,3 +101,8 @@ def hide_known(text: str, secrets: Iterable[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, _HIDDEN) if len(secret) > 5 else text
     return text
+
+
+def without_credentials(text: str) -> str:
+    """Removes `user:password@` from each URL. What is left is still the address, so it can be stored."""
+    return _URL_CREDENTIALS.sub("", text)

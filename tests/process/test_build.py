@@ -204,6 +204,6 @@ def test_all_that_is_missing_is_named_at_once(tmp_path, home):
 def test_a_silent_command_is_stopped_and_credentials_stay_out_of_the_log(tmp_path):
     runner = Runner(tmp_path / "log", watcher=None)
     code = "import time; print('https://me:secret@host/x', flush=True); time.sleep(60)"
-    result = runner.attempt(sys.executable, "-c", code, patience=3)
+    result = runner.run(sys.executable, "-c", code, idle_timeout=3)
     assert result.status is None and "no progress" in result.cause
     assert "https://host/x" in runner.log.read_text() and "secret" not in runner.log.read_text()

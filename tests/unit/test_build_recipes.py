@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from onebit.builds import cmake_options, packages
 from onebit.builds.pins import all_pins
 from onebit.builds.rocm_search import find_rocm
-from onebit.builds.steps import line_that_matters
+from onebit.builds.steps import first_error
 from onebit.errors import UsageError
 from tests.support import machines, projects
 from tests.support.planning import call, refusal, succeeds
@@ -199,5 +199,5 @@ def test_the_line_that_matters_is_the_cause_and_not_its_echo():
     killed = "c++: fatal error: Killed signal terminated program cc1plus"
     shader = "shaderc: internal error: failed to optimize: Invalid capability operand: 5447"
     for cause in (killed, shader, "a.cpp:3:1: error: expected ';'"):
-        assert line_that_matters([*echo, cause, "ninja: build stopped: subcommand failed."]) == cause
-    assert line_that_matters(echo) == "FAILED: a.o"
+        assert first_error([*echo, cause, "ninja: build stopped: subcommand failed."]) == cause
+    assert first_error(echo) == "FAILED: a.o"
