@@ -119,7 +119,7 @@ def _configure(recipe: Recipe, work: Path, runner: Runner, env: Mapping[str, str
                 f"{recipe.source.place} has no {recipe.device} back end.",
                 "Choose another --device, or a source that has it.",
             )
-        for name in recipe.own_options:
+        for name in recipe.user_options:
             if name in unused:
                 runner.watcher.warn(f"This source has no option {name}, so --cmake changes nothing by it.")
     except EngineError:
@@ -201,7 +201,7 @@ def _make(recipe: Recipe, name: str, watcher: Watcher) -> EngineRecord:
         runtime_commit=recipe.runtime.commit if recipe.runtime else None,
         gfx=recipe.gfx,
         options=recipe.options,
-        cmake=recipe.own_options,
+        cmake=recipe.user_options,
         compiler=recipe.tools.compiler,
         version=version,
         created=datetime.now(UTC).isoformat(timespec="seconds"),

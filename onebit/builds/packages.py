@@ -1,13 +1,11 @@
 """What each distribution calls the packages that a build needs, and the command that installs them."""
 
-import re
+import platform
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
-
-from onebit.host.machine import sysroot
 
 Distribution = Literal["debian", "fedora", "arch"]
 """Each stands for its relatives too: Ubuntu is `debian`, and CachyOS is `arch`."""
@@ -48,11 +46,11 @@ class Missing:
 
 def distribution() -> Distribution | None:
     """Told by os-release, or else by the package manager."""
-    with suppress(OSError):
-        release = (sysroot() / "etc/os-release").read_text(errors="replace")
-        names = " ".join(re.findall(r"^ID(?:_LIKE)?=(.*)", release, re.MULTILINE))
+    with suppress(OSError, UnicodeDecodeError):
+        release = platform.freedesktop_os_release()
+        names = f"{release['ID']} {release.get('ID_LIKE', '')}".replace("ubuntu", "debian").split()
         for known in _INSTALLERS:
-            if known in re.findall(r"\w+", names.replace("ubuntu", "debian")):
+            if known in names:
                 return known
     for known, installer in _INSTALLERS.items():
         if shutil.which(installer.split()[0], path="/usr/bin:/bin"):
@@ -60,7 +58,7 @@ def distribution() -> Distribution | None:
     return None
 
 
-def install_command(packages: Iterable[str]) -> str:
+def _install_command(packages: Iterable[str]) -> str:
     names = " ".join(dict.fromkeys(packages))
     if known := distribution():
         return f"sudo {_INSTALLERS[known]} {names}"
@@ -69,7 +67,7 @@ def install_command(packages: Iterable[str]) -> str:
 
 def from_packages(name: str, packages: Iterable[str]) -> Missing:
     names = tuple(packages)
-    return Missing(name, install_command(names), names)
+    return Missing(name, _install_command(names), names)
 
 
 def from_distribution(name: str) -> Missing:
@@ -82,4 +80,4 @@ def fixes(missing: Iterable[Missing]) -> list[str]:
     missing = list(missing)
     packages = [package for each in missing for package in each.packages]
     others = list(dict.fromkeys(each.fix for each in missing if not each.packages))
-    return [install_command(packages), *others] if packages else others
+    return [_install_command(packages), *others] if packages else others

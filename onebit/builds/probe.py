@@ -1,4 +1,4 @@
-"""Asking a llama-server binary what it supports and which devices it sees."""
+"""Asking a llama-server binary what it supports, which devices it sees, and why it sees none."""
 
 import hashlib
 import os
@@ -12,25 +12,11 @@ from pathlib import Path
 
 from onebit.builds import packages
 from onebit.config import folders
-from onebit.config.files import read_cache, write_cache
+from onebit.config.files import read_cache, stamp_of, write_cache
 from onebit.config.listings import listing
 from onebit.config.values import MIB
 from onebit.errors import EngineError, NotNowError, OnebitError, from_os_error, is_own_shortage
 
-# llama.cpp is silent when Vulkan does not start, so the loader is asked to speak.
-_VERBOSE = {"vulkan": {"VK_LOADER_DEBUG": "error"}}
-_SUBJECTS = {
-    "hip": r"ROCm|ggml[-_]cuda|ggml-hip|\bhip|\bhsa",
-    "vulkan": r"vulkan|\bvk|radv|DRIVER",
-    "hrx": r"hrx|iree|\bhsa|amdgpu",
-}
-_COMPLAINT = r"error|fail|cannot|could not|unable|invalid|required|unavailable|not found|\bno\b"
-_LOG_PREFIX = re.compile(r"^[\d.]+ [DIWE] ")
-_HIDING = {
-    "hip": ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
-    "vulkan": ("GGML_VK_VISIBLE_DEVICES", "VK_DRIVER_FILES", "VK_ICD_FILENAMES"),
-    "hrx": ("ROCR_VISIBLE_DEVICES",),
-}
 _DEADLINE = 20
 _DEVICE = re.compile(r"^\s+([\w.\[\]:-]+): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
 _VULKAN_LOG = re.compile(r"ggml_vulkan: (\d+) = .* \| uma: ([01])")
@@ -38,27 +24,20 @@ _HIP_LOG = re.compile(r"Device (\d+): .*, (gfx[0-9a-f]+)")
 _SOFTWARE = re.compile(r"llvmpipe|lavapipe|swiftshader", re.IGNORECASE)
 _BACKENDS = ("vulkan", "hip", "hrx")
 
-
-def complaint_in(output: str, device: str) -> str | None:
-    """The first line that complains about this back end. A build with several complains about each."""
-    for line in output.splitlines():
-        if re.search(_SUBJECTS[device], line, re.IGNORECASE) and re.search(_COMPLAINT, line, re.IGNORECASE):
-            return " ".join(_LOG_PREFIX.sub("", line).split())[:300]
-    return None
-
-
-def explain(binary: Path, device: str, env: Mapping[str, str]) -> tuple[str, str]:
-    """Returns a message and advice for an engine whose list of devices has none of this back end."""
-    try:
-        reason = complaint_in(ask(binary, "--list-devices", {**env, **_VERBOSE.get(device, {})}), device)
-    except OnebitError as error:
-        reason = error.message
-    message = f"The engine lists no {device} GPU." + (f' It says: "{reason}".' if reason else "")
-    if hiding := [name for name in _HIDING[device] if name in env]:
-        return message, f"{hiding[0]} is set, and may hide the GPU."
-    if device == "vulkan":
-        return message, f"Vulkan needs a driver: {packages.from_distribution('the Vulkan driver').fix}"
-    return message, f"{device} needs an AMD GPU, the amdgpu driver and access to /dev/kfd."
+# llama.cpp is silent when Vulkan does not start, so the loader is asked to speak.
+_DEBUG_VARIABLES = {"vulkan": {"VK_LOADER_DEBUG": "error"}}
+_BACKEND_WORDS = {
+    "hip": r"ROCm|ggml[-_]cuda|ggml-hip|\bhip|\bhsa",
+    "vulkan": r"vulkan|\bvk|radv|DRIVER",
+    "hrx": r"hrx|iree|\bhsa|amdgpu",
+}
+_COMPLAINT = r"error|fail|cannot|could not|unable|invalid|required|unavailable|not found|\bno\b"
+_LOG_PREFIX = re.compile(r"^[\d.]+ [DIWE] ")
+_VISIBILITY_VARIABLES = {
+    "hip": ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
+    "vulkan": ("GGML_VK_VISIBLE_DEVICES", "VK_DRIVER_FILES", "VK_ICD_FILENAMES"),
+    "hrx": ("ROCR_VISIBLE_DEVICES",),
+}
 
 
 @dataclass(frozen=True)
@@ -133,10 +112,15 @@ def identity(binary: Path) -> str | None:
         with binary.open("rb") as file:
             if file.read(4) != b"\x7fELF":
                 return None
-        stats = [(str(path), path.stat()) for path in (binary.resolve(), *_libraries(binary))]
+        files = [binary.resolve(), *_libraries(binary)]
     except OSError:
         return None
-    marks = [(name, stat.st_ino, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
+    marks = []
+    for path in files:
+        if not (stamp := stamp_of(path)):
+            return None
+        # No ctime: this is part of the kept cache's key, and a chmod or a hard link must not change that.
+        marks.append((str(path), stamp.inode, stamp.size, stamp.modified_ns))
     return hashlib.sha256(repr((marks, os.environ.get("LD_LIBRARY_PATH"))).encode()).hexdigest()[:32]
 
 
@@ -179,3 +163,29 @@ def backends_beside(binary: Path) -> tuple[str, ...] | None:
 def version(binary: Path) -> str | None:
     found = re.search(r"^version: (.+)$", ask(binary, "--version", None), re.MULTILINE)
     return found[1].strip() if found else None
+
+
+def complaint_in(output: str, device: str) -> str | None:
+    """The first line that complains about this back end. A build with several complains about each."""
+    for line in output.splitlines():
+        if re.search(_BACKEND_WORDS[device], line, re.IGNORECASE) and re.search(
+            _COMPLAINT, line, re.IGNORECASE
+        ):
+            return " ".join(_LOG_PREFIX.sub("", line).split())[:300]
+    return None
+
+
+def explain(binary: Path, device: str, env: Mapping[str, str]) -> tuple[str, str]:
+    """Returns a message and advice for an engine whose list of devices has none of this back end."""
+    try:
+        reason = complaint_in(
+            ask(binary, "--list-devices", {**env, **_DEBUG_VARIABLES.get(device, {})}), device
+        )
+    except OnebitError as error:
+        reason = error.message
+    message = f"The engine lists no {device} GPU." + (f' It says: "{reason}".' if reason else "")
+    if hiding := [name for name in _VISIBILITY_VARIABLES[device] if name in env]:
+        return message, f"{hiding[0]} is set, and may hide the GPU."
+    if device == "vulkan":
+        return message, f"Vulkan needs a driver: {packages.from_distribution('the Vulkan driver').fix}"
+    return message, f"{device} needs an AMD GPU, the amdgpu driver and access to /dev/kfd."

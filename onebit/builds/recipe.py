@@ -1,24 +1,31 @@
-"""From what was asked for to all that decides a build: source, patches, options and tools."""
+"""Turns the options of `onebit build` into all that decides a build: device, source, patches, options and tools."""
 
 import hashlib
 import json
 import os
 import platform
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from onebit.builds import cmake_options, store
+from onebit.builds import store
 from onebit.builds.packages import Missing, fixes
 from onebit.builds.pins import Pin, Repository, get_pin
 from onebit.builds.sources import GitSource, LocalSource, Patch, tree_digest
 from onebit.builds.steps import output_of
-from onebit.builds.toolchain import Toolchain, add_hip_kernels, find_toolchain, missing_tools
+from onebit.builds.toolchain import (
+    Toolchain,
+    add_hip_kernels,
+    backends_of,
+    enables,
+    find_toolchain,
+    missing_tools,
+)
 from onebit.config import profiles
-from onebit.config.devices import STRICTEST_HRX_PIN, device_profile
+from onebit.config.devices import GPU_DEVICES, STRICTEST_HRX_PIN, device_profile
 from onebit.config.files import check_name
 from onebit.errors import RefusedError, UsageError
 from onebit.host.machine import read_machine
@@ -26,6 +33,15 @@ from onebit.host.rocm import can_run, overridden_gfx
 
 RUNTIME_FOLDER = "hrx-system"
 _BUILD_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
+_CMAKE_OPTION = re.compile(r"(?:-D\s*)?([A-Za-z_][\w.+-]*)(?::[A-Za-z]+)?\s*=(.*)", re.ASCII)
+_RESERVED_CMAKE_OPTIONS = {
+    "CMAKE_MAKE_PROGRAM": "onebit builds with the Ninja that it finds on PATH, or with its own.",
+    "GPU_TARGETS": "Name the targets with --gfx.",
+    "AMDGPU_TARGETS": "Name the targets with --gfx.",
+    "GGML_HRX_HIP_TARGETS": "Name the targets with --gfx.",
+    "HRX_SOURCE_DIR": "Name a commit of hrx-system with --runtime-commit.",
+    "IREE_ROCM_PATH": "It makes hrx-system look for headers that TheRock lacks. Use --rocm-path.",
+}
 
 
 @dataclass(frozen=True)
@@ -56,8 +72,8 @@ class Recipe:
     patches: tuple[Patch, ...]
     gfx: str | None
     options: dict[str, str]
-    """Those that do not depend on where the build happens."""
-    own_options: dict[str, str]
+    """The CMake options that do not depend on the build folder."""
+    user_options: dict[str, str]
     """Those of `options` that were given with --cmake."""
     tools: Toolchain
     missing: tuple[Missing, ...]
@@ -72,7 +88,7 @@ class Recipe:
 
     @property
     def backends(self) -> tuple[str, ...]:
-        return cmake_options.backends(self.options, self.device)
+        return backends_of(self.options, self.device)
 
     @cached_property
     def digest(self) -> str:
@@ -82,19 +98,22 @@ class Recipe:
             [patch.sha256 for patch in self.patches],
             (self.options, self.tools.compiler, self.tools.versions, self.tools.env),
             [os.environ.get(name) for name in _BUILD_VARIABLES],
-            _processor(),
+            _cpu_features(),
         )
         return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:12]
 
     def engine_name(self) -> str:
-        """Without --name: device and commit, and part of the digest where those two do not say it all."""
+        """Without --name it is DEVICE-COMMIT, plus part of the digest if it differs from the pin or that is taken."""
         if self.request.name is not None:
             return self.request.name
         plain = f"{self.device}-{(self.source.commit or 'source')[:7]}"
-        marked, recipes = f"{plain}-{self.digest[:6]}", {e.name: e.recipe for e in store.list_engines()}
-        as_pinned = self.pin and not (self.request.patches or self.request.runtime_commit or self.own_options)
+        with_digest = f"{plain}-{self.digest[:6]}"
+        recipes = {engine.name: engine.recipe for engine in store.list_engines()}
+        as_pinned = self.pin and not (
+            self.request.patches or self.request.runtime_commit or self.user_options
+        )
         free = plain not in store.names() or recipes.get(plain) == self.digest
-        return plain if as_pinned and free and marked not in recipes else marked
+        return plain if as_pinned and free and with_digest not in recipes else with_digest
 
     def configure_command(self, work: Path) -> list[str]:
         options = self.options | {"CMAKE_MAKE_PROGRAM": self.tools.ninja}
@@ -122,7 +141,7 @@ class Recipe:
         return variables
 
 
-def _processor() -> list[str]:
+def _cpu_features() -> list[str]:
     """llama.cpp is compiled for this processor, so a home folder shared with another needs its own build."""
     with suppress(OSError), open("/proc/cpuinfo", errors="replace") as file:
         listed = next((line for line in file if line.startswith(("flags", "Features"))), "")
@@ -158,6 +177,33 @@ def _check_options(request: BuildOptions) -> None:
                 f"{option} has no meaning in a build for {request.device}.",
                 f"Leave it out, or give --device {' or '.join(devices)}.",
             )
+
+
+def parse_cmake_options(given: Iterable[str], device: str) -> dict[str, str]:
+    """Reads NAME=VALUE, also as CMake's own -DNAME:TYPE=VALUE. The last value of a name counts."""
+    options = {}
+    for text in given:
+        found = _CMAKE_OPTION.fullmatch(text.strip())
+        if not found or not found[2].isprintable():
+            raise UsageError(f"--cmake is {text!r}.", "Give NAME=VALUE, as in --cmake GGML_NATIVE=OFF.")
+        name, value = found[1], found[2].strip()
+        if name in _RESERVED_CMAKE_OPTIONS:
+            raise UsageError(f"--cmake cannot set {name}.", _RESERVED_CMAKE_OPTIONS[name])
+        options[name] = os.path.expanduser(value) if value.startswith("~/") else value
+    _check_backends(options, device)
+    return options
+
+
+def _check_backends(options: Mapping[str, str], device: str) -> None:
+    """Vulkan may be added to or dropped from any build. HIP and HRX need their own recipes."""
+    for backend in GPU_DEVICES:
+        name = f"GGML_{backend.upper()}"
+        if backend == device and name in options and not enables(options, backend):
+            raise UsageError(
+                f"{name}={options[name]} leaves no {device} back end.", "Choose another --device."
+            )
+        if backend not in (device, "vulkan") and enables(options, backend):
+            raise UsageError(f"{name} needs a toolchain of its own.", f"Use --device {backend} instead.")
 
 
 def _local_source(given: Path) -> LocalSource:
@@ -206,14 +252,14 @@ def _patch(path: Path) -> Patch:
         raise UsageError(f"Cannot read the patch {path}: {error.strerror}.", "Check the path.") from None
 
 
-def _targets(request: BuildOptions) -> list[str]:
+def _gfx_targets(request: BuildOptions) -> list[str]:
     """Those given, or that of the best GPU that the device has kernels for."""
     if request.device not in ("hip", "hrx"):
         return []
-    able = device_profile(request.device).build.gfx
+    supported = device_profile(request.device).build.gfx
     if request.gfx is None:
         present = [gpu.gfx for gpu in read_machine().gpus if gpu.gfx]
-        targets = ([gfx for gfx in present if gfx in able] or present)[:1]
+        targets = ([gfx for gfx in present if gfx in supported] or present)[:1]
         override = overridden_gfx(os.environ) if request.device == "hip" else None
         if override and all(can_run(gfx, override) for gfx in targets):
             targets = [override]
@@ -221,30 +267,28 @@ def _targets(request: BuildOptions) -> list[str]:
         targets = list(dict.fromkeys(re.split(r"[,;\s]+", request.gfx.strip().lower())))
         if not all(re.fullmatch(r"gfx[0-9a-f]{3,4}|gfx[\d-]+-generic", each) for each in targets):
             raise UsageError(f"--gfx is {request.gfx!r}.", "Give targets such as gfx1151 or gfx1100,gfx1201.")
-    if able and (unable := [each for each in targets if each not in able]):
+    if supported and (unsupported := [each for each in targets if each not in supported]):
         raise RefusedError(
-            f"{request.device} has kernels for {' and '.join(able)} only, not {', '.join(unable)}.",
+            f"{request.device} has kernels for {' and '.join(supported)} only, not {', '.join(unsupported)}.",
             "Use --device vulkan. To build for another machine, give its --gfx.",
         )
     return targets
 
 
-def make_recipe(request: BuildOptions) -> Recipe:
+def _make_recipe(request: BuildOptions) -> Recipe:
     """Changes nothing, and needs no network. The device is not `auto`."""
     _check_options(request)
-    own_options = cmake_options.parse(request.cmake, request.device)
+    user_options = parse_cmake_options(request.cmake, request.device)
     pin, source = _source(request)
     runtime = _runtime(request, pin)
     patches = tuple(map(_patch, [*(pin.patch_files() if pin else ()), *request.patches]))
-    targets = _targets(request)
+    targets = _gfx_targets(request)
     build = device_profile(request.device).build
     options = build.cmake | (pin.cmake if pin else {})
 
     needs_git = bool(patches or runtime or (isinstance(source, GitSource) and not source.mirror))
     rocm_path = request.rocm_path.expanduser().absolute() if request.rocm_path else None
-    tools = find_toolchain(
-        cmake_options.backends(options | own_options, request.device), rocm_path, needs_git
-    )
+    tools = find_toolchain(backends_of(options | user_options, request.device), rocm_path, needs_git)
     if pin and pin.hip_kernels:
         targets = targets or list(build.gfx)
         add_hip_kernels(tools, targets)
@@ -266,8 +310,8 @@ def make_recipe(request: BuildOptions) -> Recipe:
         runtime=runtime,
         patches=patches,
         gfx=",".join(targets) or None,
-        options=options | own_options,
-        own_options=own_options,
+        options=options | user_options,
+        user_options=user_options,
         tools=tools,
         missing=tuple(missing),
     )
@@ -285,7 +329,7 @@ def best_buildable_device() -> str:
     return next((device for device in _devices_with_a_gpu() if not missing_tools(device)), "cpu")
 
 
-def why_not_a_gpu() -> str | None:
+def _why_not_a_gpu() -> str | None:
     """What stands between this machine's GPU, if it has one, and a build for it."""
     gpus = read_machine().gpus
     if not gpus:
@@ -299,11 +343,12 @@ def why_not_a_gpu() -> str | None:
 
 def recipe_for(request: BuildOptions, warn: Callable[[str], None]) -> Recipe:
     """With no device asked for: the pin's only one, that of config.yaml, or the best that can be built."""
-    if request.device == "auto" and request.pin and len(devices := get_pin(request.pin).devices) == 1:
-        return make_recipe(replace(request, device=devices[0]))
-    device = request.device if request.device != "auto" else profiles.stack().settings.device
+    device = request.device
+    if device == "auto":
+        of_pin = get_pin(request.pin).devices if request.pin else ()
+        device = of_pin[0] if len(of_pin) == 1 else profiles.stack().settings.device
     if device == "auto":
         device = best_buildable_device()
-        if device == "cpu" and (reason := why_not_a_gpu()):
+        if device == "cpu" and (reason := _why_not_a_gpu()):
             warn(reason)
-    return make_recipe(replace(request, device=device))
+    return _make_recipe(replace(request, device=device))

@@ -8,10 +8,9 @@ from pathlib import Path
 
 from onebit.builds import probe, store, trees
 from onebit.builds.store import SERVER, EngineRecord
-from onebit.config.devices import device_profile
+from onebit.config.devices import GPU_DEVICES, device_profile
 from onebit.errors import EngineError, NotNowError, UsageError
 
-_GPU_DEVICES = ("hrx", "hip", "vulkan")
 _BINARY_FOLDERS = (".", "bin", "build/bin", "build", "server/build")
 
 
@@ -30,11 +29,11 @@ def locate_binary(given: str, names: tuple[str, ...]) -> Path:
 
 
 def _devices(binary: Path) -> tuple[str, ...]:
-    """Its libraries tell even while the GPU is absent; its own list tells for a static build or a script."""
+    """By its libraries, which show even without the GPU, and by `--list-devices` for a static build or a script."""
     beside, listed = probe.backends_beside(binary) or (), ""
     with suppress(EngineError):
         listed = " ".join(device.id for device in probe.list_devices(binary))
-    gpus = [d for d in _GPU_DEVICES if d in beside or re.search(rf"\b{device_profile(d).prefix}\d", listed)]
+    gpus = [d for d in GPU_DEVICES if d in beside or re.search(rf"\b{device_profile(d).prefix}\d", listed)]
     return (*gpus, "cpu")
 
 
@@ -61,7 +60,7 @@ def inspect_llama_server(name: str, given: str, family: str | None) -> EngineRec
 def remove_engine(name: str) -> None:
     """Its files go too if onebit built them and no other engine shares them."""
     if name not in store.names():
-        store.get_engine(name)
+        store.get_engine(name)  # Raises. A record that is only damaged can still be removed.
     folders = {engine.name: trees.tree_of(engine.binary) for engine in store.list_engines()}
     tree = folders.pop(name, None)
     if tree and tree not in folders.values() and (running := trees.processes_in(tree)):

@@ -17,7 +17,7 @@ from onebit.builds.packages import Missing
 from onebit.builds.steps import output_of, version_in
 from onebit.host import rocm
 
-OLDEST = (6, 3)
+_OLDEST = (6, 3)
 _WANTED = "ROCm 6.3 or later"
 _ELSEWHERE = "--rocm-path names one in another folder."
 _FROM_AMD = "install rocm-hip-sdk or amdrocm-core-sdk from AMD's own repository"
@@ -76,7 +76,7 @@ def _missing_part(name: str, root: Path) -> Missing:
     return packages.from_packages(name, [f"{name}-{'devel' if distribution == 'fedora' else 'dev'}"])
 
 
-def _lacks(found: Rocm) -> list[Missing]:
+def _missing_parts(found: Rocm) -> list[Missing]:
     parts = [] if found.compiler else ["ROCm's compiler"]
     for library in ("hipblas", "rocblas"):
         patterns = (f"lib*/cmake/{library}", f"lib/*-linux-*/cmake/{library}")
@@ -100,9 +100,9 @@ def find_rocm(given: Path | None) -> Rocm | list[Missing]:
     """The first whole installation, or else what the most complete one lacks."""
     incomplete, too_old = [], None
     for found in filter(None, map(_inspect, _hipconfigs(given))):
-        if version_in(found.version) < OLDEST:
+        if version_in(found.version) < _OLDEST:
             too_old = too_old or found
-        elif lacking := _lacks(found):
+        elif lacking := _missing_parts(found):
             incomplete.append(lacking)
         else:
             return found

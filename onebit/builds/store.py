@@ -71,8 +71,9 @@ class EngineRecord:
 
 
 @dataclass
-class _Choices:
+class _Selection:
     current: dict[str, str]
+    """The engine's name, by device."""
     history: list[dict[str, str]]
     """For each switch, oldest first, the engine that each of its devices had before."""
 
@@ -122,23 +123,23 @@ def engine_with_binary(path: Path) -> EngineRecord | None:
     return min(found, key=lambda engine: engine.family is None, default=None)
 
 
-def _choices() -> _Choices:
+def _read_selection() -> _Selection:
     path = root() / "current.json"
     try:
-        stored = validate_record(_Choices, read_record(path), path)
+        stored = validate_record(_Selection, read_record(path), path)
     except FileNotFoundError:
-        return _Choices({}, [])
+        return _Selection({}, [])
     known = names()
     current, *history = (
         {device: name for device, name in each.items() if name in known and device in BY_PREFERENCE}
         for each in (stored.current, *stored.history)
     )
-    return _Choices(current, history)
+    return _Selection(current, history)
 
 
 def current_names() -> dict[str, str]:
     """The current engine's name, by device."""
-    return _choices().current
+    return _read_selection().current
 
 
 def current_for(name: str) -> list[str]:
@@ -162,19 +163,20 @@ def stable_folder(device: str | None = None) -> Path:
 
 
 @contextmanager
-def _changing() -> Iterator[_Choices]:
+def _editing_selection() -> Iterator[_Selection]:
     with locked(root() / "store.lock"):
-        choices = _choices()
-        yield choices
+        selection = _read_selection()
+        yield selection
         history = [
             kept
-            for switch in choices.history[-_LONGEST_HISTORY:]
+            for switch in selection.history[-_LONGEST_HISTORY:]
             if (kept := {device: name for device, name in switch.items() if _record_path(name).exists()})
         ]
-        write_record(root() / "current.json", {"current": choices.current, "history": history})
-        best = best_device(choices.current) or ""
-        for device in (None, *BY_PREFERENCE):
-            _link(stable_folder(device) / SERVER, choices.current.get(device or best))
+        write_record(root() / "current.json", {"current": selection.current, "history": history})
+        best = best_device(selection.current)
+        _link(stable_folder() / SERVER, selection.current[best] if best else None)
+        for device in BY_PREFERENCE:
+            _link(stable_folder(device) / SERVER, selection.current.get(device))
 
 
 def _link(link: Path, name: str | None) -> None:
@@ -185,16 +187,16 @@ def _link(link: Path, name: str | None) -> None:
         replace_link(link, _read(name).binary)
 
 
-def _own_devices(choices: _Choices, engine: EngineRecord) -> list[str]:
-    """The one that it was made for, and those others that have the same engine as that one, or none."""
-    leaving = choices.current.get(engine.devices[0])
-    return [device for device in engine.devices if choices.current.get(device) in (None, leaving)]
+def _devices_to_switch(selection: _Selection, engine: EngineRecord) -> list[str]:
+    """The device that it was made for, and its other devices that now share that one's engine or have none."""
+    leaving = selection.current.get(engine.devices[0])
+    return [device for device in engine.devices if selection.current.get(device) in (None, leaving)]
 
 
-def _switch(choices: _Choices, engine: EngineRecord, devices: list[str]) -> None:
-    before = {d: choices.current[d] for d in devices if choices.current.get(d, engine.name) != engine.name}
-    choices.history.append(before)
-    choices.current.update(dict.fromkeys(devices, engine.name))
+def _switch(selection: _Selection, engine: EngineRecord, devices: list[str]) -> None:
+    replaced = [device for device in devices if selection.current.get(device) not in (None, engine.name)]
+    selection.history.append({device: selection.current[device] for device in replaced})
+    selection.current.update(dict.fromkeys(devices, engine.name))
 
 
 def check_name_is_free(name: str, recipe: str | None) -> None:
@@ -219,21 +221,21 @@ def save_engine(engine: EngineRecord, make_current: bool = False) -> None:
     inside = engine.binary.is_relative_to(root())
     binary = engine.binary.relative_to(root()) if inside else engine.binary
     mode = PRIVATE if engine.command else 0o644  # A command may set a token.
-    with _changing() as choices:
+    with _editing_selection() as selection:
         check_name_is_free(engine.name, engine.recipe)
         write_record(_record_path(engine.name), engine.to_json() | {"binary": str(binary)}, mode)
-        choices.history = [
+        selection.history = [
             {
                 device: name
                 for device, name in switch.items()
                 if name != engine.name or device in engine.devices
             }
-            for switch in choices.history
+            for switch in selection.history
         ]
         if make_current:
-            _switch(choices, engine, _own_devices(choices, engine))
+            _switch(selection, engine, _devices_to_switch(selection, engine))
         for device in engine.devices if engine.can_be_current else ():
-            choices.current.setdefault(device, engine.name)
+            selection.current.setdefault(device, engine.name)
 
 
 def _usable(name: str) -> EngineRecord:
@@ -248,7 +250,7 @@ def _usable(name: str) -> EngineRecord:
 
 def mend_links(name: str) -> None:
     """Make sure that an engine is still there, and the stable folders right, as after a move of the store."""
-    with _changing():
+    with _editing_selection():
         _usable(name)
 
 
@@ -261,7 +263,7 @@ def check_can_be_current(engine: EngineRecord) -> None:
 
 
 def use_engine(name: str, device: str | None = None) -> EngineRecord:
-    with _changing() as choices:
+    with _editing_selection() as selection:
         engine = _usable(name)
         check_can_be_current(engine)
         if device and device not in engine.devices:
@@ -270,35 +272,35 @@ def use_engine(name: str, device: str | None = None) -> EngineRecord:
                 f"Build one that does with `onebit build --device {device}`.",
             )
         # Where there is no GPU, a switch that left the CPU alone would change nothing that runs.
-        lone_cpu = ["cpu"] if "cpu" in engine.devices and not read_machine().gpus else []
-        _switch(choices, engine, [device] if device else _own_devices(choices, engine) + lone_cpu)
+        cpu_too = ["cpu"] if "cpu" in engine.devices and not read_machine().gpus else []
+        _switch(selection, engine, [device] if device else _devices_to_switch(selection, engine) + cpu_too)
     return engine
 
 
 def rollback_names() -> set[str]:
     """Names the engines that the next rollback would make current, with or without a device."""
-    choices = _choices()
+    selection = _read_selection()
     previous = {
         device: name
-        for switch in choices.history
+        for switch in selection.history
         for device, name in switch.items()
-        if choices.current.get(device) != name
+        if selection.current.get(device) != name
     }
     return set(previous.values())
 
 
 def rollback(device: str | None = None) -> dict[str, str]:
     """Undo the last switch, or the last that changed one device. Returns what is current again."""
-    with _changing() as choices:
-        for switch in reversed(choices.history):
+    with _editing_selection() as selection:
+        for switch in reversed(selection.history):
             undone = {
                 each: name
                 for each, name in switch.items()
-                if device in (None, each) and choices.current.get(each) != name
+                if device in (None, each) and selection.current.get(each) != name
             }
             if undone:
                 for each, name in undone.items():
-                    choices.current[each] = _usable(name).name
+                    selection.current[each] = _usable(name).name
                     del switch[each]
                 return undone
         raise UsageError(
@@ -309,12 +311,14 @@ def rollback(device: str | None = None) -> dict[str, str]:
 
 def forget_engine(name: str) -> None:
     """Drop the record. Its devices go back to the engine that they had before, or to any that serves them."""
-    with _changing() as choices:
+    with _editing_selection() as selection:
         _record_path(name).unlink(missing_ok=True)
         others = [engine for engine in list_engines() if engine.can_be_current]
-        for device in [device for device, current in choices.current.items() if current == name]:
-            able = [engine.name for engine in others if device in engine.devices]
-            earlier = [switch[device] for switch in reversed(choices.history) if switch.get(device) in able]
-            del choices.current[device]
-            if able:
-                choices.current[device] = (earlier or able)[0]
+        for device in [device for device, current in selection.current.items() if current == name]:
+            candidates = [engine.name for engine in others if device in engine.devices]
+            earlier = [
+                switch[device] for switch in reversed(selection.history) if switch.get(device) in candidates
+            ]
+            del selection.current[device]
+            if candidates:
+                selection.current[device] = (earlier or candidates)[0]

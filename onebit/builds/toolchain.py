@@ -4,19 +4,19 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onebit.builds import cmake_options
 from onebit.builds.packages import Missing, from_distribution
 from onebit.builds.pins import get_pin
 from onebit.builds.rocm_search import Rocm, find_rocm
 from onebit.builds.steps import output_of, version_in
-from onebit.config.devices import device_profile
+from onebit.config.devices import GPU_DEVICES, device_profile
 from onebit.host import rocm
 from onebit.host.machine import sysroot
 
+_CMAKE_FALSE = ("", "0", "OFF", "NO", "FALSE", "N", "IGNORE", "NOTFOUND")
 _VULKAN_FILES = {
     "the Vulkan headers": ("include/vulkan/vulkan.h",),
     "the Vulkan loader": ("lib*/libvulkan.so", "lib/*-linux-*/libvulkan.so"),
@@ -44,6 +44,17 @@ class Toolchain:
     missing: list[Missing] = field(default_factory=list)
 
 
+def enables(options: Mapping[str, str], backend: str) -> bool:
+    """Whether these CMake options turn a back end on, as CMake's if() reads a constant."""
+    value = options.get(f"GGML_{backend.upper()}", "").upper()
+    return value not in _CMAKE_FALSE and not value.endswith("-NOTFOUND")
+
+
+def backends_of(options: Mapping[str, str], device: str) -> tuple[str, ...]:
+    """The devices that a build with these CMake options can serve, the one that it is made for first."""
+    return tuple(dict.fromkeys([device, *(each for each in GPU_DEVICES if enables(options, each)), "cpu"]))
+
+
 def _find(name: str, folders: Iterable[str | Path]) -> list[str]:
     return [os.path.abspath(found) for each in folders if (found := shutil.which(name, path=str(each)))]
 
@@ -65,9 +76,9 @@ def _host_compilers(tools: Toolchain) -> None:
     for name, variable, usual in wanted:
         given = os.environ.get(variable, "").strip()
         commands = [[given], given.split()] if given else [[each] for each in usual.split()]
-        said = next((text for each in commands if (text := output_of(*each, "--version"))), None)
-        if said:
-            tools.versions.append(said.partition("\n")[0])
+        output = next((text for each in commands if (text := output_of(*each, "--version"))), None)
+        if output:
+            tools.versions.append(output.partition("\n")[0])
             tools.compiler = tools.versions[-1] if variable == "CXX" else None
         else:
             wrong = Missing(name, f"{variable} is {given}, which does not run. Mend or unset it.")
@@ -78,9 +89,9 @@ def _vulkan(tools: Toolchain) -> None:
     named = [os.environ.get("VULKAN_SDK", ""), *os.environ.get("CMAKE_PREFIX_PATH", "").split(":")]
     prefixes = [Path(each) for each in named if each]
     compilers = _find("glslc", [*(prefix / "bin" for prefix in prefixes), *os.get_exec_path()])
-    if compilers and (said := output_of(compilers[0], "--version")):
+    if compilers and (output := output_of(compilers[0], "--version")):
         tools.options["Vulkan_GLSLC_EXECUTABLE"] = compilers[0]
-        tools.versions.append(said)
+        tools.versions.append(output)
     else:
         tools.missing.append(from_distribution("glslc"))
     prefixes += [sysroot() / "usr/local", sysroot() / "usr"]
@@ -104,8 +115,10 @@ def _hip(tools: Toolchain, given: Path | None) -> None:
 def _therock(tools: Toolchain, given: Path | None) -> None:
     for top in [given, *rocm.wheels_under(given)] if given else rocm.therock_folders():
         for folder in (top / "bin", top / "lib/llvm/bin"):
-            if shutil.which(folder / "amdclang") and (said := output_of(folder / "amdclang++", "--version")):
-                tools.rocm_path, tools.compiler = str(top), said.partition("\n")[0]
+            if shutil.which(folder / "amdclang") and (
+                output := output_of(folder / "amdclang++", "--version")
+            ):
+                tools.rocm_path, tools.compiler = str(top), output.partition("\n")[0]
                 tools.options["CMAKE_C_COMPILER"] = str(folder / "amdclang")
                 tools.options["CMAKE_CXX_COMPILER"] = str(folder / "amdclang++")
                 return
@@ -147,4 +160,4 @@ def find_toolchain(
 
 def missing_tools(device: str) -> list[Missing]:
     build = device_profile(device).build
-    return find_toolchain(cmake_options.backends(build.cmake | get_pin(build.pin).cmake, device)).missing
+    return find_toolchain(backends_of(build.cmake | get_pin(build.pin).cmake, device)).missing

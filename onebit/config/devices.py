@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from onebit.config import folders, yamlfile
 
+GPU_DEVICES = ("hrx", "hip", "vulkan")
 STRICTEST_HRX_PIN = "hrx"
 """An HRX engine that comes from no pin, or is not built yet, counts as this one."""
 

@@ -1,13 +1,15 @@
 """What a build would do and need, worked out without building."""
 
+import platform
 import shutil
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onebit.builds import cmake_options, packages
+from onebit.builds import packages
 from onebit.builds.pins import all_pins
+from onebit.builds.recipe import parse_cmake_options
 from onebit.builds.rocm_search import find_rocm
 from onebit.builds.steps import first_error
 from onebit.errors import UsageError
@@ -25,7 +27,12 @@ def root(home, tmp_path, monkeypatch):
 def system(root, monkeypatch):
     """Makes the machine one of a distribution, whose /usr/bin is all of PATH."""
     monkeypatch.setenv("PATH", str(root / "usr/bin"))
-    return lambda release: projects.write(root, {"etc/os-release": f'NAME="Linux"\n{release}\n'})
+
+    def become(release):
+        fields = dict(line.replace('"', "").split("=") for line in release.split("\n"))
+        monkeypatch.setattr(platform, "freedesktop_os_release", lambda: fields)
+
+    return become
 
 
 def dry_run(*args):
@@ -114,10 +121,10 @@ def test_a_cmake_option_that_drops_vulkan_drops_what_it_needs():
 )
 def test_any_cmake_option_is_refused_or_means_the_same_when_read_again(text):
     try:
-        options = cmake_options.parse([text], "cpu")
+        options = parse_cmake_options([text], "cpu")
     except UsageError:
         return
-    assert cmake_options.parse([f"-D{name}={value}" for name, value in options.items()], "cpu") == options
+    assert parse_cmake_options([f"-D{name}={value}" for name, value in options.items()], "cpu") == options
 
 
 DEBIAN = {"llvm": "lib/llvm-21/bin", "lib": "lib/x86_64-linux-gnu"}
