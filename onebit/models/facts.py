@@ -165,7 +165,10 @@ class ModelFacts:
 def read_model(path: Path) -> ModelFacts:
     """Any shard will do: the first is what the engine gets."""
     files = tuple(path.with_name(name) for name in names.shard_names(path.name)) if path.name else (path,)
-    if len(files) > 1 and 0 < len(missing := [f.name for f in files if not f.exists()]) < len(files):
+    missing = [file.name for file in files if not file.exists()] if len(files) > 1 else []
+    if missing and len(missing) < len(
+        files
+    ):  # If all are missing, the reader says that there is no such file.
         raise ModelFileError(
             path,
             f"shard {', '.join(missing[:4])} is missing",

@@ -7,7 +7,7 @@ from pathlib import Path
 from onebit.config import folders
 from onebit.models import names
 
-MAX_DEPTH = 6
+_MAX_DEPTH = 6
 
 
 def _cache_home() -> Path:
@@ -32,7 +32,7 @@ def model_files(top: Path, suffixes: tuple[str, ...] = (".gguf",)) -> Iterator[P
     seen: set[str] = set()
     for folder, subfolders, files in os.walk(top, followlinks=True):
         real = os.path.realpath(folder)
-        deeper = real not in seen and len(Path(folder).relative_to(top).parts) < MAX_DEPTH
+        deeper = real not in seen and len(Path(folder).relative_to(top).parts) < _MAX_DEPTH
         subfolders[:] = sorted(s for s in subfolders if deeper and not s.startswith((".", "models--")))
         if real not in seen:
             wanted = (name for name in sorted(files) if name.lower().endswith(suffixes) and name[0] != ".")

@@ -3,12 +3,15 @@
 import os
 import re
 import time
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 import httpx
 from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_url
+from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from onebit.config.secrets import hide_secret
@@ -21,6 +24,7 @@ from onebit.models.remote_header import SeenArrays, read_remote_header
 _DEADLINE = 30
 _RANGE_DEADLINE = 120
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,18})-\d+/(\d{1,18})")
+T = TypeVar("T")
 
 
 def _address() -> str | None:
@@ -29,6 +33,10 @@ def _address() -> str | None:
 
 class UnavailableError(UsageError):
     """The hub does not have the repository, or will not hand it over."""
+
+
+class IncompleteError(UsageError):
+    """The repository lacks one of a model's shards."""
 
 
 class NoRangesError(UsageError):
@@ -41,7 +49,7 @@ class NoRangesError(UsageError):
 
 
 def _hub_error(repo: str, error: Exception) -> OnebitError:
-    """By status, since the classes that huggingface_hub raises differ between its releases."""
+    """HTTP errors are told by their status, since their classes in huggingface_hub differ between its releases."""
     if isinstance(error, OnebitError):
         return error
     status = getattr(getattr(error, "response", None), "status_code", None)
@@ -50,12 +58,19 @@ def _hub_error(repo: str, error: Exception) -> OnebitError:
             f"The hub {'does not have' if status == 404 else 'refuses'} {repo} (HTTP {status}).",
             "Check the name. For a private or gated model, accept its terms on the hub and set HF_TOKEN.",
         )
-    if isinstance(error, ValueError) and "HFValidation" in type(error).__name__:
+    if isinstance(error, HFValidationError):
         return UsageError(f"{repo} cannot be the name of a repository.", "Check the name.")
     cause = f"HTTP {status}" if status else str(error).partition("\n")[0] or type(error).__name__
     return NotNowError(
         f"Cannot get {repo} from {_address()}: {cause}.", "Check the network and HTTPS_PROXY, and try again."
     )
+
+
+def _ask(repo: str, request: Callable[[], T]) -> T:
+    try:
+        return waiting_as_asked(request)
+    except Exception as error:
+        raise _hub_error(repo, error) from None
 
 
 class HubRepository:
@@ -64,10 +79,7 @@ class HubRepository:
     def __init__(self, repo: str) -> None:
         if os.environ.get("HF_HUB_OFFLINE", "").upper() in constants.ENV_VARS_TRUE_VALUES:
             raise UsageError(f"HF_HUB_OFFLINE is set, so the hub is not asked for {repo}.", "Unset it.")
-        try:
-            info = waiting_as_asked(lambda: HfApi().model_info(repo, timeout=_DEADLINE))
-        except Exception as error:
-            raise _hub_error(repo, error) from None
+        info = _ask(repo, lambda: HfApi().model_info(repo, timeout=_DEADLINE))
         if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):
             raise OnebitError(f"The hub names no revision of {repo}.", "Check HF_ENDPOINT.")
         listed = (each.rfilename for each in info.siblings or ())
@@ -101,10 +113,7 @@ class HubRepository:
     def blob(self, name: str) -> Blob:
         """Listings may omit sizes and hashes, so each file is asked for its own."""
         url = hf_hub_url(self.name, name, revision=self.revision)
-        try:
-            facts = waiting_as_asked(lambda: get_hf_file_metadata(url, timeout=_DEADLINE))
-        except Exception as error:
-            raise _hub_error(self.name, error) from None
+        facts = _ask(self.name, lambda: get_hf_file_metadata(url, timeout=_DEADLINE))
         if facts.size is None or not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", facts.etag or ""):
             raise OnebitError(
                 f"The hub gives no size and checksum for {name}.", "Check HF_ENDPOINT and proxies."
@@ -149,7 +158,3 @@ class HubRepository:
         except httpx.HTTPError as error:
             raise _hub_error(self.name, error) from None
         return bytes(data[: min(length, max(size - start, 0))]), size
-
-
-class IncompleteError(UsageError):
-    """The repository lacks one of a model's shards."""

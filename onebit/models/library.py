@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from onebit import __version__
-from onebit.config.files import read_cache, write_cache
+from onebit.config.files import read_cache, stamp_of, write_cache
 from onebit.config.folders import cache_dir
 from onebit.config.listings import listing
 from onebit.errors import UsageError, did_you_mean
@@ -17,7 +17,9 @@ from onebit.models.facts import SERVABLE as SERVABLE
 from onebit.models.facts import ModelFacts, layer_of, read_model
 from onebit.models.gguf import ModelFileError, Tensor
 
+_MAX_NAME_DEPTH = 32
 _OUTLINE_VERSION = 2
+_OUTLINE_KEYS = ("general.architecture", "general.name", "general.basename", "vocabulary.", "clip.")
 
 
 class NotDownloadedError(UsageError):
@@ -28,6 +30,15 @@ class NotDownloadedError(UsageError):
         self.reference, self.hub_reference = str(reference), reference
 
 
+class NoModelError(NotDownloadedError):
+    STARTER = names.HubReference("Qwen/Qwen3-4B-GGUF", "Q4_K_M")
+
+    def __init__(self) -> None:
+        super().__init__(self.STARTER)
+        self.message = "No model is named, and the library is empty."
+        self.hint = f"Name a GGUF file, or run `onebit pull {self.STARTER}`."
+
+
 @dataclass(frozen=True)
 class LibraryEntry:
     name: str
@@ -36,8 +47,7 @@ class LibraryEntry:
     outline: ModelFacts | None = None
     """The model's facts with its layers' tensors folded into one: enough to tell its size and fit."""
     problem: str | None = None
-    source: str = "folder"
-    """folder, hub or ollama."""
+    source: Literal["folder", "hub", "ollama"] = "folder"
 
 
 def _outline(path: Path) -> dict[str, Any]:
@@ -48,31 +58,13 @@ def _outline(path: Path) -> dict[str, Any]:
     folded: Counter[tuple[str, str]] = Counter()
     for tensor in model.tensors:
         folded[tensor.name if layer_of(tensor.name) is None else "blk.0.all", tensor.type] += tensor.size
-    kept = (
-        "general.architecture",
-        "general.name",
-        "general.basename",
-        "vocabulary.",
-        "clip.",
-        model.architecture,
-    )
+    prefixes = (*_OUTLINE_KEYS, model.architecture)
     return {
         "role": model.role,
         "only_ollama": ollama.why_only_ollama(model) if ollama.with_blob(path) else None,
-        "metadata": {key: value for key, value in model.metadata.items() if key.startswith(kept)},
+        "metadata": {key: value for key, value in model.metadata.items() if key.startswith(prefixes)},
         "tensors": [[name, kind, size] for (name, kind), size in folded.most_common(32)],
     }
-
-
-def _stamp(files: Iterable[Path]) -> list[Any]:
-    stamp: list[Any] = [__version__, _OUTLINE_VERSION]
-    for file in files:
-        try:
-            found = file.stat()
-            stamp += [found.st_ino, found.st_size, found.st_ctime_ns]
-        except OSError:
-            stamp.append(None)
-    return stamp
 
 
 def describe(named: Iterable[tuple[str, Path]]) -> list[LibraryEntry]:
@@ -81,7 +73,8 @@ def describe(named: Iterable[tuple[str, Path]]) -> list[LibraryEntry]:
     entries, changed = [], False
     for name, path in named:
         files = tuple(path.with_name(each) for each in names.shard_names(path.name))
-        stamp, saved = _stamp(files), known.get(str(path), {})
+        stamp = [__version__, _OUTLINE_VERSION, *(list(stamp_of(file) or ()) for file in files)]
+        saved = known.get(str(path), {})
         if saved.get("stamp") != stamp or "problem" in saved:
             saved = {"stamp": stamp, **_outline(path)}
             changed |= saved != known.get(str(path))
@@ -118,24 +111,19 @@ def _candidates(model_dirs: Sequence[str]) -> Iterator[tuple[str, Path]]:
 
 
 @listing
-def _named(model_dirs: Sequence[str]) -> list[tuple[str, Path]]:
-    """Each file once. Namesakes get as much of their folder's path as tells them apart."""
+def _named_files(model_dirs: Sequence[str]) -> list[tuple[str, Path]]:
+    """Each file once. Files of the same name get parent folders put before it until the names differ."""
     by_file: dict[str, tuple[str, Path]] = {}
     for name, path in _candidates(model_dirs):
         by_file.setdefault(os.path.realpath(path), (name, path))
     found = list(by_file.values())
-    depth = 1
-    while depth < 32 and len(counts := Counter(name.lower() for name, _ in found)) < len(found):
-        depth += 1
-        found = [
-            (
-                f"{path.parts[-depth]}/{name}"
-                if counts[name.lower()] > 1 and depth < len(path.parts)
-                else name,
-                path,
-            )
-            for name, path in found
-        ]
+    for depth in range(2, _MAX_NAME_DEPTH + 1):
+        counts = Counter(name.lower() for name, _ in found)
+        if len(counts) == len(found):
+            break
+        for at, (name, path) in enumerate(found):
+            if counts[name.lower()] > 1 and depth < len(path.parts):
+                found[at] = f"{path.parts[-depth]}/{name}", path
     return sorted(found, key=lambda each: each[0].lower())
 
 
@@ -152,7 +140,7 @@ def _ollama_entries(models: Sequence[ollama.OllamaModel]) -> list[LibraryEntry]:
 def scan(model_dirs: Sequence[str]) -> list[LibraryEntry]:
     own = [
         replace(entry, source="hub") if folders.repository_of(entry.path) else entry
-        for entry in describe(_named(model_dirs))
+        for entry in describe(_named_files(model_dirs))
     ]
     taken = {entry.name.lower() for entry in own}
     others = _ollama_entries([each for each in ollama.models() if each.name.lower() not in taken])
@@ -160,10 +148,10 @@ def scan(model_dirs: Sequence[str]) -> list[LibraryEntry]:
 
 
 @listing
-def _by_word(model_dirs: Sequence[str]) -> dict[str, list[tuple[str, Path]]]:
+def _name_index(model_dirs: Sequence[str]) -> dict[str, list[tuple[str, Path]]]:
     """The models that each name may mean. A library name hides the files that happen to be called the same."""
     by_file: dict[str, list[tuple[str, Path]]] = {}
-    named = _named(model_dirs)
+    named = _named_files(model_dirs)
     for name, path in named:
         for word in {path.name.lower(), names.stem(path.name).lower()}:
             by_file.setdefault(word, []).append((name, path))
@@ -171,7 +159,7 @@ def _by_word(model_dirs: Sequence[str]) -> dict[str, list[tuple[str, Path]]]:
 
 
 def _by_name(reference: str, model_dirs: Sequence[str]) -> tuple[str, Path] | None:
-    found = _by_word(model_dirs).get(reference.lower(), [])
+    found = _name_index(model_dirs).get(reference.lower(), [])
     if len(found) > 1:
         raise UsageError(
             f"{reference} could mean several models.", f"Name one of {', '.join(n for n, _ in found)}."
@@ -180,7 +168,7 @@ def _by_name(reference: str, model_dirs: Sequence[str]) -> tuple[str, Path] | No
 
 
 def _unknown(reference: str, model_dirs: Sequence[str]) -> UsageError:
-    known = [*(name for name, _ in _named(model_dirs)), *(each.name for each in ollama.models())]
+    known = [*(name for name, _ in _named_files(model_dirs)), *(each.name for each in ollama.models())]
     return UsageError(
         f"There is no file or model named {reference!r}.",
         f"{did_you_mean(reference, known)}See `onebit models`.",
@@ -196,7 +184,7 @@ def _in_hub_cache(hub: names.HubReference, model_dirs: Sequence[str], companion:
     # The cache may hold a repository's draft or projector, and not yet its model.
     if not companion and names.is_sidecar(first) and describe([(first, path)])[0].role not in SERVABLE:
         raise NotDownloadedError(hub)
-    return next((name for name, each in _named(model_dirs) if each == path), str(hub)), path
+    return next((name for name, each in _named_files(model_dirs) if each == path), str(hub)), path
 
 
 def locate(reference: str, model_dirs: Sequence[str], companion: bool = False) -> tuple[str, Path]:
@@ -208,27 +196,27 @@ def locate(reference: str, model_dirs: Sequence[str], companion: bool = False) -
         return names.stem(reference), Path(reference)
     if found := _by_name(reference, model_dirs):
         return found
-    kept, hub = ollama.named(reference), names.hub_reference(reference)
+    in_ollama, hub = ollama.named(reference), names.hub_reference(reference)
     if hub:
         try:
             return _in_hub_cache(hub, model_dirs, companion)
         except NotDownloadedError:
-            if not kept:
+            if not in_ollama:
                 raise
-    if not kept:
+    if not in_ollama:
         raise _unknown(reference, model_dirs)
-    if problem := _ollama_entries([kept])[0].problem:
+    if problem := _ollama_entries([in_ollama])[0].problem:
         raise UsageError(
-            f"{kept.name} cannot be served: {problem}.",
+            f"{in_ollama.name} cannot be served: {problem}.",
             "Get the same model from Hugging Face: `onebit pull OWNER/REPO --list` shows what fits.",
         )
-    return kept.name, kept.path
+    return in_ollama.name, in_ollama.path
 
 
 def exactly(reference: str, model_dirs: Sequence[str]) -> tuple[str, Path]:
     """Like `locate`, but only for what the library lists, and with no guess at a quant."""
     if os.path.isabs(reference):
-        listed = [*_named(model_dirs), *((each.name, each.path) for each in ollama.models())]
+        listed = [*_named_files(model_dirs), *((each.name, each.path) for each in ollama.models())]
         folder, first = os.path.realpath(Path(reference).parent), names.shard_names(Path(reference).name)[0]
         for name, path in listed:
             if names.shard_names(path.name)[0] == first and os.path.realpath(path.parent) == folder:
@@ -240,8 +228,8 @@ def exactly(reference: str, model_dirs: Sequence[str]) -> tuple[str, Path]:
             )
     elif found := _by_name(reference, model_dirs):
         return found
-    elif kept := ollama.named(reference):
-        return kept.name, kept.path
+    elif in_ollama := ollama.named(reference):
+        return in_ollama.name, in_ollama.path
     raise _unknown(reference, model_dirs)
 
 
@@ -257,12 +245,3 @@ def only_model(model_dirs: Sequence[str]) -> LibraryEntry:
         f"No model is named, and the library holds {len(usable)}: {', '.join(e.name for e in usable[:8])}.",
         "Name one, or run `onebit config set default_model NAME`.",
     )
-
-
-class NoModelError(NotDownloadedError):
-    STARTER = names.HubReference("Qwen/Qwen3-4B-GGUF", "Q4_K_M")
-
-    def __init__(self) -> None:
-        super().__init__(self.STARTER)
-        self.message = "No model is named, and the library is empty."
-        self.hint = f"Name a GGUF file, or run `onebit pull {self.STARTER}`."

@@ -66,13 +66,13 @@ def is_projector(name: str) -> bool:
     return "mmproj" in stem(name).lower()
 
 
-def is_draft(name: str) -> bool:
+def _is_draft(name: str) -> bool:
     return bool(_DRAFT.search(stem(name)))
 
 
 def is_sidecar(name: str) -> bool:
     """Whether a file's name says that it goes with a model, rather than being one."""
-    return is_projector(name) or is_draft(name) or "imatrix" in stem(name).lower()
+    return is_projector(name) or _is_draft(name) or "imatrix" in stem(name).lower()
 
 
 def _as_one_file(name: str) -> str:
@@ -139,7 +139,7 @@ def choose(reference: HubReference, names: Iterable[str]) -> str:
     raise UsageError(problem, f"Name one as {reference.repo}:QUANT, of {', '.join(choices)}.")
 
 
-def _core(name: str) -> str:
+def _bare_name(name: str) -> str:
     """A file's name less its quant, its role and punctuation."""
     text = stem(name).upper().replace(quant_in(name) or "", "")
     return re.sub(r"MMPROJ|MTP|DFLASH\d?|DSPARK|EAGLE3?|DRAFT|[^A-Z0-9]", "", text)
@@ -149,9 +149,9 @@ def _sidecars_of(model: str, sidecars: list[str], files: list[str]) -> list[str]
     """Those that are named after this model, or else those that are named after no other."""
     if model in sidecars:
         return []
-    others = {_core(name) for name in models_among(files)}
-    own = [name for name in sidecars if _core(name) == _core(model)]
-    return own or [name for name in sidecars if _core(name) not in others]
+    others = {_bare_name(name) for name in models_among(files)}
+    own = [name for name in sidecars if _bare_name(name) == _bare_name(model)]
+    return own or [name for name in sidecars if _bare_name(name) not in others]
 
 
 def projector_for(model: str, files: list[str]) -> str | None:
@@ -169,5 +169,5 @@ def draft_for(model: str, files: list[str]) -> str | None:
         distance = abs((bits_in(name) or 0) - (bits_in(model) or 0))
         return next(kinds, len(_DRAFT_ORDER)), quant_in(name) != quant_in(model), distance, name
 
-    drafts = [name for name in _first_shards(files) if is_draft(name) and not is_projector(name)]
+    drafts = [name for name in _first_shards(files) if _is_draft(name) and not is_projector(name)]
     return min(_sidecars_of(model, drafts, files), key=rank, default=None)

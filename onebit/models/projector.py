@@ -16,14 +16,14 @@ def output_width(projector: ModelFacts) -> int | None:
 
 
 def _labels(model: ModelFacts) -> set[str]:
-    """The names that a file goes by, less quant, role and punctuation."""
+    """The file's name and the name in its header, without quant, role and punctuation."""
     stem = names.stem(model.path.name).lower().replace((names.quant_in(model.path.name) or "").lower(), "")
     texts = (stem, str(model.metadata.get("general.name", "")).lower())
     return {re.sub(r"mmproj|model|gguf|[^a-z0-9]", "", text) for text in texts} - {""}
 
 
 def _same_model(one: ModelFacts, other: ModelFacts) -> bool:
-    """Quants of one model share a name, or have none, as `model-Q8_0.gguf` has none."""
+    """Two quants of one model share a label, or both have none, like `model-Q8_0.gguf`."""
     return bool(_labels(one) & _labels(other)) or _labels(one) == _labels(other)
 
 
