@@ -3,9 +3,8 @@
 from typing import Any
 
 from onebit.config import folders, yamlfile
-from onebit.config.files import FORMAT, locked, write_atomic
-from onebit.config.layers import DEFAULT, Layer, from_entries, normal_key
-from onebit.config.schema import EITHER_OR
+from onebit.config.files import FORMAT, locked, read_text, write_atomic
+from onebit.config.layers import DEFAULT, Layer, displaced_by, from_entries, normal_key
 from onebit.errors import UsageError
 
 
@@ -17,10 +16,10 @@ def set_key(key: str, value: Any) -> None:
             "config.yaml cannot extend a profile.", "Use `onebit profile save NAME --profile BASE`."
         )
     with locked(folders.state_dir() / "config.lock"):
-        text = yamlfile.read_text(path) if path.exists() else f"format: {FORMAT}\n"
+        text = read_text(path) if path.exists() else f"format: {FORMAT}\n"
         entries = yamlfile.parse(text, path)
-        rivals = next((pair for pair in EITHER_OR if key in pair and value is not None), (key, f"no_{key}"))
-        replaced = [entry for entry in entries if normal_key(entry.key) in rivals]
+        replaced_keys = (key, displaced_by(key, value) or f"no_{key}")
+        replaced = [entry for entry in entries if normal_key(entry.key) in replaced_keys]
         expected = dict(from_entries([e for e in entries if e not in replaced], path).values)
 
         lines = text.removesuffix("\n").split("\n") if text else []

@@ -6,9 +6,8 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar, cast
 
@@ -22,6 +21,7 @@ T = TypeVar("T")
 _MAX_TEXT_BYTES = 256 * 1024
 _LOCK_SECONDS = 300
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
+_validators: dict[type, Callable[[Any], Any]] = {}
 
 
 def check_name(name: str, kind: str) -> str:
@@ -145,18 +145,15 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
-@cache
-def _validator(kind: type) -> Any:
-    from pydantic import TypeAdapter
-
-    return TypeAdapter(kind)
-
-
 def validate_record(kind: type[T], record: Mapping[str, Any], path: Path) -> T:
     """Makes a dataclass of a record, with each field's type checked. Unknown keys are ignored."""
+    from pydantic import TypeAdapter, ValidationError
+
+    if kind not in _validators:
+        _validators[kind] = TypeAdapter(kind).validate_python
     try:
-        return cast(T, _validator(kind).validate_python(record))
-    except ValueError:
+        return cast(T, _validators[kind](record))
+    except ValidationError:
         raise DamagedRecordError(path) from None
 
 

@@ -21,6 +21,7 @@ _SYNONYMS = {
     "context": "ctx_size",
     "ngl": "gpu_layers",
 }
+_ALTERNATIVES = dict(EITHER_OR) | {second: first for first, second in EITHER_OR}
 
 
 class Origin(Enum):
@@ -70,6 +71,11 @@ class Layer:
         return PRIVATE if secrets_in(self.values.get("args") or (), self.env) else 0o644
 
 
+def displaced_by(key: str, value: Any) -> str | None:
+    """The other half of an either-or pair, which giving this value takes back."""
+    return None if value is None else _ALTERNATIVES.get(key)
+
+
 @dataclass(frozen=True)
 class Stack:
     """Layers, weakest first, and the name of the profile that they stand for."""
@@ -83,9 +89,8 @@ class Stack:
         given: dict[str, tuple[Any, Source]] = {}
         for layer in self.layers:
             for key, value in layer.values.items():
-                for pair in EITHER_OR:
-                    if key in pair and value is not None:
-                        given.pop(pair[1 - pair.index(key)], None)
+                if other := displaced_by(key, value):
+                    given.pop(other, None)
                 if value is None:
                     given.pop(key, None)
                 elif key in ("ignore_rule", "model_dirs") and key in given:
@@ -111,11 +116,8 @@ def read_value(key: str, raw: types.Raw, where: str, base: str) -> Any:
         return OPTIONS[key].type.read(raw, base)
     except ValueError as error:
         # What `env` and `args` hold may be secret.
-        shown = (
-            f"cannot be {raw[:60]!r}"
-            if isinstance(raw, str) and key not in ("env", "args")
-            else "is not valid"
-        )
+        can_show = isinstance(raw, str) and key not in ("env", "args")
+        shown = f"cannot be {str(raw)[:60]!r}" if can_show else "is not valid"
         raise UsageError(f"{where} {shown}.", f"Give {error}.") from None
 
 
@@ -149,31 +151,35 @@ def known_key(typed: str, where: str = "") -> str:
     return key
 
 
-def is_negation(key: str) -> bool:
+def _is_negation(key: str) -> bool:
     """`no_self_check: true` says what `--no-self-check` does."""
     return key.startswith("no_") and key[3:] in OPTIONS and OPTIONS[key[3:]].type is types.SWITCH
 
 
 def from_file(path: Path, source: Source = DEFAULT) -> Layer:
-    return from_entries(yamlfile.parse(yamlfile.read_text(path), path), path, source)
+    return from_entries(yamlfile.read_entries(path), path, source)
 
 
 def from_entries(entries: Iterable[yamlfile.Entry], path: Path, source: Source = DEFAULT) -> Layer:
     """Relative paths start from the file's own folder, so the file means the same from anywhere."""
     values: dict[str, Any] = {}
     lines: dict[str, int] = {}
+    # The format comes first: in a newer file, it is the reason for any unknown key.
     for entry in sorted(entries, key=lambda each: normal_key(each.key) != "format"):
         key, where = normal_key(entry.key), f"{path}, line {entry.line}: "
         if key == "format":
             check_format(entry.value if isinstance(entry.value, str) else "?", path)
             continue
-        negated = is_negation(key)
+        negated = _is_negation(key)
         key = key[3:] if negated else known_key(entry.key, where)
-        rivals = next((pair for pair in EITHER_OR if key in pair and entry.value is not None), (key,))
-        if earlier := next((k for k in rivals if k == key in values or values.get(k) is not None), None):
+        other = displaced_by(key, entry.value)
+        earlier = other if other and values.get(other) is not None else key
+        if earlier in values:
             raise UsageError(
                 f"{where}{key} repeats {earlier} of line {lines[earlier]}.", "Keep one of the two."
             )
         value = None if entry.value is None else read_value(key, entry.value, where + key, str(path.parent))
-        values[key], lines[key] = (not value if negated and value is not None else value), entry.line
+        if negated and value is not None:
+            value = not value
+        values[key], lines[key] = value, entry.line
     return Layer(source, values)

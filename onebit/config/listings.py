@@ -1,4 +1,4 @@
-"""Reading a folder or asking a binary once while many models are planned, so that the cost stays linear."""
+"""A memo for folder listings and probes that lasts while many models are planned, so the cost stays linear."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

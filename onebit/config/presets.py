@@ -15,8 +15,8 @@ Presets = Mapping[str, Mapping[str, Mapping[str, Any]]]
 """By name, the `defaults` and the `force` of each. Their fields are named as in the chat API."""
 
 TEMPLATE_ARGUMENTS = "chat_template_kwargs"
-MAX_VALUES = 10_000
-MAX_DEPTH = 16
+_MAX_VALUES = 10_000
+_MAX_DEPTH = 16
 _PARTS = ("defaults", "force")
 _NUMBER = re.compile(r"[+-]?(\d{1,19}(\.\d*)?|\.\d+)(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -27,7 +27,7 @@ _SYNONYMS = {
     "thinking_budget_tokens": "reasoning_budget_tokens",
 }
 _THINKING_SWITCHES = ("enable_thinking", "think")
-_CLIENTS_OWN = (
+_CLIENT_ONLY_FIELDS = (
     "model messages input prompt stream tools system instructions extra_params n n_cmpl id_slot".split()
 )
 
@@ -71,7 +71,10 @@ KNOWN_FIELDS = frozenset(
 
 
 def check_fields(presets: Presets, only_known: bool) -> None:
-    """An engine ignores a field that it does not know. Any but the pin may have its own, so a near miss must do."""
+    """Refuses fields that the engine would silently ignore.
+
+    An engine other than the pin may have fields of its own, so without `only_known` only near misses are refused.
+    """
     for name, preset in presets.items():
         for key in (key for fields in preset.values() for key in fields if key not in KNOWN_FIELDS):
             if only_known or get_close_matches(key[:200], KNOWN_FIELDS, cutoff=0.85):
@@ -89,16 +92,18 @@ class _Reader:
 
     def _json(self, raw: Any, depth: int = 0) -> Any:
         self._count += 1
-        if self._count > MAX_VALUES or depth > MAX_DEPTH:
+        if self._count > _MAX_VALUES or depth > _MAX_DEPTH:
             raise ValueError(
-                f"presets of at most {MAX_VALUES:,} values in all, nested at most {MAX_DEPTH} deep"
+                f"presets of at most {_MAX_VALUES:,} values in all, nested at most {_MAX_DEPTH} deep"
             )
         if isinstance(raw, dict):
             return {key: self._json(value, depth + 1) for key, value in raw.items()}
         if isinstance(raw, list):
             return [self._json(value, depth + 1) for value in raw]
-        if raw is None or isinstance(raw, Quoted):
-            return raw if raw is None else str(raw)
+        if raw is None:
+            return None
+        if isinstance(raw, Quoted):
+            return str(raw)
         return _number(raw) if _NUMBER.fullmatch(raw) else _TRUTHS.get(raw.lower(), raw)
 
     def _field(self, key: str, raw: Any) -> Any:
@@ -118,7 +123,7 @@ class _Reader:
         if not isinstance(raw, dict):
             raise ValueError(f"request fields under {where}, such as `temperature: 0.7`")
         given = [(_normal(key), value) for key, value in raw.items()]
-        if taken := next((key for key, _ in given if key in _CLIENTS_OWN), None):
+        if taken := next((key for key, _ in given if key in _CLIENT_ONLY_FIELDS), None):
             raise ValueError(f"{where} no `{taken}`, which only the client can choose")
         arguments = dict(given).get(TEMPLATE_ARGUMENTS) or {}
         if not isinstance(arguments, dict):

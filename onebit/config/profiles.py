@@ -11,7 +11,7 @@ from onebit.config.layers import DEFAULT, Layer, Origin, Source, Stack, from_ent
 from onebit.config.listings import listing
 from onebit.errors import OnebitError, UsageError, did_you_mean
 
-MAX_FILES = 32
+_MAX_FILES = 32
 _SUFFIXES = (".yml", ".yaml")
 _WITHOUT_AN_OPTION = ("description", "presets", "keep_loaded", "preload", "default_model", "model_dirs")
 
@@ -74,8 +74,8 @@ def chain(name: str) -> tuple[Layer, ...]:
             )
         if path in done:
             return
-        if len(trail) + len(done) >= MAX_FILES:
-            raise UsageError(f"{name} extends more than {MAX_FILES} profiles.", "Merge some of them.")
+        if len(trail) + len(done) >= _MAX_FILES:
+            raise UsageError(f"{name} extends more than {_MAX_FILES} profiles.", "Merge some of them.")
         layer = _read(path, Source(Origin.PROFILE, path.stem))
         for parent in layer.values.get("extends") or ():
             # A profile that extends its own name builds on the shipped one that it hides.
@@ -131,7 +131,7 @@ def kept_when_replaced(path: Path) -> Mapping[str, Any]:
 
 
 def _entries(path: Path) -> list[yamlfile.Entry]:
-    return yamlfile.parse(yamlfile.read_text(path), path) if path.exists() else []
+    return yamlfile.read_entries(path) if path.exists() else []
 
 
 def keys_in(path: Path) -> list[str]:

@@ -3,13 +3,15 @@
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from onebit.config import values
 
-DRAFT_KINDS = ("auto", "draft", "mtp", "dflash", "dflash2", "dspark", "lilicorr", "eagle")
+_DRAFT_KINDS = ("auto", "draft", "mtp", "dflash", "dflash2", "dspark", "lilicorr", "eagle")
 NGRAM_KINDS = ("ngram", "ngram-mod")
 Raw = str | list[Any] | dict[str, Any]
 """What YAML or the command line gives: text, or lists and maps of text."""
@@ -106,8 +108,6 @@ def _program(raw: Raw, base: str) -> str:
     text = _text(raw)
     path = values.path(text, base)
     if "/" not in text and not os.path.exists(path):
-        import shutil
-
         return os.path.abspath(shutil.which(text) or path)
     return path
 
@@ -157,6 +157,27 @@ def _positive_seconds(text: str) -> float:
     return seconds
 
 
+_ONE_SPEC = choice(
+    "auto", "none", *NGRAM_KINDS, *_DRAFT_KINDS[1:], off="none", eagle3="eagle", **{"ngram-simple": "ngram"}
+)
+
+
+def _read_spec(raw: Raw, base: str) -> str:
+    """Gives one word, or `DRAFT,NGRAM`."""
+    words = several(_ONE_SPEC).read(raw, base)
+    if len(words) == 1:
+        return str(words[0])
+    for pair in product(_DRAFT_KINDS, NGRAM_KINDS):
+        if set(pair) == set(words):
+            return ",".join(pair)
+    raise ValueError("one kind, or a kind of draft and a kind of n-gram, such as mtp,ngram-mod")
+
+
+def ignores_draft(spec: str) -> bool:
+    """Whether a draft file is left unused. `ngram-mod` runs beside one, and `ngram` in its place."""
+    return spec in ("none", "ngram")
+
+
 SWITCH = scalar("", values.truth, {"type": ["boolean", "string"]})
 TEXT = scalar("TEXT", str.strip, _SCALAR)
 SECONDS = scalar("SECONDS", values.seconds, _SCALAR)
@@ -175,25 +196,6 @@ ENV = ValueType(
     {"type": "object", "additionalProperties": {"type": ["string", "number", "boolean", "null"]}},
     repeats=True,
 )
-
-
-_SPEC_PAIRS = [(draft, ngram) for draft in DRAFT_KINDS for ngram in NGRAM_KINDS]
-_ONE_SPEC = choice(
-    "auto", "none", *NGRAM_KINDS, *DRAFT_KINDS[1:], off="none", eagle3="eagle", **{"ngram-simple": "ngram"}
-)
-
-
-def _read_spec(raw: Raw, base: str) -> str:
-    """Gives one word, or `DRAFT,NGRAM`."""
-    words = several(_ONE_SPEC).read(raw, base)
-    if len(words) == 1:
-        return str(words[0])
-    for pair in _SPEC_PAIRS:
-        if set(pair) == set(words):
-            return ",".join(pair)
-    raise ValueError("one kind, or a kind of draft and a kind of n-gram, such as mtp,ngram-mod")
-
-
 SPEC = ValueType(
     _ONE_SPEC.metavar,
     _read_spec,
@@ -206,8 +208,3 @@ SPEC = ValueType(
     },
     choices=_ONE_SPEC.choices,
 )
-
-
-def ignores_draft(spec: str) -> bool:
-    """Whether a draft file is left unused. `ngram-mod` runs beside one, and `ngram` in its place."""
-    return spec in ("none", "ngram")

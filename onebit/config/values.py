@@ -1,6 +1,7 @@
 """Values as people type them. Each parser takes text and raises ValueError with what it expects."""
 
 import ipaddress
+import math
 import os
 import re
 from decimal import Decimal
@@ -56,7 +57,7 @@ def mebibytes(text: str) -> int:
     factor = _BYTE_UNITS.get(unit or "m")
     if factor is None or number * factor > _LARGEST_COUNT * MIB:
         raise ValueError(expected)
-    return -(-int(number * factor) // MIB)
+    return math.ceil(int(number * factor) / MIB)
 
 
 def seconds(text: str) -> float:

@@ -12,9 +12,9 @@ from onebit.config.files import read_text as read_text
 from onebit.config.values import Quoted
 from onebit.errors import UsageError
 
-MAX_DEPTH = 16
-MAX_MERGED_KEYS = 100_000
-_TOO_DEEP = (f"nesting is deeper than the limit of {MAX_DEPTH}", "Flatten it.")
+_MAX_DEPTH = 16
+_MAX_MERGED_KEYS = 100_000
+_TOO_DEEP = (f"nesting is deeper than the limit of {_MAX_DEPTH}", "Flatten it.")
 _BEFORE_VALUE = re.compile(r"^[ \xa0]*(-\xa0+|[\w-]+\xa0*:\xa0*)?", re.MULTILINE)
 _NULLS = ("", "~", "null", "Null", "NULL")
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -42,8 +42,12 @@ class Entry:
     last_line: int
 
 
+def read_entries(path: Path) -> list[Entry]:
+    return parse(read_text(path), path)
+
+
 def load(path: Path) -> dict[str, Any]:
-    return {entry.key: entry.value for entry in parse(read_text(path), path)}
+    return {entry.key: entry.value for entry in read_entries(path)}
 
 
 def parse(text: str, path: Path) -> list[Entry]:
@@ -55,14 +59,13 @@ def parse(text: str, path: Path) -> list[Entry]:
         lines = text.split("\n")
         marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
         at = min(marks[0] if marks else 0, len(lines) - 1)
-        problem, hint = (
-            error.problem,
-            "Write `key: value`, and quote a value that holds `: `, `#` or a bracket.",
-        )
-        if "nesting" in str(problem):
+        if "nesting" in str(error.problem):
             problem, hint = _TOO_DEEP
         elif "\t" in lines[at]:
             problem, hint = "a tab cannot indent YAML", "Replace the tab with spaces."
+        else:
+            problem = str(error.problem)
+            hint = "Write `key: value`, and quote a value that holds `: `, `#` or a bracket."
         near = lines[at].strip().partition(":")[0][:40]
         raise UsageError(
             f"{path}, line {at + 1}{f' (at {near})' if near else ''}: {problem}.", hint
@@ -112,7 +115,7 @@ class _Reader:
                     merged.setdefault(name, Entry(name, each, line, self._last_line))
             else:
                 entries[key] = Entry(key, value, line, self._last_line)
-        self._passed(event)
+        self._note_end(event)
         return [*entries.values(), *(each for name, each in merged.items() if name not in entries)]
 
     def _to_merge(self, event: Any, value: Any) -> Iterator[tuple[str, Any]]:
@@ -120,20 +123,20 @@ class _Reader:
             if not isinstance(base, dict):
                 raise self._error(event, "`<<` takes a map, or a list of maps", "Write it as `<<: *anchor`.")
             self._merged_keys += len(base) + 1
-            if self._merged_keys > MAX_MERGED_KEYS:
+            if self._merged_keys > _MAX_MERGED_KEYS:
                 raise self._error(
-                    event, f"`<<` merges over the limit of {MAX_MERGED_KEYS:,} keys", "Merge less."
+                    event, f"`<<` merges over the limit of {_MAX_MERGED_KEYS:,} keys", "Merge less."
                 )
             yield from base.items()
 
     def _value(self, event: Any, depth: int) -> Any:
-        if depth > MAX_DEPTH:
+        if depth > _MAX_DEPTH:
             raise self._error(event, *_TOO_DEEP)
         value: Any
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise self._error(event, f"*{event.anchor} names no anchor", "Put quotes around the value.")
-            self._passed(event)
+            self._note_end(event)
             return self._anchors[event.anchor]
         if isinstance(event, yaml.MappingStartEvent):
             value = {entry.key: entry.value for entry in self._mapping(depth + 1)}
@@ -141,11 +144,11 @@ class _Reader:
             value = []
             while not isinstance(item := next(self._events), yaml.SequenceEndEvent):
                 value.append(self._value(item, depth + 1))
-            self._passed(item)
+            self._note_end(item)
         else:
             plain = None if event.value in _NULLS else event.value
             value = Quoted(event.value) if event.style else plain
-            self._passed(event)
+            self._note_end(event)
         if event.anchor:
             self._anchors[event.anchor] = value
         return value
@@ -154,7 +157,7 @@ class _Reader:
     def _start_line(event: Any) -> int:
         return int(event.start_mark.line) + 1
 
-    def _passed(self, event: Any) -> None:
+    def _note_end(self, event: Any) -> None:
         """Note where the text of a value ends. The end of a block has no text of its own."""
         start, end = event.start_mark, event.end_mark
         if (start.line, start.column) != (end.line, end.column):

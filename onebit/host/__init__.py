@@ -1,1 +1,1 @@
-"""Read-only facts about this machine."""
+"""This machine: its GPUs, memory and ROCm, and the instances that run on it."""

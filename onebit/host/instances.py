@@ -24,15 +24,22 @@ _UNIT_RECORDS = ("run/*.run/onebit/*.json", "run/user/*/*.run/onebit/*.json")
 _LONGEST_CONTROL_SECONDS = 4 * 3600
 
 
+class NotRunningError(OnebitError):
+    code = "not_running"
+
+
 def start_mark(pid: int) -> str | None:
     """Tells a process from a later one with the same id. None once it has ended, even as a zombie."""
     try:
         state, *rest = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
     except (OSError, ValueError):
         return None
+    if state in ("Z", "X"):
+        return None
+    start_time = rest[18]
     with suppress(OSError):
-        rest[18] += "@" + Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return None if state in "ZX" else rest[18]
+        return f"{start_time}@{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
+    return start_time
 
 
 def log_path(port: int) -> Path:
@@ -108,9 +115,9 @@ class Instance:
             return False
 
     def stop(self, force: bool = False) -> None:
-        """As signals do: the first drains, the second forces, and SIGKILL ends one that is frozen."""
-        patience = 0.2 if force else self.drain_timeout + 120
-        for number, seconds in ((signal.SIGTERM, patience), (signal.SIGTERM, 10), (signal.SIGKILL, 10)):
+        """The first SIGTERM drains, the second forces, and SIGKILL ends a server that is frozen."""
+        drain_seconds = 0.2 if force else self.drain_timeout + 120
+        for number, seconds in ((signal.SIGTERM, drain_seconds), (signal.SIGTERM, 10), (signal.SIGKILL, 10)):
             deadline = time.monotonic() + seconds
             if self.alive:
                 with suppress(ProcessLookupError):
@@ -178,10 +185,10 @@ def _other_users_server() -> str | None:
 
 
 def find(port: int | None = None, profile: str | None = None, pid: int | None = None) -> Instance:
-    everything = [each for each in running() if not each.trial or each.port == port]
+    instances = [each for each in running() if not each.trial or each.port == port]
     matches = [
         each
-        for each in everything
+        for each in instances
         if port in (None, each.port)
         and pid in (None, each.pid)
         and (not profile or profile.lower() in map(str.lower, each.profiles))
@@ -189,7 +196,7 @@ def find(port: int | None = None, profile: str | None = None, pid: int | None = 
     if len(matches) == 1:
         return matches[0]
     listed = ", ".join(
-        f"{e.port} ({', '.join(e.profiles)})" if e.profiles else str(e.port) for e in everything
+        f"{e.port} ({', '.join(e.profiles)})" if e.profiles else str(e.port) for e in instances
     )
     if matches:
         raise UsageError(
@@ -197,13 +204,9 @@ def find(port: int | None = None, profile: str | None = None, pid: int | None = 
         )
     asked = {" on port": port, " with profile": profile, " as process": pid}
     where = "".join(f"{words} {value}" for words, value in asked.items() if value is not None)
-    if everything:
+    if instances:
         raise NotRunningError(f"onebit is not running{where}.", f"It runs on {listed}.")
     if other := _other_users_server():
         hint = "Run this command as that user; if it is a systemd unit, sudo will do."
         raise NotRunningError(f"onebit is not running{where} for this user. {other}", hint)
     raise NotRunningError(f"onebit is not running{where}.", "Start it with `onebit serve`.")
-
-
-class NotRunningError(OnebitError):
-    code = "not_running"

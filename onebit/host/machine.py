@@ -177,7 +177,7 @@ def _gpu(root: Path, card: Path, nodes: dict[str, dict[str, int]]) -> Gpu | None
 
 @listing
 def read_machine() -> Machine:
-    """GPUs come best first: discrete before integrated, then by memory."""
+    """GPUs come best first: AMD's before others, discrete before integrated, then by memory."""
     root = sysroot()
     nodes = _compute_nodes(root)
     cards = [card for card in sorted(root.glob("sys/class/drm/card*")) if re.fullmatch(r"card\d+", card.name)]

@@ -22,7 +22,7 @@ def overridden_gfx(env: Mapping[str, str]) -> str | None:
 
 
 def can_run(gfx: str, kernels_of: str) -> bool:
-    """An override is how a chip runs the kernels of an earlier one of its own generation, as gfx1031 gfx1030's."""
+    """A chip can run the kernels of an earlier chip of its generation: gfx1031 runs those of gfx1030."""
     return kernels_of[:-2] == gfx[:-2] and kernels_of[-2:] <= gfx[-2:]
 
 
