@@ -1,27 +1,66 @@
-"""Stored files: atomic writes, versioned records, checksums, caches and locks."""
+"""Files on disk: small texts, stamps and checksums, atomic writes, versioned records, caches and locks."""
 
+import codecs
 import fcntl
-import hashlib
 import json
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar, cast
 
 from onebit.errors import NotNowError, UsageError
 
 FORMAT = 1
 """The version of every record and profile that this release writes."""
 PRIVATE = 0o600
+T = TypeVar("T")
 
+_MAX_TEXT_BYTES = 256 * 1024
 _LOCK_SECONDS = 300
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
+_validators: dict[type, Callable[[Any], Any]] = {}
+
+
+def check_name(name: str, kind: str) -> str:
+    """Refuse a name that could not safely be a file name."""
+    if not _NAME.fullmatch(name) or len(name.encode()) > 200:
+        raise UsageError(
+            f"{name!r} cannot be the name of {kind}.",
+            "Use up to 100 letters, digits, dots, dashes and underscores, starting with a letter or digit.",
+        )
+    return name
+
+
+def read_text(path: Path) -> str:
+    """A small text file in UTF-8 or, with a BOM, UTF-16; line ends become LF."""
+    try:
+        if path.is_fifo() or path.is_char_device():
+            raise UsageError(f"{path} is not a regular file.", "Name a text file.")
+        with path.open("rb") as file:
+            data = file.read(_MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions."
+        ) from None
+    if len(data) > _MAX_TEXT_BYTES:
+        raise UsageError(
+            f"{path} is larger than the limit of {_MAX_TEXT_BYTES // 1024} KiB.", "Is it the right file?"
+        )
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: this is not UTF-8 text.", "Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def sha256_file(path: Path) -> str:
+    import hashlib  # It loads OpenSSL, and every command imports this module.
+
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -43,16 +82,6 @@ def stamp_of(path: Path | str) -> Stamp | None:
     except OSError:
         return None
     return Stamp(found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-
-
-def check_name(name: str, kind: str) -> str:
-    """Refuse a name that could not safely be a file name."""
-    if not _NAME.fullmatch(name) or len(name.encode()) > 200:
-        raise UsageError(
-            f"{name!r} cannot be the name of {kind}.",
-            "Use up to 100 letters, digits, dots, dashes and underscores, starting with a letter or digit.",
-        )
-    return name
 
 
 def write_atomic(path: Path, content: str | bytes, mode: int = 0o644) -> None:
@@ -79,6 +108,19 @@ def write_atomic(path: Path, content: str | bytes, mode: int = 0o644) -> None:
             temporary.unlink()
 
 
+def replace_link(link: Path, target: Path | str) -> None:
+    """Make a symbolic link, or repoint one, in one step."""
+    link.parent.mkdir(parents=True, exist_ok=True)
+    temporary = link.with_name(f".{os.urandom(6).hex()}.tmp")
+    temporary.symlink_to(target)
+    temporary.replace(link)
+
+
+class DamagedRecordError(UsageError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} is damaged: it is not a record that onebit wrote.", "Restore or remove it.")
+
+
 def check_format(version: object, path: Path) -> None:
     if str(version) != str(FORMAT):
         raise UsageError(
@@ -98,9 +140,21 @@ def read_record(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError):
         record = None
     if not isinstance(record, dict) or "format" not in record:
-        raise UsageError(f"{path} is damaged: it is not a record that onebit wrote.", "Restore or remove it.")
+        raise DamagedRecordError(path)
     check_format(record.pop("format"), path)
     return record
+
+
+def validate_record(kind: type[T], record: Mapping[str, Any], path: Path) -> T:
+    """Makes a dataclass of a record, with each field's type checked. Unknown keys are ignored."""
+    from pydantic import TypeAdapter, ValidationError
+
+    if kind not in _validators:
+        _validators[kind] = TypeAdapter(kind).validate_python
+    try:
+        return cast(T, _validators[kind](record))
+    except ValidationError:
+        raise DamagedRecordError(path) from None
 
 
 def read_cache(path: Path) -> dict[str, Any]:
