@@ -75,7 +75,7 @@ def build(
     """Build a pinned llama.cpp for a device. Without --name it becomes that device's current engine."""
     from onebit.builds.recipe import BuildOptions
 
-    request = BuildOptions(
+    options = BuildOptions(
         device=parse_device(device) or "auto",
         pin=pin,
         git=git,
@@ -91,11 +91,11 @@ def build(
         jobs=jobs,
     )
     if dry_run:
-        _print_steps(request, as_json)
+        _print_steps(options, as_json)
     elif as_json:
-        output.print_json(_build(request))
+        output.print_json(_build(options))
     else:
-        output.say(str(_build(request)["binary"]))
+        output.say(str(_build(options)["binary"]))
 
 
 def build_with_progress(device: str) -> None:
@@ -105,11 +105,11 @@ def build_with_progress(device: str) -> None:
     _build(BuildOptions(device))
 
 
-def _print_steps(request: "BuildOptions", as_json: bool) -> None:
+def _print_steps(options: "BuildOptions", as_json: bool) -> None:
     from onebit.builds.builder import describe_steps
     from onebit.builds.recipe import recipe_for
 
-    recipe = recipe_for(request, output.warn)
+    recipe = recipe_for(options, output.warn)
     steps = describe_steps(recipe)
     if as_json:
         missing = [asdict(each) for each in recipe.missing]
@@ -123,12 +123,12 @@ def _print_steps(request: "BuildOptions", as_json: bool) -> None:
         output.warn(f"The build needs {each.name}:", each.fix)
 
 
-def _build(request: "BuildOptions") -> dict[str, object]:
+def _build(options: "BuildOptions") -> dict[str, object]:
     from onebit.builds import builder, store
     from onebit.builds.recipe import recipe_for
 
     with progress.resumable() as display:
-        recipe = recipe_for(request, display.warn)
+        recipe = recipe_for(options, display.warn)
         before = store.current_names().get(recipe.device)
         outcome = builder.build(recipe, display)
     name, serves = outcome.engine.name, store.current_for(outcome.engine.name)

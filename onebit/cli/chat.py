@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from onebit.cli import output
-from onebit.cli.instance import PortOption, ProfileOption
+from onebit.cli.options import PortOption, ProfileOption
 from onebit.errors import OnebitError, UsageError
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _HELP = (
 )
 
 
-def _text(raw: str | bytes, what: str) -> str:
+def _utf8(raw: str | bytes, what: str) -> str:
     try:
         return (raw.encode() if isinstance(raw, str) else raw).decode("utf-8-sig")
     except UnicodeError:
@@ -43,8 +43,8 @@ def _turn(conversation: "ChatSession", prompt: str) -> None:
     from onebit.cli import chat_view
 
     console = output.console()
-    drawn = sys.stdout.isatty() and not console.is_dumb_terminal
-    with chat_view.markdown(console) if drawn else chat_view.plain() as listener:
+    as_markdown = sys.stdout.isatty() and not console.is_dumb_terminal
+    with chat_view.markdown(console) if as_markdown else chat_view.plain() as listener:
         answer = conversation.ask(prompt, listener)
     output.note(_figures(answer), "dim")
 
@@ -54,13 +54,9 @@ def _read_prompt() -> str:
     while lines[-1].endswith("\\"):
         lines[-1:] = [lines[-1][:-1], input(". ")]
     # The lines of a paste arrive together, and are one message.
-    while _more_is_waiting():
+    while select.select([sys.stdin], [], [], 0.02)[0]:
         lines.append(input(". "))
-    return _text("\n".join(lines), "What you typed").strip()
-
-
-def _more_is_waiting() -> bool:
-    return bool(select.select([sys.stdin], [], [], 0.02)[0])
+    return _utf8("\n".join(lines), "What you typed").strip()
 
 
 def _converse(conversation: "ChatSession") -> None:
@@ -87,8 +83,8 @@ def _converse(conversation: "ChatSession") -> None:
             output.note("")
         except OnebitError as error:
             output.note(f"error: {error.message}", "bold red")
-            full = isinstance(error, UsageError) and conversation.history
-            output.note(error.hint + (" /clear starts a new conversation." if full else ""))
+            may_be_full = isinstance(error, UsageError) and conversation.history
+            output.note(error.hint + (" /clear starts a new conversation." if may_be_full else ""))
 
 
 def chat(
@@ -107,22 +103,23 @@ def chat(
     as_json: output.JsonFlag = False,
 ) -> None:
     """Chat with the running server, or ask it one thing."""
-    from onebit.cli.chat_session import ChatSession, pick_model
+    from onebit.cli.chat_session import ChatSession
+    from onebit.cli.served_models import pick_chat_model
     from onebit.host import instances
 
     if temperature is not None and not math.isfinite(temperature):
         raise UsageError(f"--temperature cannot be {temperature}.", "Give a number such as 0.7.")
     instance = instances.find(port, profile)
-    name = pick_model(instance.status(), model, profile)
-    typing = sys.stdin is not None and sys.stdin.isatty()
-    piped = "" if typing or sys.stdin is None else _text(sys.stdin.buffer.read(), "The piped input")
-    asked = "\n\n".join(part for part in (_text(" ".join(prompt or ()), "The prompt"), piped) if part.strip())
-    if not asked and (as_json or prompt or not typing):
+    name = pick_chat_model(instance.status(), model, profile)
+    interactive = output.is_interactive()
+    piped = "" if interactive or sys.stdin is None else _utf8(sys.stdin.buffer.read(), "The piped input")
+    asked = "\n\n".join(part for part in (_utf8(" ".join(prompt or ()), "The prompt"), piped) if part.strip())
+    if not asked and (as_json or prompt or not interactive):
         raise UsageError("There is no prompt.", 'Give one, as in `onebit chat "Hello"`, or pipe one in.')
     given = {"temperature": temperature, "max_tokens": max_tokens}
     sampling = {key: value for key, value in given.items() if value is not None}
     with instance.client() as client:
-        conversation = ChatSession(client, name, system and _text(system, "--system"), sampling)
+        conversation = ChatSession(client, name, system and _utf8(system, "--system"), sampling)
         if as_json:
             output.print_json(asdict(conversation.ask(asked, lambda *_: None)))
         elif asked:

@@ -1,15 +1,15 @@
 """A conversation with a running server."""
 
-import json
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import httpx
 
-from onebit.cli.load import plain_name
-from onebit.errors import NotNowError, OnebitError, UsageError, did_you_mean
+from onebit import wire
+from onebit.errors import NotNowError, OnebitError, UsageError
 
 # The gateway sends keep-alive frames while a stream waits, so this much silence means that it is gone.
 _TIMEOUT = httpx.Timeout(10, read=300)
@@ -31,78 +31,32 @@ class Answer:
     ttft_seconds: float | None
 
 
-def _named(models: list[dict[str, Any]], asked: str) -> str:
-    presets = [name for each in models for name in each.get("presets", ())]
-    known = {
-        plain_name(name): each["name"]
-        for each in models
-        for name in (each["profile"], *each["aliases"], each["name"])
-        if name
-    } | {plain_name(name): name for name in presets}
-    if plain_name(asked) in known:
-        return str(known[plain_name(asked)])
-    names = [*(each["name"] for each in models), *presets]
-    raise UsageError(
-        f"This server has no chat model named {asked!r}.",
-        f"{did_you_mean(asked, names)}It has: {', '.join(names)}.",
-    )
-
-
-def pick_model(status: Mapping[str, Any], asked: str | None, profile: str | None = None) -> str:
-    """The model or preset named, else the profile's, else the only chat model, else the only one that is loaded."""
-    models = status["models"]
-    chatty = [each for each in models if (each.get("plan") or {}).get("mode", "chat") == "chat"]
-    names = [each["name"] for each in chatty]
-    if not chatty:
-        raise UsageError("This server has no chat model.", "Embedding and reranking models cannot chat.")
-    if asked:
-        return _named(chatty, asked)
-    of_profile = [each for each in chatty if profile and (each["profile"] or "").lower() == profile.lower()]
-    for choice in (of_profile, chatty, [each for each in chatty if each["state"] == "ready"]):
-        if len(choice) == 1:
-            return str(choice[0]["name"])
-    raise UsageError("This server has several chat models.", f"Give --model with one of: {', '.join(names)}.")
-
-
-def _failure(body: Any, status: int) -> OnebitError:
-    error = body.get("error") if isinstance(body, dict) else None
-    error = error if isinstance(error, dict) else {"message": error}
+def _failure(document: dict[str, Any] | None, status: int) -> OnebitError:
+    """An error inside a stream, whose own status is 200, may name another as its code."""
+    error = wire.error_fields(document)
     if status == 200 and isinstance(error.get("code"), int):
         status = error["code"]
-    kind = NotNowError if status in (429, 503) else UsageError if 400 <= status < 500 else OnebitError
-    fallback = "Shorten the prompt, or check the options." if kind is UsageError else _SEE_LOG
-    return kind(str(error.get("message") or f"The server answered {status}."), error.get("hint") or fallback)
+    message, hint = error["message"] or f"The server answered {status}.", error.get("hint")
+    if status in (429, 503):
+        return NotNowError(message, hint or _SEE_LOG)
+    if 400 <= status < 500:
+        return UsageError(message, hint or "Shorten the prompt, or check the options.")
+    return OnebitError(message, hint or _SEE_LOG)
 
 
-def _json(text: str | bytes) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return None
-
-
-def _lines(response: httpx.Response) -> Iterator[bytes]:
-    """httpx's own splitter also breaks at U+2028 and the like, which a model may write."""
-    rest = b""
-    for chunk in response.iter_bytes():
-        *whole, rest = (rest + chunk).split(b"\n")
-        yield from whole
-
-
-def _events(client: httpx.Client, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _stream_completion(client: httpx.Client, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    body = body | {"stream": True, "stream_options": {"include_usage": True}}
     try:
         with client.stream("POST", "/v1/chat/completions", json=body, timeout=_TIMEOUT) as response:
             if response.status_code != 200:
-                raise _failure(_json(response.read()), response.status_code)
-            for line in _lines(response):
-                if not line.startswith(b"data:"):
-                    continue
-                if (data := line[5:].strip()) == b"[DONE]":
+                raise _failure(wire.json_object(response.read()), response.status_code)
+            for event in chain.from_iterable(map(wire.EventReader().feed, response.iter_bytes())):
+                if event.data.strip() == wire.DONE:
                     return
-                event = _json(data)
-                if not isinstance(event, dict) or "error" in event:
-                    raise _failure(event, 200)
-                yield event
+                chunk = wire.json_object(event.data)
+                if chunk is None or "error" in chunk:
+                    raise _failure(chunk, 200)
+                yield chunk
     except httpx.HTTPError as error:
         raise OnebitError(f"The connection to the server broke: {error}.", _SEE_LOG) from None
     raise OnebitError("The answer broke off before its end.", _SEE_LOG)
@@ -124,35 +78,32 @@ class ChatSession:
         opening = [{"role": "system", "content": self.system}] if self.system else []
         body = {"model": self.model, "messages": [*opening, *self.history, turn], **self.sampling}
         said = {"content": "", "reasoning_content": ""}
-        started, first, finish = time.monotonic(), None, None
+        started, first_token_at, finish_reason = time.monotonic(), None, None
         figures: dict[str, Any] = {}
         try:
-            for event in _events(
-                self.client, body | {"stream": True, "stream_options": {"include_usage": True}}
-            ):
-                figures |= (event.get("timings") or {}) | (event.get("usage") or {})
-                for choice in event.get("choices") or ():
-                    finish = choice.get("finish_reason") or finish
+            for chunk in _stream_completion(self.client, body):
+                figures |= (chunk.get("timings") or {}) | (chunk.get("usage") or {})
+                for choice in chunk.get("choices") or ():
+                    finish_reason = choice.get("finish_reason") or finish_reason
                     for key in ("reasoning_content", "content"):
-                        if piece := (choice.get("delta") or {}).get(key):
-                            first = first or time.monotonic()
+                        if piece := wire.dig(choice, "delta", key):
+                            first_token_at = first_token_at or time.monotonic()
                             said[key] += piece
-                            listener(piece, key != "content")
+                            listener(piece, key == "reasoning_content")
         except KeyboardInterrupt:
             if said["content"]:
                 self.history += [turn, {"role": "assistant", "content": said["content"]}]
             raise
         self.history += [turn, {"role": "assistant", "content": said["content"]}]
+        # One token takes no time between tokens, and the engine then reports a million a second.
+        speed = figures.get("predicted_per_second") if figures.get("predicted_n", 0) > 1 else None
         return Answer(
             model=self.model,
             content=said["content"],
             reasoning=said["reasoning_content"],
-            finish_reason=finish,
+            finish_reason=finish_reason,
             prompt_tokens=figures.get("prompt_tokens"),
             completion_tokens=figures.get("completion_tokens"),
-            # One token takes no time between tokens, and the engine then reports a million a second.
-            tokens_per_second=figures.get("predicted_per_second")
-            if figures.get("predicted_n", 0) > 1
-            else None,
-            ttft_seconds=first - started if first else None,
+            tokens_per_second=speed,
+            ttft_seconds=first_token_at - started if first_token_at else None,
         )

@@ -5,7 +5,6 @@ import sys
 import termios
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from markdown_it import MarkdownIt
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -15,9 +14,7 @@ from rich.segment import Segment, Segments
 from rich.spinner import Spinner
 
 from onebit.cli import output
-
-if TYPE_CHECKING:
-    from onebit.cli.chat_session import Listener
+from onebit.cli.chat_session import Listener
 
 # With HTML on, Rich would drop `<div>` and the `<int>` of `vector<int>`.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
@@ -35,7 +32,7 @@ def _lines(console: Console, text: str) -> list[list[Segment]]:
     return lines[filled[0] : filled[-1] + 1] if filled else []
 
 
-def split_finished(text: str) -> tuple[str, str]:
+def _split_finished(text: str) -> tuple[str, str]:
     """The blocks that no further text can change, and the rest."""
     lines = text.split("\n")
     # A line that is still arriving may yet turn out to belong to the block above it.
@@ -45,16 +42,16 @@ def split_finished(text: str) -> tuple[str, str]:
 
 
 class _Page:
-    """Finished blocks are printed once. Only the open one is redrawn, and at most a screenful of it."""
+    """Finished blocks are printed once. Only the unfinished one is redrawn, and at most a screenful of it."""
 
     def __init__(self, console: Console) -> None:
         self.console = console
-        self.open = ""
+        self.unfinished = ""
         self.reasoning = ""
         self.spinner = Spinner("dots", style="dim")
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        if lines := _lines(console, self.open)[-max(1, console.height - 2) :]:
+        if lines := _lines(console, self.unfinished)[-max(1, console.height - 2) :]:
             yield from (part for line in lines for part in line)
         elif self.reasoning:
             yield console.render_str(
@@ -70,15 +67,15 @@ class _Page:
                 self.console.print(line, style="dim")
             return
         self._end_reasoning()
-        self.open += _clean(piece)
+        self.unfinished += _clean(piece)
         if "\n" in piece:
-            finished, self.open = split_finished(self.open)
+            finished, self.unfinished = _split_finished(self.unfinished)
             if self._print(finished):
                 self.console.print()
 
     def finish(self) -> None:
         self._end_reasoning()
-        rest, self.open = self.open, ""
+        rest, self.unfinished = self.unfinished, ""
         self._print(rest)
 
     def _end_reasoning(self) -> None:
@@ -114,7 +111,7 @@ def _without_echo(console: Console) -> Iterator[None]:
 
 
 @contextmanager
-def markdown(console: Console) -> Iterator["Listener"]:
+def markdown(console: Console) -> Iterator[Listener]:
     page = _Page(console)
     try:
         with _without_echo(console), Live(page, console=console, transient=True, refresh_per_second=12):
@@ -124,7 +121,7 @@ def markdown(console: Console) -> Iterator["Listener"]:
 
 
 @contextmanager
-def plain() -> Iterator["Listener"]:
+def plain() -> Iterator[Listener]:
     """Reasoning is left out, so that a script gets the answer alone."""
     last = "\n"
 

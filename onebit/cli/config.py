@@ -1,5 +1,7 @@
 """`onebit config`."""
 
+import json
+import shlex
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -25,9 +27,6 @@ def without_secrets(key: str, value: Any) -> Any:
 
 
 def shown(value: Any) -> str:
-    import json
-    import shlex
-
     if isinstance(value, Mapping):
         if any(isinstance(each, Mapping) for each in value.values()):
             return json.dumps(value, ensure_ascii=False)
@@ -36,7 +35,9 @@ def shown(value: Any) -> str:
         return shlex.join(value)
     if isinstance(value, bool):
         return "on" if value else "off"
-    return "" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:g}"
+    return "" if value is None else str(value)
 
 
 @app.command()

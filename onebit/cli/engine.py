@@ -166,10 +166,11 @@ def use(name: EngineName, device: DeviceOption = None, as_json: output.JsonFlag 
     if before == store.current_names() and not as_json:
         output.say(f"{name} already is current for {', '.join(store.current_for(name))}.")
     _report_current(as_json, before)
-    for left in () if device else [each for each in engine.devices if each not in store.current_for(name)]:
-        output.note(
-            f"{left} keeps {before[left]}. `onebit engine use {name} --device {left}` switches it too."
-        )
+    for other in engine.devices:
+        if not device and other not in store.current_for(name):
+            output.note(
+                f"{other} keeps {before[other]}. `onebit engine use {name} --device {other}` switches it too."
+            )
 
 
 @app.command()

@@ -3,10 +3,7 @@
 import gc
 import io
 import os
-import re
-import shlex
 import sys
-from difflib import get_close_matches
 from importlib import import_module
 from typing import Annotated, Any
 
@@ -26,18 +23,18 @@ COMMANDS = {
     "plan": ("plan", "plan", "Serve", "Show what serve would run, and why."),
     "chat": ("chat", "chat", "Serve", "Chat with the running server."),
     "agent": ("agent", "agent", "Serve", "Start Claude Code, Codex, opencode or aider against it."),
-    "status": ("instance", "status", "Serve", "Show the running server's state."),
+    "status": ("status", "status", "Serve", "Show the running server's state."),
     "requests": ("requests", "requests", "Serve", "Show recent requests, and where their time went."),
-    "logs": ("logs", "logs", "Serve", "Print the server's log."),
-    "reload": ("instance", "reload", "Serve", "Apply changed settings without closing the port."),
-    "load": ("load", "load", "Serve", "Load a model of the running server now."),
-    "unload": ("load", "unload", "Serve", "Free a model's memory until its next request."),
-    "stop": ("instance", "stop", "Serve", "Stop the running server."),
+    "logs": ("status", "logs", "Serve", "Print the server's log."),
+    "reload": ("control", "reload", "Serve", "Apply changed settings without closing the port."),
+    "load": ("control", "load", "Serve", "Load a model of the running server now."),
+    "unload": ("control", "unload", "Serve", "Free a model's memory until its next request."),
+    "stop": ("control", "stop", "Serve", "Stop the running server."),
     "worker": ("serve", "worker", "Serve", "Lend this machine to another's `serve --rpc`."),
     "build": ("build", "build", "Set up", "Build a pinned llama.cpp for a device."),
     "engine": ("engine", "app", "Set up", "List, add, switch and remove engines."),
     "pull": ("pull", "pull", "Set up", "Download a model, or see which quant fits."),
-    "models": ("models", "models", "Set up", "List and remove the models on this machine."),
+    "models": ("models", "app", "Set up", "List and remove the models on this machine."),
     "disk": ("disk", "app", "Set up", "Show the disk that onebit takes, and free it."),
     "import": (
         "importing",
@@ -58,48 +55,6 @@ COMMANDS = {
 }
 _TAKE_ENGINE_ARGS = ("serve", "plan", "verify", "bench", "tune", "qualify", "profile")
 _HELP = ["-h", "--help"]
-
-
-def refuse_engine_flags(command: Any, args: list[str], engine_args: list[str]) -> None:
-    """Runs before Typer parses, which would read `-ctk` as `-c tk` and `-md` as `-m d`."""
-    kept, rest = args[:1], args[1:]
-    if hasattr(command, "commands"):
-        if rest[:1] != ["save"]:
-            return
-        command, kept, rest = command.commands["save"], args[:2], args[2:]
-    takes_value = {"-h": False, "--help": False}
-    for parameter in command.params:
-        for name in (*parameter.opts, *parameter.secondary_opts):
-            takes_value[name] = not getattr(parameter, "is_flag", False)
-
-    moved: list[str] = []
-    while rest:
-        word, *rest = rest
-        name, equals, _ = word.partition("=")
-        if name in takes_value or not word.startswith("-") or re.fullmatch(r"-[cp]\d+k?", word):
-            taken = int(takes_value.get(name, False) and name.startswith("-") and not equals)
-            kept += [word, *rest[:taken]]
-        else:
-            from onebit.engines.llama.planning.vocabulary import BUILT_IN
-
-            spec = BUILT_IN.find(name)
-            # Typer suggests the right spelling of one of onebit's own options.
-            if not spec and get_close_matches(name, takes_value, cutoff=0.8):
-                return
-            guess = bool(rest) and not re.match(r"--?[a-z]", rest[0])
-            taken = 0 if equals else spec.arity if spec else int(guess)
-            moved += [word, *rest[:taken]]
-        rest = rest[taken:]
-    if not moved:
-        return
-    if any(word.partition("=")[0] == "--api-key" for word in moved + engine_args):
-        raise UsageError(
-            "Any user can read a key on a command line.", "Use --api-key-file or ONEBIT_API_KEY."
-        )
-    raise UsageError(
-        f"{moved[0].partition('=')[0]} is not an option of onebit. llama-server's own flags go after `--`.",
-        shlex.join(["onebit", *kept, "--", *moved, *engine_args]),
-    )
 
 
 def _tidy_flags(command: Any) -> Any:
@@ -147,6 +102,8 @@ class _LazyGroup(TyperGroup):
             )
         command = load_command(name)
         if name in _TAKE_ENGINE_ARGS and not ctx.resilient_parsing:
+            from onebit.cli.options import refuse_engine_flags
+
             refuse_engine_flags(command, args, ctx.obj or [])
         return name, command, rest
 

@@ -9,17 +9,17 @@ from onebit.cli.output import JsonFlag
 from onebit.config.values import show_bytes
 from onebit.errors import UsageError
 
-models = typer.Typer()
+app = typer.Typer()
 
 
-@models.callback(invoke_without_command=True)
+@app.callback(invoke_without_command=True)
 def _bare(context: typer.Context, as_json: JsonFlag = False) -> None:
     """List the models on this machine, and whether each fits with one slot of 4096 tokens."""
     if context.invoked_subcommand is None:
         list_models(as_json)
 
 
-@models.command("list")
+@app.command("list")
 def list_models(as_json: JsonFlag = False) -> None:
     """List the models on this machine, Ollama's among them."""
     from onebit.manage.models import catalogue
@@ -32,7 +32,6 @@ def list_models(as_json: JsonFlag = False) -> None:
             "There are no models yet. Run `onebit pull OWNER/REPO`, or `onebit config set model_dirs DIR`."
         )
     else:
-        fits = {True: "yes", False: "no", None: ""}
         output.table(
             ("Name", "Size", "Quant", "Architecture", "From", "Fits", "Use"),
             (
@@ -42,7 +41,7 @@ def list_models(as_json: JsonFlag = False) -> None:
                     each["quant"],
                     each["architecture"],
                     each["source"],
-                    fits[each["fits"]],
+                    output.yes_or_no(each["fits"]),
                     each["role"] or f"unusable: {each['problem']}",
                 )
                 for each in found
@@ -50,7 +49,7 @@ def list_models(as_json: JsonFlag = False) -> None:
         )
 
 
-@models.command()
+@app.command()
 def remove(
     name: Annotated[
         str,
@@ -62,10 +61,9 @@ def remove(
     as_json: JsonFlag = False,
 ) -> None:
     """Delete a model's files, after listing them and asking."""
-    from onebit.manage.models import removal_of
-    from onebit.manage.models import remove as remove_files
+    from onebit.manage import model_removal
 
-    found, users = removal_of(name)
+    found, users = model_removal.removal_of(name)
     freed = found.freed_bytes
     for path in found.files:
         output.note(f"  {path}")
@@ -75,7 +73,7 @@ def remove(
         raise UsageError(
             f"{found.name} has not been deleted.", "To delete it without being asked, add --yes."
         )
-    remove_files(found)
+    model_removal.remove(found)
     if as_json:
         output.print_json({"removed": found.name, "files": found.files, "freed_bytes": freed})
     else:

@@ -1,8 +1,11 @@
-"""The serve options as Typer parameters, made from the settings schema for every command that takes them."""
+"""The options that several commands share. Those of `serve` are made from the settings schema."""
 
 import inspect
+import re
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -21,6 +24,18 @@ YesFlag = Annotated[
 ]
 AllFlag = Annotated[
     bool, typer.Option("--all", help="Every profile that names a model, and the rest of the library.")
+]
+PortOption = Annotated[
+    int | None, typer.Option("--port", "-p", metavar="N", help="The instance on this port.")
+]
+ProfileOption = Annotated[
+    str | None,
+    typer.Option(
+        "--profile",
+        metavar="NAME",
+        help="The instance that serves this profile.",
+        autocompletion=completion.profiles,
+    ),
 ]
 _PANELS = {"model": "Model options", "server": "Server options"}
 _SHORT_METAVARS = {"device": "DEVICE", "spec": "KIND", "cache_type": "TYPE"}
@@ -119,3 +134,48 @@ def with_settings(
         return run
 
     return decorate
+
+
+def refuse_engine_flags(command: Any, args: list[str], engine_args: list[str]) -> None:
+    """Gives the corrected line for llama-server flags that were typed before `--`.
+
+    It runs before Typer parses, which would read `-ctk` as `-c tk` and `-md` as `-m d`.
+    """
+    kept, rest = args[:1], args[1:]
+    if hasattr(command, "commands"):
+        if rest[:1] != ["save"]:
+            return
+        command, kept, rest = command.commands["save"], args[:2], args[2:]
+    takes_value = {"-h": False, "--help": False}
+    for parameter in command.params:
+        for name in (*parameter.opts, *parameter.secondary_opts):
+            takes_value[name] = not getattr(parameter, "is_flag", False)
+
+    moved: list[str] = []
+    while rest:
+        word, *rest = rest
+        name, equals, _ = word.partition("=")
+        if name in takes_value or not word.startswith("-") or re.fullmatch(r"-[cp]\d+k?", word):
+            goes_to, arity = kept, 1 if name.startswith("-") and takes_value.get(name) else 0
+        else:
+            from onebit.engines.llama.planning.vocabulary import BUILT_IN
+
+            spec = BUILT_IN.find(name)
+            # Typer suggests the right spelling of one of onebit's own options.
+            if not spec and get_close_matches(name, takes_value, cutoff=0.8):
+                return
+            guessed_arity = 1 if rest and not re.match(r"--?[a-z]", rest[0]) else 0
+            goes_to, arity = moved, spec.arity if spec else guessed_arity
+        following = 0 if equals else arity
+        goes_to += [word, *rest[:following]]
+        rest = rest[following:]
+    if not moved:
+        return
+    if any(word.partition("=")[0] == "--api-key" for word in moved + engine_args):
+        raise UsageError(
+            "Any user can read a key on a command line.", "Use --api-key-file or ONEBIT_API_KEY."
+        )
+    raise UsageError(
+        f"{moved[0].partition('=')[0]} is not an option of onebit. llama-server's own flags go after `--`.",
+        shlex.join(["onebit", *kept, "--", *moved, *engine_args]),
+    )

@@ -72,8 +72,14 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     console().print(drawn)
 
 
+def yes_or_no(answer: bool | None) -> str:
+    return {True: "yes", False: "no", None: ""}[answer]
+
+
+def is_interactive() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
 def confirm(question: str, yes: bool = False, default: bool = True) -> bool:
     """Ask on a terminal. Without one the answer is no, unless --yes was given."""
-    if yes:
-        return True
-    return sys.stdin is not None and sys.stdin.isatty() and typer.confirm(question, default=default, err=True)
+    return yes or (is_interactive() and typer.confirm(question, default=default, err=True))

@@ -1,7 +1,6 @@
 """`onebit profile`."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,34 +10,12 @@ from onebit.cli import completion, output
 from onebit.cli.config import shown, without_secrets
 from onebit.cli.options import Given, with_settings
 from onebit.cli.output import JsonFlag
-from onebit.config import profiles
-from onebit.config.layers import Layer, Origin, Source, Stack
-from onebit.engines.llama.planning.request import lift
-from onebit.engines.llama.planning.rules import check_ignored
 from onebit.errors import OnebitError, UsageError
 
 app = typer.Typer(help="Named bundles of settings.")
 Name = Annotated[
     str, typer.Argument(metavar="NAME", help="The profile's name.", autocompletion=completion.profiles)
 ]
-
-
-def save_profile(name: str, layer: Layer, bases: Sequence[str], description: str | None, force: bool) -> Path:
-    path = profiles.path_to_save(name, force)
-    lift(Stack((layer,)))
-    check_ignored(layer.values.get("ignore_rule", ()))
-    values: dict[str, Any] = {"description": description} if description else {}
-    for base in bases:
-        if path.exists() and Source(Origin.PROFILE, name) in (each.source for each in profiles.chain(base)):
-            raise UsageError(f"{name} cannot extend itself.", f"Edit {path}, or save under another name.")
-        profiles.chain(base)
-        values.setdefault("extends", []).append(
-            str(profiles.find(base)) if "/" in base or os.path.isfile(base) else base
-        )
-    values |= layer.values
-    if "args" in values:
-        values["args"] = [os.path.abspath(word) if os.path.isfile(word) else word for word in values["args"]]
-    return profiles.save(name, values, force)
 
 
 @app.command("list")
@@ -90,6 +67,28 @@ def show(name: Name, as_json: JsonFlag = False) -> None:
         )
 
 
+def _values_to_save(name: str, path: Path, given: Given, description: str | None) -> dict[str, Any]:
+    """Checks the options, and makes their paths absolute, so that the profile works from any folder."""
+    from onebit.config import profiles
+    from onebit.config.layers import Origin, Source, Stack
+    from onebit.engines.llama.planning.request import lift
+    from onebit.engines.llama.planning.rules import check_ignored
+
+    lift(Stack((given.layer,)))
+    check_ignored(given.layer.values.get("ignore_rule", ()))
+    values: dict[str, Any] = {"description": description} if description else {}
+    for base in given.profiles:
+        sources = [layer.source for layer in profiles.chain(base)]
+        if path.exists() and Source(Origin.PROFILE, name) in sources:
+            raise UsageError(f"{name} cannot extend itself.", f"Edit {path}, or save under another name.")
+        is_path = "/" in base or os.path.isfile(base)
+        values.setdefault("extends", []).append(str(profiles.find(base)) if is_path else base)
+    values |= given.layer.values
+    if "args" in values:
+        values["args"] = [os.path.abspath(word) if os.path.isfile(word) else word for word in values["args"]]
+    return values
+
+
 @app.command()
 @with_settings("model", "server")
 def save(
@@ -101,14 +100,17 @@ def save(
     ] = False,
 ) -> None:
     """Save serve's options as a profile. With --profile, it extends that one."""
-    from onebit.config.profiles import kept_when_replaced, keys_in, path_to_save
+    from onebit.config import profiles
 
-    before = keys_in(path_to_save(name, force))
-    path = save_profile(name, given.layer, given.profiles, description, force)
+    path = profiles.path_to_save(name, force)
+    before = profiles.keys_in(path)
+    path = profiles.save(name, _values_to_save(name, path, given, description), force)
     output.say(f"Saved {path}. Run it with `onebit serve --profile {name}`.")
-    if kept := [key for key in kept_when_replaced(path) if not (key == "description" and description)]:
+    if kept := [
+        key for key in profiles.kept_when_replaced(path) if not (key == "description" and description)
+    ]:
         output.note(f"It keeps its {', '.join(kept)}.")
-    if gone := [key for key in before if key not in keys_in(path)]:
+    if gone := [key for key in before if key not in profiles.keys_in(path)]:
         output.note(f"It no longer sets {', '.join(gone)}.")
 
 

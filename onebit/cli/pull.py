@@ -1,6 +1,5 @@
 """`onebit pull`."""
 
-import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -41,17 +40,13 @@ def pull(
 
     The options for the device and the context only say what the model has to fit.
     """
-    from onebit.config import profiles
-
     if len(given.profiles) > 1:
         raise UsageError("A model can be judged for one profile at a time.", "Give --profile once.")
-    stack = profiles.stack(next(iter(given.profiles), None), given.layer)
+    stack = given.stack()
     if list_only:
         _list(_parse(reference), stack, as_json)
         return
-    pulled = _pull(
-        reference, stack, with_draft, asks=not yes and sys.stdin is not None and sys.stdin.isatty()
-    )
+    pulled = _pull(reference, stack, with_draft, may_ask=not yes and output.is_interactive())
     if as_json:
         output.print_json(
             {
@@ -88,7 +83,9 @@ def _parse(text: str) -> "HubReference":
     )
 
 
-def _pull(text: str, stack: "Stack | None" = None, with_draft: bool = False, asks: bool = False) -> "Pulled":
+def _pull(
+    text: str, stack: "Stack | None" = None, with_draft: bool = False, may_ask: bool = False
+) -> "Pulled":
     from onebit.config import profiles
     from onebit.models import pulling
     from onebit.models.hub import HubRepository
@@ -97,12 +94,12 @@ def _pull(text: str, stack: "Stack | None" = None, with_draft: bool = False, ask
     with HubRepository(reference.repo) as repository:
         wanted = pulling.select(repository, reference, with_draft)
         if not repository.has_downloaded(first := wanted.shards[0]):
-            _warn_of_misfit(stack or profiles.stack(), repository, first, asks)
+            _warn_of_misfit(stack or profiles.stack(), repository, first, may_ask)
         with progress.resumable(in_bytes=True) as display:
             return pulling.pull(repository, wanted, display)
 
 
-def _warn_of_misfit(stack: "Stack", repository: "HubRepository", first: str, asks: bool) -> None:
+def _warn_of_misfit(stack: "Stack", repository: "HubRepository", first: str, may_ask: bool) -> None:
     """Only a person at a terminal can stop the download: the model may be meant for another machine."""
     from onebit.manage.quants import misfit
     from onebit.models.hub import UnavailableError
@@ -117,7 +114,7 @@ def _warn_of_misfit(stack: "Stack", repository: "HubRepository", first: str, ask
     if refusal:
         others = f"`onebit pull {repository.name} --list` shows which quants fit."
         output.warn(refusal.message, f"{refusal.hint}\n{others}")
-        if asks and not output.confirm("Download it anyway?", default=False):
+        if may_ask and not output.confirm("Download it anyway?", default=False):
             raise RefusedError("Nothing has been downloaded.", others)
 
 
@@ -146,9 +143,10 @@ def _list(reference: "HubReference", stack: "Stack", as_json: bool) -> None:
     for each in quants:
         notes = {"take this one": each.recommended, "downloaded": each.downloaded}
         remark = each.problem if each.fits is None else ", ".join(note for note in notes if notes[note])
-        fits = {True: "yes", False: "no", None: ""}[each.fits]
         size = each.size_bytes and show_bytes(each.size_bytes)
-        rows.append((each.label, size, fits, each.placement, each.ctx_per_slot, remark))
+        rows.append(
+            (each.label, size, output.yes_or_no(each.fits), each.placement, each.ctx_per_slot, remark)
+        )
     output.table(("Quant", "Size", "Fits", "Runs on", "Context", ""), rows)
     if best:
         also = " Add --draft for the repository's draft." if draft else ""

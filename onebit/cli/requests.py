@@ -3,16 +3,16 @@
 import json
 import time
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import httpx
 import typer
 
 from onebit.cli import output
-from onebit.cli.instance import PortOption, ProfileOption
+from onebit.cli.options import PortOption, ProfileOption
 from onebit.errors import NotNowError, OnebitError
-from onebit.host import instances
-from onebit.host.instances import Instance
+
+if TYPE_CHECKING:
+    from onebit.host.instances import Instance
 
 _POLL_SECONDS = 0.5
 _TOKENS = ("computed", "reused", "written")
@@ -22,7 +22,9 @@ _HEADINGS = [name.capitalize() for name in ("time", "id", "status", *_TOKENS, *_
 _LAYOUT = "{:8}  {:10} {:>7} {:>8} {:>7} {:>7} {:>6} {:>7} {:>6} {:>7} {:>6} {:>6}"
 
 
-def ask(instance: Instance, path: str, key: str | None = None) -> dict[str, Any]:
+def ask(instance: "Instance", path: str, key: str | None = None) -> dict[str, Any]:
+    import httpx
+
     try:
         with instance.client() as client:
             response = client.get(path, headers={"X-Api-Key": key} if key else {})
@@ -31,24 +33,17 @@ def ask(instance: Instance, path: str, key: str | None = None) -> dict[str, Any]
             f"onebit on port {instance.port} (pid {instance.pid}) does not answer.",
             f"See `onebit logs --port {instance.port}`.",
         ) from None
-    if response.status_code == 404:
-        raise OnebitError(
-            f"The server on port {instance.port} is an older onebit than this one.",
-            "Stop it and start it again.",
-        )
     answer: dict[str, Any] = response.json()
     if response.is_error:
         raise OnebitError(answer["error"]["message"], "See `onebit logs`.")
     return answer
 
 
-def recent(instance: instances.Instance, count: int) -> dict[str, Any]:
-    return ask(instance, f"/onebit/requests?limit={count}")
-
-
-def _follow(instance: instances.Instance, count: int) -> Iterator[dict[str, Any]]:
+def _follow(instance: "Instance", count: int) -> Iterator[dict[str, Any]]:
     """Gives the last requests, and then each one as it ends, also across a restart of the server."""
-    entries = recent(instance, max(count, 1))["requests"]
+    from onebit.host import instances
+
+    entries = ask(instance, f"/onebit/requests?limit={max(count, 1)}")["requests"]
     yield from entries[-count:] if count else ()
     seen = 0
     while True:
@@ -64,11 +59,13 @@ def _follow(instance: instances.Instance, count: int) -> Iterator[dict[str, Any]
 
 
 def _seconds(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}" if value < 100 else f"{value:.0f}"
+    if value is None:
+        return "-"
+    return f"{value:.2f}" if value < 100 else f"{value:.0f}"
 
 
 def _describe(entry: dict[str, Any]) -> str:
-    """A row of figures, and under it the words."""
+    """A row of figures, and under it the route, the caller and any remarks."""
     tokens = [entry[f"{name}_tokens"] for name in _TOKENS]
     row = _LAYOUT.format(
         time.strftime("%H:%M:%S", time.localtime(entry["time"])),
@@ -124,7 +121,7 @@ def requests(
     if follow:
         entries = _follow(instance, count)
     else:
-        found = recent(instance, count)
+        found = ask(instance, f"/onebit/requests?limit={count}")
         if as_json:
             output.print_json(found)
             return

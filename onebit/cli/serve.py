@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,30 +16,13 @@ if TYPE_CHECKING:
     from onebit.plan.values import Plan
     from onebit.server.plan import ServerPlan
 
-_SETTINGS = (
-    "device",
-    "gpu",
-    "threads",
-    "engine",
-    "llama_server",
-    "env",
-    "unset_env",
-    "ignore_rule",
-    "stall_timeout",
-)
+_WORKER_SETTINGS = (
+    "device gpu threads engine llama_server env unset_env ignore_rule stall_timeout max_restarts "
+    "host port allow_unauthenticated"
+).split()
 
 
-@with_settings(
-    only=(*_SETTINGS, "max_restarts", "host", "port", "allow_unauthenticated"), defaults={"port": 50052}
-)
-def worker(given: Given) -> None:
-    """Lend this machine's device to another's `serve --rpc`. RPC has no authentication: use a tunnel."""
-    from onebit.server.worker import run_worker
-
-    run_worker(given.stack())
-
-
-def plan_or_fetch(stack: "Stack", yes: bool) -> "Plan":
+def _plan_or_fetch(stack: "Stack", yes: bool) -> "Plan":
     """Offers to build or download what is missing, once each."""
     from onebit.config.listings import forget_listings
     from onebit.engines.llama.devices import NotBuiltError
@@ -100,21 +84,28 @@ def serve(
 ) -> None:
     """Serve a model, or several, behind one port. What follows `--` goes to llama-server."""
     from onebit.engines.registry import make_plan
-    from onebit.server import start as use_case
+    from onebit.server import start
     from onebit.server.background import failure_written_to, read_handover
     from onebit.server.plan import plan_one, plan_server
 
-    def plan(offer: bool) -> "ServerPlan":
+    def plan_with(planner: "Callable[[Stack], Plan]") -> "ServerPlan":
         if handover:
             return plan_one(read_handover(handover), keyless=True)
-        planner = (lambda stack: plan_or_fetch(stack, yes)) if offer else make_plan
         return plan_server(given.profiles, everything, given.layer, planner)
 
     with failure_written_to(failure_file):
-        use_case.serve(
-            lambda: plan(True),
-            lambda: plan(False),
+        start.serve(
+            lambda: plan_with(lambda stack: _plan_or_fetch(stack, yes)),
+            lambda: plan_with(make_plan),
             lambda text: output.note(f"Waiting: {text}"),
             _announcement,
-            bool(handover),
+            trial=bool(handover),
         )
+
+
+@with_settings(only=tuple(_WORKER_SETTINGS), defaults={"port": 50052})
+def worker(given: Given) -> None:
+    """Lend this machine's device to another's `serve --rpc`. RPC has no authentication: use a tunnel."""
+    from onebit.server.worker import run_worker
+
+    run_worker(given.stack())

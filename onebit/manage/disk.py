@@ -32,7 +32,7 @@ class Item:
     """False for what onebit only reads in place."""
 
 
-def size_of(paths: Iterable[Path]) -> int:
+def _size_of(paths: Iterable[Path]) -> int:
     """Adds up files and the contents of folders. A link inside a folder counts as nothing."""
     total = 0
     for path in paths:
@@ -41,7 +41,7 @@ def size_of(paths: Iterable[Path]) -> int:
                 total += path.stat().st_size
                 continue
             with os.scandir(path) as entries:
-                total += size_of(Path(each) for each in entries if not each.is_symlink())
+                total += _size_of(Path(each) for each in entries if not each.is_symlink())
     return total
 
 
@@ -104,7 +104,7 @@ def _profiles_of_family(family: str | None) -> list[str]:
     return [f"of the family in profile {e.profile}" for e in asking if family and e.settings.family == family]
 
 
-def engines_and_builds() -> Iterator[Item]:
+def _engines_and_builds() -> Iterator[Item]:
     """Engines that share a folder are counted once. A build is a folder that no engine has."""
     engines = store.list_engines()
     by_name, by_folder, counted = _uses_of_names(engines), _uses_of_folders(engines), set()
@@ -114,7 +114,7 @@ def engines_and_builds() -> Iterator[Item]:
             yield Item("engine", engine.name, engine.binary, 0, ("not built by onebit",), ours=False)
             continue
         uses = [*by_name[engine.name], *by_folder[tree]] or _profiles_of_family(engine.family)
-        size = 0 if tree in counted else size_of([tree])
+        size = 0 if tree in counted else _size_of([tree])
         counted.add(tree)
         yield Item("engine", engine.name, tree, size, tuple(dict.fromkeys(uses)))
     for tree in trees.all_trees():
@@ -122,44 +122,44 @@ def engines_and_builds() -> Iterator[Item]:
             uses = list(by_folder[tree])
             if trees.is_being_built(tree):
                 uses.append("being built")
-            yield Item("build", tree.name, tree, size_of([tree]), tuple(dict.fromkeys(uses)))
+            yield Item("build", tree.name, tree, _size_of([tree]), tuple(dict.fromkeys(uses)))
 
 
-def sources() -> Iterator[Item]:
+def _sources() -> Iterator[Item]:
     for path in sorted((folders.cache_dir() / "sources").glob("*")):
         if path.suffix in (".gz", ".git"):
-            yield Item("source", path.name, path, size_of([path]))
+            yield Item("source", path.name, path, _size_of([path]))
 
 
-def kept_caches() -> Iterator[Item]:
+def _kept_caches() -> Iterator[Item]:
     folder = folders.cache_dir() / "slots"
-    if size := size_of([folder]):
+    if size := _size_of([folder]):
         yield Item("kept cache", "conversations", folder, size)
 
 
 def _models() -> Iterator[Item]:
     for entry in library.scan(profiles.stack().settings.model_dirs):
         files = [entry.path.with_name(each) for each in names.shard_names(entry.path.name)]
-        yield Item("model", entry.name, entry.path, size_of(files), ours=entry.source != "ollama")
+        yield Item("model", entry.name, entry.path, _size_of(files), ours=entry.source != "ollama")
     for path in sorted(model_folders.hub_cache().glob("models--*/blobs/*.incomplete")):
         repository = path.parent.parent.name.removeprefix("models--").replace("--", "/")
-        yield Item("download", repository, path, size_of([path]))
+        yield Item("download", repository, path, _size_of([path]))
 
 
 def survey() -> list[Item]:
-    items = [*engines_and_builds(), *sources(), *_models(), *kept_caches()]
+    items = [*_engines_and_builds(), *_sources(), *_models(), *_kept_caches()]
     state = folders.state_dir()
-    if size := size_of([state]):
+    if size := _size_of([state]):
         items.append(Item("logs", "logs and reports", state, size))
     return items
 
 
 def prunable(with_sources: bool, with_caches: bool) -> list[Item]:
-    items = [each for each in engines_and_builds() if not each.needed_for]
+    items = [each for each in _engines_and_builds() if not each.needed_for]
     if with_sources:
-        items += sources()
+        items += _sources()
     if with_caches:
-        items += kept_caches()
+        items += _kept_caches()
     return items
 
 
@@ -185,7 +185,8 @@ def _delete(item: Item) -> None:
 def prune(agreed: Iterable[Item]) -> list[Item]:
     """Deletes those of the agreed items that nothing has come to need meanwhile, and returns them."""
     wanted = {(each.kind, each.name, each.path) for each in agreed}
-    doomed = [each for each in prunable(True, True) if (each.kind, each.name, each.path) in wanted]
+    unneeded = prunable(with_sources=True, with_caches=True)
+    doomed = [each for each in unneeded if (each.kind, each.name, each.path) in wanted]
     for item in doomed:
         _delete(item)
     return doomed

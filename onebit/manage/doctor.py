@@ -1,4 +1,4 @@
-"""`onebit doctor`: what is wrong with this machine's set-up, each finding with its fix."""
+"""`onebit doctor`: what is wrong with this machine's set-up, each finding with its fix, and a snapshot."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -43,14 +43,14 @@ _DEVICE_FILES = (
     "mem_info_*_total",
     "mem_info_*_used",
 )
-_PATTERNS = (
+_SNAPSHOT_PATTERNS = (
     "proc/meminfo",
     "proc/sys/kernel/osrelease",
     f"{KFD_NODES}/*/properties",
     *TTM_LIMITS,
     *(f"sys/class/drm/*/device/{name}" for name in _DEVICE_FILES),
 )
-_GROUPS = "Run `sudo usermod -aG render,video $USER`, then log in again."
+_JOIN_GROUPS = "Run `sudo usermod -aG render,video $USER`, then log in again."
 _DROPPED = "onebit drops it, but it changes any llama-server that you start yourself."
 _HARMFUL = {
     "GGML_CUDA_ENABLE_UNIFIED_MEMORY": f"It is reported to corrupt output on gfx1151. {_DROPPED}",
@@ -59,30 +59,6 @@ _HARMFUL = {
     "HIP_VISIBLE_DEVICES": "It hides GPUs from HIP engines.",
     "ROCR_VISIBLE_DEVICES": "It hides GPUs from HIP and HRX engines.",
 }
-
-
-def save_snapshot(target: Path) -> None:
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UsageError(
-            f"{target} exists and is not an empty folder.", "Name a new folder for the snapshot."
-        )
-    root = sysroot()
-    target.mkdir(parents=True, exist_ok=True)
-    for path in (found for pattern in _PATTERNS for found in root.glob(pattern)):
-        lines = []
-        with suppress(OSError):
-            lines = path.read_text(errors="replace").splitlines(keepends=True)
-        write_atomic(
-            target / path.relative_to(root), "".join(x for x in lines if not x.startswith("unique_id"))
-        )
-    for device in root.glob("sys/class/drm/*/device"):
-        if address := pci_address(device):
-            write_atomic(target / device.relative_to(root) / "uevent", f"PCI_SLOT_NAME={address}\n")
-    machine = read_machine()
-    nodes = {"/dev/kfd": machine.kfd_access} | {gpu.render_node: gpu.render_access for gpu in machine.gpus}
-    for node, access in nodes.items():
-        if node and access is not None:
-            write_atomic(target / node.lstrip("/"), "", 0o644 if access else 0o444)
 
 
 @dataclass(frozen=True)
@@ -131,7 +107,7 @@ def _hardware(machine: Machine) -> Iterator[Finding]:
             yield Finding("permissions", "pass", f"{gpu.render_node} can be read and written.")
         elif gpu.render_access is False:
             yield Finding(
-                "permissions", "fail", f"This user may not read and write {gpu.render_node}.", _GROUPS
+                "permissions", "fail", f"This user may not read and write {gpu.render_node}.", _JOIN_GROUPS
             )
         else:
             yield Finding(
@@ -148,7 +124,7 @@ def _hardware(machine: Machine) -> Iterator[Finding]:
                 yield Finding("kernel", "warn", detail, "Upgrade to 6.18.4 or later, or use --device vulkan.")
     if any(gpu.vendor == AMD for gpu in machine.gpus) and not machine.kfd_access:
         fix = (
-            _GROUPS
+            _JOIN_GROUPS
             if machine.kfd_access is False
             else "Load the amdgpu driver; in a container, pass /dev/kfd in."
         )
@@ -294,3 +270,28 @@ def examine(port: int | None) -> list[Finding]:
         except OnebitError as error:
             findings.append(Finding("engines", "fail", error.message, error.hint))
     return findings
+
+
+def save_snapshot(target: Path) -> None:
+    """Copies what onebit reads of this machine, less the GPUs' serial numbers, for use as ONEBIT_SYSROOT."""
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UsageError(
+            f"{target} exists and is not an empty folder.", "Name a new folder for the snapshot."
+        )
+    root = sysroot()
+    target.mkdir(parents=True, exist_ok=True)
+    for path in (found for pattern in _SNAPSHOT_PATTERNS for found in root.glob(pattern)):
+        lines = []
+        with suppress(OSError):
+            lines = path.read_text(errors="replace").splitlines(keepends=True)
+        write_atomic(
+            target / path.relative_to(root), "".join(x for x in lines if not x.startswith("unique_id"))
+        )
+    for device in root.glob("sys/class/drm/*/device"):
+        if address := pci_address(device):
+            write_atomic(target / device.relative_to(root) / "uevent", f"PCI_SLOT_NAME={address}\n")
+    machine = read_machine()
+    nodes = {"/dev/kfd": machine.kfd_access} | {gpu.render_node: gpu.render_access for gpu in machine.gpus}
+    for node, access in nodes.items():
+        if node and access is not None:
+            write_atomic(target / node.lstrip("/"), "", 0o644 if access else 0o444)

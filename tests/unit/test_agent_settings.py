@@ -8,9 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onebit.cli.agent import context_warning, prepare
-from onebit.cli.agent_settings import AGENTS, ModelInfo, Server, agent_named
 from onebit.errors import UsageError
+from onebit.manage.agents import AGENTS, ModelInfo, Server, agent_named, context_warning, prepare
 
 URL = "http://127.0.0.1:8000"
 
@@ -41,7 +40,7 @@ def test_a_models_name_stays_text_in_each_format(name):
 
 @given(st.integers(256, 1 << 21), st.integers(1, 16))
 def test_the_output_limit_leaves_room_for_a_prompt_and_fits_a_slots_share(context, slots):
-    assert 0 < ModelInfo("m", context, context // slots).output <= min(context // 2, context // slots)
+    assert 0 < ModelInfo("m", context, context // slots).max_output <= min(context // 2, context // slots)
 
 
 def test_a_web_proxy_and_a_cloud_provider_are_kept_out_of_the_way(monkeypatch):

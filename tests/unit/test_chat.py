@@ -9,7 +9,8 @@ import pytest
 from rich.console import Console
 
 from onebit.cli import chat_view
-from onebit.cli.chat_session import ChatSession, pick_model
+from onebit.cli.chat_session import ChatSession
+from onebit.cli.served_models import pick_chat_model
 from onebit.errors import NotNowError, OnebitError, UsageError
 
 DOCUMENT = """# Title
@@ -92,18 +93,18 @@ def test_which_model_is_asked():
     def status(**states):
         plans = {name: {"mode": "embedding" if name == "e" else "chat"} for name in states}
         common = [{"name": n, "profile": f"p{n}", "aliases": [n * 2], "plan": plans[n]} for n in states]
-        return {"models": [each | {"state": states[each["name"]]} for each in common]}
+        return {"models": [each | {"state": states[each["name"]], "presets": []} for each in common]}
 
-    assert pick_model(status(a="unloaded", e="ready"), None) == "a"
-    assert pick_model(status(a="unloaded", b="ready"), None) == "b"
-    assert pick_model(status(a="unloaded", b="ready"), None, "pa") == "a"
-    assert pick_model(status(a="unloaded", b="ready"), "aa") == "a"
+    assert pick_chat_model(status(a="unloaded", e="ready"), None) == "a"
+    assert pick_chat_model(status(a="unloaded", b="ready"), None) == "b"
+    assert pick_chat_model(status(a="unloaded", b="ready"), None, "pa") == "a"
+    assert pick_chat_model(status(a="unloaded", b="ready"), "aa") == "a"
     with_preset = {"models": [each | {"presets": ["a-fast"]} for each in status(a="ready")["models"]]}
-    assert pick_model(with_preset, "a-fast") == pick_model(with_preset, "A-Fast:latest") == "a-fast"
-    assert pick_model(with_preset, "AA:latest") == "a"
+    assert pick_chat_model(with_preset, "a-fast") == pick_chat_model(with_preset, "A-Fast:latest") == "a-fast"
+    assert pick_chat_model(with_preset, "AA:latest") == "a"
     for models, asked in ((status(a="ready", b="ready"), None), (status(a="ready", e="ready"), "e")):
         with pytest.raises(UsageError):
-            pick_model(models, asked)
+            pick_chat_model(models, asked)
 
 
 def shown(pieces):

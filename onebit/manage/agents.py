@@ -1,18 +1,29 @@
-"""What each coding agent must be told, in its own terms. Nothing here reads or changes the user's settings."""
+"""What each coding agent must be told, in its own terms, and starting one. The user's settings are left alone."""
 
 import json
-from collections.abc import Callable, Mapping
+import os
+import shlex
+import shutil
+import signal
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NoReturn
+from urllib.parse import urlsplit
 
+from onebit.config import secrets
+from onebit.config.files import write_atomic
 from onebit.errors import UsageError, did_you_mean
 
 _PROVIDER = "onebit"
 _KEY_VARIABLE = "ONEBIT_AGENT_KEY"
 """Not the variable that `onebit serve` reads, which pasted settings would overwrite."""
-_PATIENCE_MS = 3_600_000
+_TIMEOUT_MS = 3_600_000
 """A long prompt on a local GPU takes longer than agents wait by default, and they then send it again."""
-_LONGEST_ANSWER = 32_000
+_MAX_OUTPUT_TOKENS = 32_000
+_NO_KEY = "none"
+"""Agents refuse to start without a key, also for a server that asks for none."""
+_PROXIES = ("http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY")
 
 
 @dataclass(frozen=True)
@@ -20,14 +31,22 @@ class ModelInfo:
     name: str
     context: int
     """The most that one request may take, prompt and answer together."""
-    slot_share: int
+    ctx_per_slot: int
     takes_images: bool = False
     training_context: int | None = None
 
+    @classmethod
+    def of(cls, card: Mapping[str, Any]) -> "ModelInfo":
+        """Reads an entry of /v1/models."""
+        images = "image" in card["architecture"]["input_modalities"]
+        return cls(
+            card["id"], card["longest_context"], card["context_length"], images, card["meta"]["n_ctx_train"]
+        )
+
     @property
-    def output(self) -> int:
+    def max_output(self) -> int:
         """Agents set this much of the context aside, so a small context gets a small one."""
-        return min(max(self.context // 8, 1024), self.context // 2, self.slot_share, _LONGEST_ANSWER)
+        return min(max(self.context // 8, 1024), self.context // 2, self.ctx_per_slot, _MAX_OUTPUT_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -55,9 +74,9 @@ class Agent:
     program: str
     title: str
     install: str
-    first_prompt: int
+    system_prompt_tokens: int
     """Roughly the tokens that it sends before the user's first word."""
-    least_context: int
+    min_context: int
     """With less, it summarises its history every few turns, or cannot begin."""
     settings: Callable[[Server], AgentSettings]
 
@@ -70,14 +89,14 @@ def _claude(server: Server) -> AgentSettings:
         "ANTHROPIC_API_KEY": "",
         **dict.fromkeys(("ANTHROPIC_MODEL", *tiers, "CLAUDE_CODE_SUBAGENT_MODEL"), model.name),
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(model.context),
-        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(model.output),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(model.max_output),
         # That header opens the prompt and differs between conversations, which would spoil the cache.
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         # Otherwise an address or a model in the user's settings.json would win over these.
         "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1",
-        "API_TIMEOUT_MS": str(_PATIENCE_MS),
-        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(_PATIENCE_MS),
+        "API_TIMEOUT_MS": str(_TIMEOUT_MS),
+        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(_TIMEOUT_MS),
         "ANTHROPIC_SMALL_FAST_MODEL": None,
     }
     for cloud in ("BEDROCK", "VERTEX", "FOUNDRY", "MANTLE", "ANTHROPIC_AWS", "GATEWAY"):
@@ -94,9 +113,9 @@ def _codex(server: Server) -> AgentSettings:
         f"{provider}.base_url": f"{server.url}/v1",
         f"{provider}.env_key": _KEY_VARIABLE,
         f"{provider}.wire_api": "responses",
-        f"{provider}.stream_idle_timeout_ms": _PATIENCE_MS,
+        f"{provider}.stream_idle_timeout_ms": _TIMEOUT_MS,
         "model_context_window": server.model.context,
-        "model_auto_compact_token_limit": server.model.context - server.model.output,
+        "model_auto_compact_token_limit": server.model.context - server.model.max_output,
         "web_search": "disabled",  # OpenAI's servers run that tool.
     }
     args: list[str] = []
@@ -109,7 +128,7 @@ def _opencode(server: Server) -> AgentSettings:
     models = {
         each.name: {
             "name": each.name,
-            "limit": {"context": each.context, "output": each.output},
+            "limit": {"context": each.context, "output": each.max_output},
             "modalities": {"input": ["text", "image"] if each.takes_images else ["text"], "output": ["text"]},
         }
         for each in server.chat_models
@@ -128,8 +147,8 @@ def _opencode(server: Server) -> AgentSettings:
 def _aider(server: Server) -> AgentSettings:
     metadata = {
         f"openai/{each.name}": {
-            "max_input_tokens": each.context - each.output,
-            "max_output_tokens": each.output,
+            "max_input_tokens": each.context - each.max_output,
+            "max_output_tokens": each.max_output,
             "input_cost_per_token": 0,
             "output_cost_per_token": 0,
             "litellm_provider": "openai",
@@ -165,3 +184,72 @@ def agent_named(name: str) -> Agent:
             f"onebit knows no agent {name!r}.", f"{did_you_mean(name, AGENTS)}It knows {', '.join(AGENTS)}."
         )
     return agent
+
+
+def find_program(agent: Agent) -> str:
+    if (path := shutil.which(agent.program)) is None:
+        raise UsageError(
+            f"{agent.title} is not installed: there is no `{agent.program}` on PATH.",
+            f"Get it with `{agent.install}`.",
+        )
+    return path
+
+
+def context_warning(agent: Agent, model: ModelInfo) -> str | None:
+    if model.context >= agent.min_context:
+        return None
+    fix = "Serve the model with a larger --ctx-size, or fewer slots."
+    if model.training_context and model.training_context < agent.min_context:
+        fix = f"The model was trained for {model.training_context:,}, so choose one with a longer context."
+    return (
+        f"{model.name} takes {model.context:,} tokens a request, which is too few for {agent.title}: "
+        f"its own instructions take about {agent.system_prompt_tokens:,}, and it needs {agent.min_context:,} or more "
+        f"to work well. {fix}"
+    )
+
+
+def _proxy_exemption(url: str, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Without this, an agent would send its prompts for this machine to the user's web proxy."""
+    if not any(inherited.get(name) for name in _PROXIES):
+        return {}
+    exempt = inherited.get("no_proxy") or inherited.get("NO_PROXY") or ""
+    hosts = exempt if exempt == "*" else ",".join(filter(None, (exempt, urlsplit(url).hostname)))
+    return {"no_proxy": hosts, "NO_PROXY": hosts}
+
+
+@dataclass(frozen=True)
+class AgentLaunch:
+    argv: tuple[str, ...]
+    env: Mapping[str, str | None]
+    """Changes to the inherited environment, less the key. None unsets."""
+    key_variable: str
+    key: str | None = field(repr=False)
+
+    def to_json(self) -> dict[str, Any]:
+        shown = f"${secrets.VARIABLE}" if self.key else _NO_KEY
+        return {"argv": self.argv, "env": {**self.env, self.key_variable: shown}}
+
+    def shell_lines(self) -> list[str]:
+        """They name the key's variable, and never hold the key."""
+        lines = [
+            f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
+            for name, value in self.env.items()
+        ]
+        key = f'"${{{secrets.VARIABLE}:?set it to a key of this server}}"' if self.key else _NO_KEY
+        return [*lines, f"export {self.key_variable}={key}", shlex.join(self.argv)]
+
+    def become_agent(self, program: str) -> NoReturn:
+        """Replaces this process, so that the terminal, signals and the exit status are the agent's own."""
+        changed = {**os.environ, **self.env, self.key_variable: self.key or _NO_KEY}
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that would be inherited.
+            signal.signal(number, signal.SIG_DFL)
+        os.execve(program, self.argv, {name: value for name, value in changed.items() if value is not None})
+
+
+def prepare(agent: Agent, server: Server, user_args: Sequence[str]) -> AgentLaunch:
+    settings = agent.settings(server)
+    for path, text in settings.files.items():
+        write_atomic(path, text)
+    env = {name: value for name, value in settings.env.items() if value is not None or name in os.environ}
+    env |= _proxy_exemption(server.url, os.environ)
+    return AgentLaunch((agent.program, *settings.args, *user_args), env, settings.key_variable, server.key)
