@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from onebit.cli import completion, output
-from onebit.cli.service import Force
+from onebit.cli.service import Force, report_cautions, report_removed
 
 app = typer.Typer(help="Add a profile to the desktop's menu.")
 
@@ -32,12 +32,10 @@ def install(profile: Profile, force: Force = False, as_json: output.JsonFlag = F
     """Write the entry and its icon."""
     from onebit.manage.service import launcher
 
-    written, warnings = launcher.install(profile, force)
-    for message, hint in warnings:
-        output.warn(message, hint)
+    written, cautions = launcher.install(profile, force)
+    warnings = report_cautions(cautions)
     if as_json:
-        listed = [{"message": message, "hint": hint} for message, hint in warnings]
-        output.print_json({"written": written, "warnings": listed})
+        output.print_json({"written": written, "warnings": warnings})
         return
     for path in written:
         output.say(f"Wrote {path}")
@@ -48,12 +46,7 @@ def uninstall(profile: Profile, force: Force = False, as_json: output.JsonFlag =
     """Remove what onebit wrote. A running server is left running."""
     from onebit.manage.service import launcher
 
-    removed = launcher.uninstall(profile, force)
-    if as_json:
-        output.print_json({"removed": removed})
-        return
-    for path in removed:
-        output.say(f"Removed {path}")
+    report_removed(launcher.uninstall(profile, force), as_json)
 
 
 @app.command("open", rich_help_panel=_CLICKS)

@@ -1,5 +1,7 @@
 """`onebit service`: systemd units."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -7,7 +9,7 @@ import typer
 from onebit.cli import completion, output
 
 if TYPE_CHECKING:
-    from onebit.manage.service.systemd import RenderedUnits, UnitOptions
+    from onebit.manage.service.setups import Caution, Selection
 
 app = typer.Typer(help="Run as a systemd unit: your own, or the system's.")
 
@@ -34,26 +36,25 @@ Force = Annotated[
 ]
 
 
-def _request(
-    profiles: list[str] | None,
-    everything: bool,
-    worker: bool,
-    name: str | None,
-    socket: bool,
-    system: bool,
-    run_as: str | None,
-) -> "UnitOptions":
+def _selection(profiles: list[str] | None, everything: bool, worker: bool) -> "Selection":
     from onebit.manage.service.setups import Selection
-    from onebit.manage.service.systemd import UnitOptions
 
-    selection = Selection(tuple(dict.fromkeys(profiles or ())), everything, worker)
-    return UnitOptions(selection, name, socket, system, run_as)
+    return Selection(tuple(dict.fromkeys(profiles or ())), everything, worker)
 
 
-def _warn(rendered: "RenderedUnits") -> list[dict[str, str]]:
-    for message, hint in rendered.cautions:
+def report_cautions(cautions: "Sequence[Caution]") -> list[dict[str, str]]:
+    """Prints them as warnings, and gives them as JSON."""
+    for message, hint in cautions:
         output.warn(message, hint)
-    return [{"message": message, "hint": hint} for message, hint in rendered.cautions]
+    return [each._asdict() for each in cautions]
+
+
+def report_removed(paths: list[Path], as_json: bool) -> None:
+    if as_json:
+        output.print_json({"removed": paths})
+        return
+    for path in paths:
+        output.say(f"Removed {path}")
 
 
 @app.command("print")
@@ -70,10 +71,9 @@ def print_unit(
     """Print the unit, and write nothing."""
     from onebit.manage.service import systemd
 
-    rendered = systemd.render_units(
-        _request(profiles, everything, worker, name, socket, system, run_as), plan=False
-    )
-    warnings = _warn(rendered)
+    options = systemd.UnitOptions(_selection(profiles, everything, worker), name, socket, system, run_as)
+    rendered = systemd.render_units(options, plan=False)
+    warnings = report_cautions(rendered.cautions)
     if as_json:
         output.print_json({"name": rendered.name, "files": rendered.files, "warnings": warnings})
     elif socket:
@@ -96,13 +96,11 @@ def install(
 ) -> None:
     """Plan the setup as the unit will see it, then write the unit."""
     from onebit.manage.service import systemd
-    from onebit.manage.service.systemctl import find_manager
 
-    manager = find_manager(system)
-    rendered = systemd.install(
-        _request(profiles, everything, worker, name, socket, system, run_as), manager, force
-    )
-    warnings, paths = _warn(rendered), [manager.folder / file for file in rendered.files]
+    options = systemd.UnitOptions(_selection(profiles, everything, worker), name, socket, system, run_as)
+    manager = systemd.find_manager(system)
+    rendered = systemd.install(options, manager, force)
+    warnings, paths = report_cautions(rendered.cautions), [manager.folder / file for file in rendered.files]
     if as_json:
         output.print_json({"name": rendered.name, "written": paths, "warnings": warnings})
         return
@@ -133,12 +131,6 @@ def uninstall(
 ) -> None:
     """Stop the unit, and remove what onebit wrote."""
     from onebit.manage.service import systemd
-    from onebit.manage.service.systemctl import find_manager
 
-    request = _request(profiles, everything, worker, name, socket, system, run_as)
-    removed = systemd.uninstall(request, find_manager(system), force)
-    if as_json:
-        output.print_json({"removed": removed})
-        return
-    for path in removed:
-        output.say(f"Removed {path}")
+    options = systemd.UnitOptions(_selection(profiles, everything, worker), name, socket, system, run_as)
+    report_removed(systemd.uninstall(options, systemd.find_manager(system), force), as_json)

@@ -16,7 +16,6 @@ import pytest
 
 from onebit.manage.service import environment, systemd
 from onebit.manage.service.setups import Selection
-from onebit.manage.service.systemctl import Manager
 from tests.support import tiny_models
 from tests.support.cli import onebit, onebit_json
 from tests.support.desktop import (
@@ -156,7 +155,7 @@ def test_a_system_unit_gets_its_key_as_a_credential(settings, tmp_path, monkeypa
     monkeypatch.setenv("ONEBIT_API_KEY", "shell-secret")
     me = pwd.getpwuid(os.getuid()).pw_name
     request = systemd.UnitOptions(Selection(("chat",)), system=True, run_as=me)
-    made = systemd.install(request, Manager(True, tmp_path / "etc", running=False))
+    made = systemd.install(request, systemd.Manager(True, tmp_path / "etc", running=False))
     path = tmp_path / "etc/onebit-chat.service"
     assert "secret" not in path.read_text()
     assert f"\nLoadCredential=onebit-api-key:{tmp_path}/key 5%%\n" in path.read_text()

@@ -2,7 +2,6 @@
 
 import os
 import pwd
-import sys
 from pathlib import Path
 
 from onebit.config.secrets import holds_a_secret
@@ -14,11 +13,6 @@ _XDG = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME", "XDG_STATE_HOME")
 _SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH")
 _ENGINE = ("GGML_", "HSA_", "HIP_", "ROCR_", "ROCM_", "ROCBLAS_", "IREE_", "AMD_", "RADV_")
 _VULKAN = ("VK_", "MESA_VK_", "MESA_SHADER_")
-
-
-def onebit_command(*args: str, module: str = "onebit") -> list[str]:
-    """This very onebit, whatever PATH and the working folder are."""
-    return [os.path.abspath(sys.executable), "-P", "-m", module, *args]
 
 
 def _absolute(path: str) -> str:

@@ -20,6 +20,7 @@ from onebit.manage.service.setups import (
     summarise,
 )
 from onebit.manage.service.unit_files import through_env
+from onebit.server.background import onebit_command
 
 _ESCAPES = str.maketrans({"\\": "\\\\", "\n": "\\n", "\t": "\\t", "\r": "\\r"})
 _ACTIONS = {"stop": "Stop the server", "logs": "Show the log"}
@@ -81,16 +82,16 @@ def render(entry: DesktopEntry) -> str:
     return sealed("\n".join([*lines, ""]))
 
 
-def _data() -> Path:
+def _data_home() -> Path:
     return owned.xdg_folder("XDG_DATA_HOME", ".local/share")
 
 
 def entry_path(profile: str) -> Path:
-    return _data() / "applications" / f"onebit-{owned.slug(short_name(profile))}.desktop"
+    return _data_home() / "applications" / f"onebit-{owned.slug(short_name(profile))}.desktop"
 
 
-def icon_path() -> Path:
-    return _data() / "icons/hicolor/scalable/apps/onebit.svg"
+def _icon_path() -> Path:
+    return _data_home() / "icons/hicolor/scalable/apps/onebit.svg"
 
 
 def render_entry(profile: str) -> tuple[str, list[Caution]]:
@@ -102,15 +103,15 @@ def render_entry(profile: str) -> tuple[str, list[Caution]]:
     entry = DesktopEntry(
         title=f"{name} (onebit)",
         comment=summary.description or f"Serve {name} and open its dashboard",
-        icon=str(icon_path()),
-        command=environment.onebit_command("launcher"),
+        icon=str(_icon_path()),
+        command=onebit_command("launcher"),
         profile=summary.profiles[0],
         environment=variables,
     )
     return render(entry), check_key(summary)
 
 
-def _cautions(profile: str) -> list[Caution]:
+def _planning_cautions(profile: str) -> list[Caution]:
     try:
         summarise(Selection((profile,)), plan=True)
     except OnebitError as error:
@@ -120,13 +121,14 @@ def _cautions(profile: str) -> list[Caution]:
 
 def install(profile: str, force: bool = False) -> tuple[list[Path], list[Caution]]:
     """The files written, and cautions. An icon that the user put in our place is used as it is."""
-    (text, about_keys), path = render_entry(profile), entry_path(profile)
+    text, about_keys = render_entry(profile)
+    path = entry_path(profile)
     if not force:
         owned.check_is_ours(path, "Move it away, or add --force.")
-    cautions, written = _cautions(profile) + about_keys, [path]
-    if owned.state(icon_path()) in ("absent", "ours"):
-        owned.write(icon_path(), owned.sealed(ICON.read_text(), xml=True))
-        written.append(icon_path())
+    cautions, written = _planning_cautions(profile) + about_keys, [path]
+    if owned.state(_icon_path()) in ("absent", "ours"):
+        owned.write(_icon_path(), sealed(ICON.read_text(), xml=True))
+        written.append(_icon_path())
     owned.write(path, text)
     return written, cautions
 
@@ -143,7 +145,7 @@ def uninstall(profile: str, force: bool = False) -> list[Path]:
         owned.check_is_ours(path, "Remove it yourself, or add --force.")
     path.unlink()
     with suppress(UsageError):
-        if not any(path.parent.glob("onebit-*.desktop")) and owned.state(icon_path()) == "ours":
-            icon_path().unlink()
-            return [path, icon_path()]
+        if not any(path.parent.glob("onebit-*.desktop")) and owned.state(_icon_path()) == "ours":
+            _icon_path().unlink()
+            return [path, _icon_path()]
     return [path]

@@ -1,25 +1,31 @@
-"""What a launcher entry and its actions do. Nobody sees their output, so failures become notifications."""
+"""What a launcher entry and its actions do. Nobody sees their output, so failures become notifications.
 
+Run as a program, this module is the keeper: the parent of a server that a click started, which reports its end.
+"""
+
+import signal
 import subprocess
-import time
+import sys
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from onebit.config import folders
-from onebit.config.files import locked
+from onebit.config.files import PRIVATE, locked, write_atomic
 from onebit.errors import OnebitError, UsageError
 from onebit.host import instances
 from onebit.manage.service import desktop
-from onebit.manage.service.environment import onebit_command
-from onebit.manage.service.launcher_keeper import failure_of
 from onebit.manage.service.owned import slug
 from onebit.manage.service.setups import absolute_reference, short_name
+from onebit.server.background import onebit_command, read_failure, spawn, wait_for
 
-_POLL_SECONDS = 0.1
-_PATIENCE_SECONDS = 4
+_PORT_SECONDS = 300
+_READY_SECONDS = 4
 """A start that takes longer is shown on the dashboard while it loads."""
-_APPEAR_SECONDS = 300
+_KEPT_LINES = 2000
+_LONGEST_LINE = 4096
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def _title(profile: str) -> str:
@@ -51,40 +57,46 @@ def _dashboard(instance: instances.Instance) -> str:
     return f"{instance.url}/onebit/"
 
 
-def _start(profile: str) -> subprocess.Popen[bytes]:
-    words = (
-        absolute_reference(profile),
-        _title(profile),
-        *(str(_file(profile, kind)) for kind in ("log", "failure")),
-    )
-    return subprocess.Popen(
-        onebit_command(*words, module="onebit.manage.service.launcher_keeper"),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        cwd="/",
-        start_new_session=True,
-    )
+def _failure_of(status: int, failure_file: Path) -> OnebitError | None:
+    """Why a server ended with this status. None if it was only stopped."""
+    if status == 0 or -status in _STOP_SIGNALS or status - 128 in _STOP_SIGNALS:
+        return None
+    how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+    unexplained = OnebitError(f"The server {how}.", 'The launcher\'s "Show the log" has its last lines.')
+    return read_failure(failure_file) or unexplained
 
 
-def _await_record(profile: str, keeper: subprocess.Popen[bytes]) -> instances.Instance | None:
-    deadline = time.monotonic() + _APPEAR_SECONDS
-    while keeper.poll() is None:
-        if instance := _serving(profile):
-            return instance
-        if time.monotonic() > deadline:
-            keeper.terminate()
-            raise OnebitError(
-                f"The server opened no port in {_APPEAR_SECONDS} s.", "Try `onebit serve` in a terminal."
-            )
-        time.sleep(_POLL_SECONDS)
-    return None
+def _keep(reference: str, title: str, log: Path, failure_file: Path) -> int:
+    """Runs the server to its end, saves its last lines, and shows a failure on the desktop."""
+    failure_file.unlink(missing_ok=True)
+    command = onebit_command("serve", "--failure-file", str(failure_file), "--profile", reference)
+    server = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda *_: server.terminate())
+    assert server.stdout
+    pipe = server.stdout
+    printed = b"".join(deque(iter(lambda: pipe.readline(_LONGEST_LINE), b""), _KEPT_LINES))
+    status = server.wait()
+    with suppress(OSError):
+        write_atomic(log, printed, PRIVATE)
+    if not (error := _failure_of(status, failure_file)):
+        return 0
+    desktop.notify(f"{title} failed", f"{error.message}\n{error.hint}", urgent=True)
+    return error.exit_code
 
 
-def _await_ready(instance: instances.Instance, keeper: subprocess.Popen[bytes]) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while keeper.poll() is None and not instance.is_ready() and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
+def _start_keeper(profile: str) -> tuple[subprocess.Popen[bytes], instances.Instance | None]:
+    """Waits until the server has its port. There is no instance if it ended before that."""
+    files = (str(_file(profile, kind)) for kind in ("log", "failure"))
+    command = onebit_command(absolute_reference(profile), _title(profile), *files, module=__spec__.name)
+    keeper = spawn(command, cwd="/")
+    instance = wait_for(keeper, lambda: _serving(profile), _PORT_SECONDS)
+    if not instance and keeper.poll() is None:
+        keeper.terminate()
+        raise OnebitError(
+            f"The server opened no port in {_PORT_SECONDS} s.", "Try `onebit serve` in a terminal."
+        )
+    return keeper, instance
 
 
 def open_dashboard(profile: str) -> str:
@@ -93,14 +105,13 @@ def open_dashboard(profile: str) -> str:
     with _reported(profile), locked(_file(profile, "lock")):
         keeper = None
         if not (instance := _serving(profile)):
-            keeper = _start(profile)
-            instance = _await_record(profile, keeper)
+            keeper, instance = _start_keeper(profile)
     if keeper and instance:
-        _await_ready(instance, keeper)
+        wait_for(keeper, instance.is_ready, _READY_SECONDS)
     if keeper and keeper.returncode is not None:
         # The keeper has shown a failure on the desktop already.
         stopped = OnebitError("The server was stopped before it was ready.", "Start it again.")
-        raise failure_of(keeper.returncode, _file(profile, "failure")) or stopped
+        raise _failure_of(keeper.returncode, _file(profile, "failure")) or stopped
     assert instance
     with _reported(profile):
         desktop.show(_dashboard(instance))
@@ -129,3 +140,7 @@ def show_log(profile: str) -> str:
             raise UsageError(f"{short_name(profile)} is not running, and has left no log.", "Start it first.")
         desktop.show(target)
     return target
+
+
+if __name__ == "__main__":
+    sys.exit(_keep(sys.argv[1], sys.argv[2], Path(sys.argv[3]), Path(sys.argv[4])))

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from onebit.errors import OnebitError, UsageError, error_for_exit
-from onebit.manage.service.environment import DEFAULT_PATH, onebit_command
+from onebit.manage.service.environment import DEFAULT_PATH
 from onebit.manage.service.setups import Caution, Selection, Summary, summarise
+from onebit.server.background import onebit_command
 
 _DEADLINE = 300
 
@@ -23,10 +24,10 @@ class CannotRunError(UsageError):
 
 def rehearse(
     selection: Selection,
-    plan: bool,
     environment: Mapping[str, str],
     user: pwd.struct_passwd | None = None,
     groups: tuple[int, ...] = (),
+    plan: bool = False,
 ) -> Summary:
     """Runs `summarise` in a process like the unit's. Only root can become another `user`."""
     identity: dict[str, Any] = {}

@@ -63,7 +63,7 @@ class Unit:
     account: Account | None = None
 
 
-def quote(word: str) -> str:
+def _quote(word: str) -> str:
     """One word of a list, safe from splitting, escapes and specifiers."""
     if re.fullmatch(r"[\w@+=:,./-]+", word, re.ASCII):
         return word
@@ -74,11 +74,11 @@ def quote(word: str) -> str:
     return f'"{"".join(escaped)}"'
 
 
-def command_line(command: Sequence[str]) -> str:
+def _command_line(command: Sequence[str]) -> str:
     """systemd refuses quotes and backslashes in a program's path, and reads `$` there in two ways."""
     if not command[0].isprintable() or re.search(r"""["'\\$]""", command[0]):
         command = through_env(command, {})
-    return " ".join(quote(word.replace("$", "$$")) for word in command)
+    return " ".join(_quote(word.replace("$", "$$")) for word in command)
 
 
 def through_env(command: Sequence[str], environment: Mapping[str, str]) -> list[str]:
@@ -102,7 +102,7 @@ def _assignment(name: str, value: str) -> str:
         raise UsageError(
             f"{name} is not valid UTF-8, and systemd would drop it.", "Rename the folder, or unset it."
         ) from None
-    return f"Environment={quote(f'{name}={value}')}"
+    return f"Environment={_quote(f'{name}={value}')}"
 
 
 def fits_credential(path: str) -> bool:
@@ -110,7 +110,7 @@ def fits_credential(path: str) -> bool:
     return path.isprintable() and not path.endswith(("\\", " "))
 
 
-def listen_address(host: str, port: int) -> str:
+def _listen_address(host: str, port: int) -> str:
     if not port:
         raise UsageError("A socket unit needs a fixed port, and the port is 0.", "Set `port` in the profile.")
     try:
@@ -130,7 +130,7 @@ def _account(unit: Unit, account: Account) -> Iterable[str]:
     if account.key_file:
         yield f"LoadCredential={CREDENTIAL}:{account.key_file.replace('%', '%%')}"
     yield from _SYSTEM_HARDENING
-    yield from (f"ReadWritePaths={quote('-' + folder)}" for folder in account.writable)
+    yield from (f"ReadWritePaths={_quote('-' + folder)}" for folder in account.writable)
     # Without capabilities, root could not read the models of other users.
     if not account.root:
         needed = "CAP_NET_BIND_SERVICE" if 0 < unit.port < 1024 and not unit.socket else ""
@@ -143,7 +143,7 @@ def _file(*lines: str) -> str:
     return sealed("\n".join((_ADVICE, *lines, "")))
 
 
-def service_text(unit: Unit) -> str:
+def _service_text(unit: Unit) -> str:
     socket = f"{unit.name}.socket"
     target = "multi-user.target" if unit.account else "default.target"
     network = ("Wants=network-online.target", "After=network-online.target remote-fs.target")
@@ -158,8 +158,8 @@ def service_text(unit: Unit) -> str:
         "",
         "[Service]",
         "Type=notify",
-        f"ExecStart={command_line(unit.command)}",
-        *((f"ExecReload={command_line(unit.reload_command)} $MAINPID",) if unit.reload_command else ()),
+        f"ExecStart={_command_line(unit.command)}",
+        *((f"ExecReload={_command_line(unit.reload_command)} $MAINPID",) if unit.reload_command else ()),
         *(_assignment(name, value) for name, value in unit.environment.items()),
         "WorkingDirectory=/",
         # systemd deletes this folder at a stop, so it may not be the `onebit` folder that shells use.
@@ -191,13 +191,13 @@ def service_text(unit: Unit) -> str:
     )
 
 
-def socket_text(unit: Unit) -> str:
+def _socket_text(unit: Unit) -> str:
     return _file(
         "[Unit]",
         f"Description={_text(unit.description)} (socket)",
         "",
         "[Socket]",
-        f"ListenStream={listen_address(unit.host, unit.port)}",
+        f"ListenStream={_listen_address(unit.host, unit.port)}",
         "FreeBind=yes",
         "NoDelay=yes",
         "",
@@ -208,5 +208,5 @@ def socket_text(unit: Unit) -> str:
 
 def render(unit: Unit) -> dict[str, str]:
     """The text of each file, by its name."""
-    files = {f"{unit.name}.service": service_text(unit)}
-    return files | {f"{unit.name}.socket": socket_text(unit)} if unit.socket else files
+    files = {f"{unit.name}.service": _service_text(unit)}
+    return files | {f"{unit.name}.socket": _socket_text(unit)} if unit.socket else files
