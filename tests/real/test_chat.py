@@ -11,6 +11,7 @@ import time
 import psutil
 import pytest
 
+from onebit.cli.main import run
 from tests.support.cli import ONEBIT, onebit, onebit_json
 from tests.support.serving import serving, until
 
@@ -78,7 +79,8 @@ def test_a_conversation_on_a_terminal(server):
         os.close(theirs)
 
 
-def test_without_a_server_it_says_how_to_start_one():
-    done = onebit("chat", "Hello", code=None)
-    assert done.returncode
-    assert "onebit serve" in done.stderr
+def test_without_a_server_it_says_how_to_start_one(monkeypatch, capsys):
+    """Another user's server on this machine would get another hint, so no process is to be seen."""
+    monkeypatch.setattr(psutil, "process_iter", lambda *_, **__: iter(()))
+    assert run(["chat", "Hello"]) == 1
+    assert "onebit serve" in capsys.readouterr().err
