@@ -1,5 +1,6 @@
 """`onebit import`."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -62,7 +63,7 @@ def import_(
 
     report = import_file(file, dry_run, force)
     if as_json:
-        output.print_json(report.to_json())
+        output.print_json(asdict(report))
     else:
         _render(report, dry_run)
     if not report.command:

@@ -4,8 +4,9 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from onebit.manage.importers.commands import LlamaCommand
 from onebit.manage.importers.entries import KEY_FLAGS, UNKNOWN, Difference, UnreadableError
 from onebit.models import names
 
-SOURCE = derived("the file")
+_SOURCE = derived("the file")
 _NO_KEYS = "Left out: keys are never copied."
 _ABOUT_KEYS = {
     "--api-key": f"{_NO_KEYS} Put it in a file, and serve with --api-key-file.",
@@ -50,17 +51,18 @@ _LOADER_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
 _EVERY_LAYER = 99
 
 
-def _as_field(flag: Flag) -> dict[str, Any] | None:
-    try:
-        return {FIELD_OF_FLAG[flag.key]: json.loads(flag.value)}
-    except (KeyError, ValueError, RecursionError):
-        return None
+def request_fields(flags: Iterable[Flag]) -> dict[str, Any]:
+    """Gives the fields of a request that can stand for some of these flags, as those for sampling can."""
+    fields = {}
+    for flag in flags:
+        if flag.key in FIELD_OF_FLAG:
+            with suppress(ValueError, RecursionError):
+                fields[FIELD_OF_FLAG[flag.key]] = json.loads(flag.value)
+    return fields
 
 
-def split(flags: Flags) -> tuple[Flags, dict[str, Any]]:
-    """Gives the flags that shape the engine, and the fields that stand for the others."""
-    shaping = [each for each in flags if _as_field(each) is None]
-    return Flags(shaping), {key: value for each in flags for key, value in (_as_field(each) or {}).items()}
+def without_request_fields(flags: Flags) -> Flags:
+    return Flags([each for each in flags if not request_fields([each])])
 
 
 @dataclass
@@ -113,7 +115,8 @@ class _Converter:
 
     def variables(self, env: dict[str, str]) -> list[str]:
         """Gives the arguments that LLAMA_ARG_* variables stand for."""
-        words, gfx = [], next((gpu.gfx for gpu in read_machine().gpus), None) if env else None
+        words = []
+        gfx = next((gpu.gfx for gpu in read_machine().gpus), None) if env else None
         harmful = harmful_exports(device_profile("hip").rules, Stack(()), env, gfx)
         why_not = {reason.target: reason.why for reason, _ in harmful}
         for name, value in env.items():
@@ -138,13 +141,12 @@ class _Converter:
     @staticmethod
     def _with_inherited(name: str, value: str) -> str:
         """As in PATH=/opt/bin:$PATH."""
-        return (
-            value.replace(f"${{{name}}}", os.environ.get(name, "")).strip(":")
-            if name in _LOADER_VARIABLES
-            else value
-        )
+        if name not in _LOADER_VARIABLES:
+            return value
+        return value.replace(f"${{{name}}}", os.environ.get(name, "")).strip(":")
 
     def take(self, group: list[str]) -> None:
+        """Takes a flag and the words after it. -fa may have a value, though older engines list none."""
         name, *given = group
         key, spec = lookup(name, self._engine)
         unknown = UNKNOWN.search(" ".join(group))
@@ -154,11 +156,12 @@ class _Converter:
             raise UnreadableError(_CANNOT_MOVE[key])
         elif not LOOKS_LIKE_FLAG.match(name):
             self._leave_out(unknown[0] if unknown else "a word", "Left out: it belongs to no flag.")
-        elif spec and len(given) > max(spec.arity, key == "-fa"):
+        elif spec and len(given) > (1 if key == "-fa" else spec.arity):
             self.take(group[: 1 + spec.arity])
             self.take(group[1 + spec.arity :])
         elif key in ("--host", "--port"):
-            self.result.address |= {key: given[0]} if given and not unknown else {}
+            if given and not unknown:
+                self.result.address[key] = given[0]
         elif unknown and key in (*_FILES, *_HUB_SETTING):
             raise UnreadableError(f"Its {name} needs {unknown[0][:60]}, whose value is not known.")
         elif unknown:
@@ -171,7 +174,7 @@ class _Converter:
         else:
             self._take_flag(name, key, given)
 
-    def _with_whole_paths(self, name: str, value: str) -> str:
+    def _with_absolute_paths(self, name: str, value: str) -> str:
         """Of a fork's flag nothing is known, so its value counts as a path if there is such a file."""
         key, spec = lookup(name, self._engine)
         if key in _LISTS_OF_FILES:
@@ -181,13 +184,13 @@ class _Converter:
         return path if value and (takes_a_path or (not spec and os.path.isfile(path))) else value
 
     def _take_flag(self, name: str, key: str, given: list[str]) -> None:
-        given[:1] = [self._with_whole_paths(name, each) for each in given[:1]]
+        given[:1] = [self._with_absolute_paths(name, each) for each in given[:1]]
         if given == ["-1"] and key in ("-t", "-np", "-ngl"):
             self._leave_out(f"{name} -1", "Left out: it asks for an automatic choice, which onebit makes.")
             return
         try:
-            (flag,) = parse([name, *given], SOURCE, self._engine)
-            lift(Stack((Layer(SOURCE, {"args": flag.words}),)))
+            (flag,) = parse([name, *given], _SOURCE, self._engine)
+            lift(Stack((Layer(_SOURCE, {"args": flag.words}),)))
         except UsageError as error:
             self._leave_out(name, f"Left out. {error.message} {error.hint}")
             return
@@ -195,16 +198,14 @@ class _Converter:
             list(spell(as_load_mode([flag]), self._engine))
         except UsageError as error:
             known = [each for spec in (self._engine.specs if self._engine else ()) for each in spec.spellings]
-            is_slip = name not in known and difflib.get_close_matches(name[:60], known, 1, cutoff=0.89)
-            if not is_slip:
+            near = name not in known and difflib.get_close_matches(name[:60], known, 1, cutoff=0.89)
+            if not near:
                 self.result.foreign.append(name)
-            if is_slip or not self._own_binary:
-                said = error.message.replace(f" (from {SOURCE})", "").replace(
+            if near or not self._own_binary:
+                said = error.message.replace(f" (from {_SOURCE})", "").replace(
                     "This engine", "onebit's engine"
                 )
-                self._leave_out(
-                    name, f"Left out: {said}" + (f" Did you mean {is_slip[0]}?" if is_slip else "")
-                )
+                self._leave_out(name, f"Left out: {said}" + (f" Did you mean {near[0]}?" if near else ""))
                 return
         self.result.flags.set(flag)
 
@@ -247,7 +248,7 @@ def convert(
 ) -> Converted:
     """With `own_binary` the profile runs the command's own llama-server, and so keeps what only that one needs."""
     converter = _Converter(folder, engine, own_binary)
+    converter.result.changes += command.changes
     for group in _groups([*converter.variables(command.env), *command.arguments]):
         converter.take(group)
-    result = converter.finish()
-    return replace(result, changes=[*command.changes, *result.changes])
+    return converter.finish()

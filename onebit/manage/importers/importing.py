@@ -4,9 +4,9 @@ import os
 import re
 import shlex
 import shutil
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from onebit.builds import probe, store
 from onebit.config import profiles, yamlfile
@@ -17,8 +17,8 @@ from onebit.config.values import is_loopback
 from onebit.engines.llama.planning.vocabulary import Vocabulary, parse_help
 from onebit.engines.registry import make_plan
 from onebit.errors import OnebitError, UsageError
-from onebit.manage.importers import arguments, llama_swap, router_preset, script
-from onebit.manage.importers.arguments import Converted, convert
+from onebit.manage.importers import llama_swap, router_preset, script
+from onebit.manage.importers.arguments import Converted, convert, request_fields, without_request_fields
 from onebit.manage.importers.commands import LlamaCommand, llama_command
 from onebit.manage.importers.entries import Contents, Difference, ImportEntry, UnreadableError
 from onebit.models import names
@@ -34,8 +34,7 @@ class ImportOutcome:
 
     name: str
     profile: str | None = None
-    result: str = "not moved"
-    """moved, unchanged, exists, preset or not moved."""
+    result: Literal["moved", "unchanged", "exists", "preset", "not moved"] = "not moved"
     detail: str = ""
     """The plan in a few words, or what stands in the way."""
     can_serve: bool = False
@@ -53,12 +52,9 @@ class Report:
     command: str | None
     """The one that serves them."""
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
 
 @dataclass
-class _Draft:
+class _PendingProfile:
     """A profile before it is planned and saved."""
 
     outcome: ImportOutcome
@@ -96,7 +92,11 @@ def _read(path: Path, engine: Vocabulary | None) -> Contents:
     return script.read(text, path, os.environ)
 
 
-class _Names:
+def _as_profile_name(name: str) -> str:
+    return re.sub(r"[^\w.+-]+", "-", name).strip("-.+").encode()[:90].decode(errors="ignore") or "model"
+
+
+class _UniqueNames:
     """Hands out each name once. Letter case does not tell two apart, in a profile's name or in a request."""
 
     def __init__(self) -> None:
@@ -104,9 +104,7 @@ class _Names:
         self._public: set[str] = set()
 
     def profile(self, wanted: str) -> str:
-        plain = (
-            re.sub(r"[^\w.+-]+", "-", wanted).strip("-.+").encode()[:90].decode(errors="ignore") or "model"
-        )
+        plain = _as_profile_name(wanted)
         candidates = (
             plain if count == 1 else f"{plain}-{count}" for count in range(1, len(self._profiles) + 2)
         )
@@ -141,16 +139,18 @@ def _binary_to_keep(
     return os.path.abspath(found) if found and not store.engine_with_binary(Path(found)) else None
 
 
-def _draft(entry: ImportEntry, outcome: ImportOutcome, engine: Vocabulary | None, given: _Names) -> _Draft:
+def _convert_entry(
+    entry: ImportEntry, outcome: ImportOutcome, engine: Vocabulary | None, unique: _UniqueNames
+) -> _PendingProfile:
     if entry.problem:
         raise UnreadableError(entry.problem)
     entry = script.out_of_shell(entry, os.environ)
-    command = llama_command(entry, _Names().profile(outcome.name))
+    command = llama_command(entry, _as_profile_name(outcome.name))
     converted = on_our_engine = convert(command, entry.folder, engine)
     model = entry.settings.get("model") or converted.values.get("model")
     if not model:
         raise UnreadableError("It names no model, with -m or -hf.")
-    if binary := _binary_to_keep(command, entry, converted, engine is not None):
+    if binary := _binary_to_keep(command, entry, converted, has_engine=engine is not None):
         converted = convert(command, entry.folder, engine, own_binary=True)
         lacking = f"lacks {', '.join(converted.foreign)[:200]}" if engine else "is not built yet"
         why = f"Kept as `llama_server`, since onebit's engine {lacking}. It was not run, so its flags are unchecked."
@@ -159,38 +159,41 @@ def _draft(entry: ImportEntry, outcome: ImportOutcome, engine: Vocabulary | None
     if not entry.names:
         stem = names.stem(os.path.basename(model.partition(":")[0]))
         outcome.name = next(iter(aliases), entry.label or stem)
-    outcome.profile = given.profile(outcome.name)
+    outcome.profile = unique.profile(outcome.name)
     outcome.changes += converted.changes
     settings = {key: value for key, value in entry.settings.items() if value is not False}
-    settings["alias"] = given.public([*(entry.names or [outcome.name]), *aliases], outcome)
-    settings["alias"] = settings["alias"] or given.public([outcome.profile], outcome)
-    return _Draft(outcome, converted, binary, on_our_engine, settings)
+    settings["alias"] = unique.public([*(entry.names or [outcome.name]), *aliases], outcome)
+    settings["alias"] = settings["alias"] or unique.public([outcome.profile], outcome)
+    return _PendingProfile(outcome, converted, binary, on_our_engine, settings)
 
 
-def _share_engines(drafts: list[_Draft]) -> list[_Draft]:
+def _share_engines(all_pending: list[_PendingProfile]) -> list[_PendingProfile]:
     """Makes models that differ only in their sampling one profile, in which each name is a preset."""
-    groups: dict[str, list[_Draft]] = {}
-    for draft in drafts:
+    groups: dict[str, list[_PendingProfile]] = {}
+    for pending in all_pending:
         shaping = sorted(
-            (each.key, each.values, each.on) for each in arguments.split(draft.converted.flags)[0]
+            (each.key, each.values, each.on) for each in without_request_fields(pending.converted.flags)
         )
-        values = sorted((draft.converted.values | draft.settings | {"alias": None, "preload": None}).items())
-        groups.setdefault(repr((shaping, values)), []).append(draft)
+        values = sorted(
+            (pending.converted.values | pending.settings | {"alias": None, "preload": None}).items()
+        )
+        groups.setdefault(repr((shaping, values)), []).append(pending)
     for first, *others in groups.values():
-        fields = [arguments.split(each.converted.flags)[1] for each in (first, *others)]
+        fields = [request_fields(each.converted.flags) for each in (first, *others)]
         if all(each == fields[0] for each in fields):
             continue
         for converted in (first.converted, first.on_our_engine):
-            converted.flags = arguments.split(converted.flags)[0]
+            converted.flags = without_request_fields(converted.flags)
         presets = first.settings["presets"] = {first.settings["alias"][0]: {"defaults": fields[0]}}
         for other, defaults in zip(others, fields[1:], strict=True):
             presets |= {name: {"defaults": dict(defaults)} for name in other.settings["alias"]}
-            first.settings |= {"preload": True} if other.settings.get("preload") else {}
+            if other.settings.get("preload"):
+                first.settings["preload"] = True
             other.outcome.result, other.outcome.profile = "preset", first.outcome.profile
             other.outcome.detail = (
                 f"Only its sampling differs, so it shares the engine of {first.outcome.name}."
             )
-    return [each for each in drafts if each.outcome.result != "preset"]
+    return [each for each in all_pending if each.outcome.result != "preset"]
 
 
 def _layer(name: str, values: dict[str, Any], path: Path) -> Layer:
@@ -198,16 +201,16 @@ def _layer(name: str, values: dict[str, Any], path: Path) -> Layer:
     return from_entries(yamlfile.parse(yamlfile.dump(values), path), path, Source(Origin.PROFILE, name))
 
 
-def _plan(draft: _Draft, path: Path) -> None:
-    outcome = draft.outcome
-    layer = _layer(str(outcome.profile), draft.values(draft.on_our_engine), path)
+def _plan(pending: _PendingProfile, path: Path) -> None:
+    outcome = pending.outcome
+    layer = _layer(str(outcome.profile), pending.values(pending.on_our_engine), path)
     try:
         plan = make_plan(profiles.stack(None, layer), strict=False)
-        if plan.projector and not (draft.converted.finds_projector or "mmproj" in layer.values):
-            draft.settings["mmproj"] = "none"
+        if plan.projector and not (pending.converted.finds_projector or "mmproj" in layer.values):
+            pending.settings["mmproj"] = "none"
             why = f"Set to none, as the file loads none. Remove that, and {plan.projector.path.name} is used."
             outcome.changes.append(Difference("mmproj", why))
-            return _plan(draft, path)
+            return _plan(pending, path)
     except NotDownloadedError as error:
         outcome.detail = f"{error.hub_reference} is not on this machine yet."
         outcome.commands.append(shlex.join(["onebit", "pull", str(error.hub_reference)]))
@@ -220,12 +223,12 @@ def _plan(draft: _Draft, path: Path) -> None:
     return None
 
 
-def _save(draft: _Draft, path: Path, dry_run: bool, force: bool) -> None:
-    outcome, name = draft.outcome, str(draft.outcome.profile)
-    outcome.settings = draft.values(draft.converted) | (
-        {"llama_server": draft.own_binary} if draft.own_binary else {}
+def _save(pending: _PendingProfile, path: Path, dry_run: bool, force: bool) -> None:
+    outcome, name = pending.outcome, str(pending.outcome.profile)
+    outcome.settings = pending.values(pending.converted) | (
+        {"llama_server": pending.own_binary} if pending.own_binary else {}
     )
-    _layer(name, outcome.settings, path)
+    _layer(name, outcome.settings, path)  # Raises for what could not be read back.
     existing = next((file for own, file in profiles.own().items() if own.lower() == name.lower()), None)
     if existing and existing.read_bytes() == yamlfile.dump({"format": FORMAT, **outcome.settings}).encode():
         outcome.result = "unchanged"
@@ -238,11 +241,11 @@ def _save(draft: _Draft, path: Path, dry_run: bool, force: bool) -> None:
         outcome.result = "moved"
 
 
-def _address_options(drafts: list[_Draft], changes: list[Difference]) -> list[str]:
-    if any(not is_loopback(each.converted.address.get("--host", "localhost")) for each in drafts):
+def _address_options(all_pending: list[_PendingProfile], changes: list[Difference]) -> list[str]:
+    if any(not is_loopback(each.converted.address.get("--host", "localhost")) for each in all_pending):
         why = "Left out. For other machines to reach onebit, serve with --host 0.0.0.0 --api-key-file FILE."
         changes.append(Difference("--host", why))
-    port, *others = {each.converted.address.get("--port", "") for each in drafts}
+    port, *others = {each.converted.address.get("--port", "") for each in all_pending}
     if others:
         changes.append(
             Difference("--port", "Left out. All models share one port, and a request names its model.")
@@ -250,9 +253,9 @@ def _address_options(drafts: list[_Draft], changes: list[Difference]) -> list[st
     return ["--port", port] if port.isdigit() and not others else []
 
 
-def _serve_command(drafts: list[_Draft], contents: Contents) -> str | None:
+def _serve_command(all_pending: list[_PendingProfile], contents: Contents) -> str | None:
     """Naming the profiles serves just those, but one that fails stops the rest. With --all it is only left out."""
-    saved = [each for each in drafts if each.outcome.result in ("moved", "unchanged")]
+    saved = [each for each in all_pending if each.outcome.result in ("moved", "unchanged")]
     if not saved:
         return None
     named = len(saved) <= _MOST_NAMED_PROFILES and all(each.outcome.can_serve for each in saved)
@@ -264,7 +267,7 @@ def _serve_command(drafts: list[_Draft], contents: Contents) -> str | None:
     return shlex.join(["onebit", "serve", *words])
 
 
-def import_file(path: Path, dry_run: bool = False, force: bool = False) -> Report:
+def import_file(path: Path, dry_run: bool, force: bool) -> Report:
     path = Path(os.path.abspath(path.expanduser()))
     with shared_listings():
         engine = _our_engine()
@@ -274,21 +277,21 @@ def import_file(path: Path, dry_run: bool = False, force: bool = False) -> Repor
                 f"{path} was read as {contents.format}, and no model was found in it.",
                 "Give a llama-swap file, a router preset, or a script with llama-server lines.",
             )
-        outcomes, drafts, given = [], [], _Names()
+        outcomes, all_pending, unique = [], [], _UniqueNames()
         for number, entry in enumerate(contents.entries, 1):
             outcome = ImportOutcome(
                 next(iter(entry.names), entry.label or f"{path.stem}-{number}"), changes=entry.changes
             )
             outcomes.append(outcome)
             try:
-                drafts.append(_draft(entry, outcome, engine, given))
+                all_pending.append(_convert_entry(entry, outcome, engine, unique))
             except UnreadableError as error:
                 outcome.detail, outcome.commands, outcome.changes = str(error), list(error.instead), []
-        for draft in _share_engines(drafts) if contents.shares_engines else drafts:
+        for pending in _share_engines(all_pending) if contents.shares_engines else all_pending:
             try:
-                _plan(draft, path)
-                _save(draft, path, dry_run, force)
+                _plan(pending, path)
+                _save(pending, path, dry_run, force)
             except UsageError as error:
                 message = re.sub(rf"^{re.escape(str(path))}, line \d+: ", "", error.message)
-                draft.outcome.detail, draft.outcome.can_serve = f"{message} {error.hint}", False
-    return Report(contents.format, outcomes, contents.changes, _serve_command(drafts, contents))
+                pending.outcome.detail, pending.outcome.can_serve = f"{message} {error.hint}", False
+    return Report(contents.format, outcomes, contents.changes, _serve_command(all_pending, contents))
