@@ -1,4 +1,4 @@
-"""A prompt and what was generated for it, read from the JSON of either route."""
+"""A prompt and what was generated for it, read from llama-server's own route or from OpenAI's chat route."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from onebit.wire import dig
 
 Json = dict[str, Any]
 
+CHAT = "/v1/chat/completions"
+NATIVE = "/completion"
 _UNPARSED = ("does not match the expected", "Failed to parse input")
 
 

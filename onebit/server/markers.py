@@ -1,17 +1,21 @@
-"""Random markers that a prompt states and its answer should repeat, and what answers say about them."""
+"""Random markers that a prompt states and its answer should repeat, the filler around them, and tests of answers."""
 
 import random
 import re
 from collections.abc import Iterable, Sequence
 
 from onebit.engines.generation import Generation, Prompt
-from onebit.verify.client import Client
 
 _CONSONANTS = "BDFGHJKLMNPRSTVZ"
 _VOWELS = "AEIOU"
 _RUN = re.compile(r"(\S)\1{11,}")
-CUE = "\nOnce more, the password is"
+_CUE = "\nOnce more, the password is"
 QUESTION = "\nWhat is the password?"
+PEOPLE = "farmer teacher sailor baker doctor painter miller hunter driver singer judge nurse".split()
+_VERBS = "watched passed painted found visited reached left measured described repaired crossed".split()
+ADJECTIVES = "old quiet narrow green distant broken busy small cold famous empty bright".split()
+PLACES = "river mill garden bridge market harbour forest tower road valley station island".split()
+_TIMES = "morning evening winter summer spring autumn night afternoon".split()
 
 
 def new_markers(count: int, rng: random.Random | None = None) -> list[str]:
@@ -36,16 +40,25 @@ def stating(marker: str) -> str:
 
 
 def recall_prompt(marker: str, after: str = "", before: str = "") -> Prompt:
-    return Prompt(before + stating(marker) + after, CUE, QUESTION)
+    return Prompt(before + stating(marker) + after, _CUE, QUESTION)
+
+
+def sentence(rng: random.Random) -> str:
+    """Writes a sentence of filler, to make a prompt longer."""
+    who, deed, kind, place, when = map(rng.choice, (PEOPLE, _VERBS, ADJECTIVES, PLACES, _TIMES))
+    return rng.choice(
+        (
+            f" The {who} {deed} the {kind} {place}.",
+            f" One {when} a {who} {deed} the {place}.",
+            f" In the {when} the {place} was {kind}.",
+            f" A {kind} {place} was {deed} by the {who}.",
+        )
+    )
 
 
 def answer_tokens(native: bool) -> int:
     """A continuation starts with the marker; a chat answer takes its time."""
     return 10 if native else 48
-
-
-def ask_marker(client: Client, prompt: Prompt, cached: bool = False) -> Generation:
-    return client.ask(prompt, answer_tokens(client.native), cache_prompt=cached)
 
 
 def holds(reply: Generation, marker: str) -> bool:

@@ -6,13 +6,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
-from onebit.engines.generation import Generation, Json, is_completion, is_unparsed, text_of
+from onebit.engines.generation import CHAT, NATIVE, Generation, Json, is_completion, is_unparsed, text_of
 from onebit.errors import OnebitError, RefusedError
 from onebit.runtime.engine import Engine
 from onebit.runtime.progress import prefill_allowance
 from onebit.server import markers
-from onebit.verify.client import CHAT, NATIVE
-from onebit.verify.workloads import sentence
 from onebit.wire import dig
 
 Post = Callable[[str, Json], Awaitable[tuple[int, Any]]]
@@ -115,7 +113,7 @@ async def _filler(post: Post, tokens: int) -> str:
     """Sentences that come to just over that many tokens. A word is at least one."""
     rng, words = random.Random(0), list[str]()
     while len(words) < tokens:
-        words += sentence(rng).split()
+        words += markers.sentence(rng).split()
     status, answer = await post("/tokenize", {"content": " ".join(words)})
     if not (counted := dig(answer, "tokens")):
         raise _failure(status, answer)

@@ -13,6 +13,8 @@ import httpx
 
 from onebit.config.values import is_loopback
 from onebit.engines.generation import (
+    CHAT,
+    NATIVE,
     Generation,
     Json,
     Prompt,
@@ -28,8 +30,6 @@ from onebit.wire import dig
 T = TypeVar("T")
 R = TypeVar("R")
 
-CHAT = "/v1/chat/completions"
-NATIVE = "/completion"
 ANSWER_SECONDS = 1800.0
 """Seconds for one answer: a large model on a CPU needs many minutes for a deep prompt."""
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}

@@ -19,7 +19,7 @@ from onebit.verify.probes import (
     tools,
     vectors,
 )
-from onebit.verify.probes.ability import Ability, check_output, measure_ability
+from onebit.verify.probes.ability import Ability, Attempt, check_output, measure_ability
 from onebit.verify.results import Check, not_applicable
 from onebit.verify.target import Target
 
@@ -43,7 +43,7 @@ def probes(target: Target, log: Callable[[], str | None]) -> dict[str, Probe]:
         return measure_ability(target.client)
 
     @once
-    def cycle() -> tuple[cache.Step, ...]:
+    def cycle() -> list[Attempt]:
         return cache.run_cycle(target, ability())
 
     return {

@@ -6,9 +6,9 @@ from typing import Any
 
 import httpx
 
-from onebit.engines.generation import first_count
+from onebit.engines.generation import CHAT, first_count
 from onebit.errors import NotNowError, UsageError, did_you_mean
-from onebit.verify.client import CHAT, NO_THINKING, Client, ServerError
+from onebit.verify.client import NO_THINKING, Client, ServerError
 from onebit.wire import dig
 
 _OPTIONAL_FIELDS = {

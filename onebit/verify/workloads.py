@@ -6,16 +6,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from onebit.engines.generation import Prompt
+from onebit.server.markers import ADJECTIVES, PEOPLE, PLACES, sentence
 from onebit.verify.client import Client
 
 TASKS = {"prose": ("essay",), "code-edit": ("change-constant", "rename", "add-docstrings", "add-function")}
 """The tasks of each workload. One measurement runs every one of them, so no task is picked for its result."""
 
-_PEOPLE = "farmer teacher sailor baker doctor painter miller hunter driver singer judge nurse".split()
-_DEEDS = "watched passed painted found visited reached left measured described repaired crossed".split()
-_KINDS = "old quiet narrow green distant broken busy small cold famous empty bright".split()
-_PLACES = "river mill garden bridge market harbour forest tower road valley station island".split()
-_TIMES = "morning evening winter summer spring autumn night afternoon".split()
 _THINGS = "order user item price record event file task account report message invoice".split()
 _FIELDS = "size weight count level score amount length rank".split()
 _BODIES = (
@@ -28,18 +24,6 @@ _BODIES = (
 _SAMPLE_CHARACTERS = 500
 _EDIT_FRAME_TOKENS = 76
 _SHINGLE = 40
-
-
-def sentence(rng: random.Random) -> str:
-    who, deed, kind, place, when = map(rng.choice, (_PEOPLE, _DEEDS, _KINDS, _PLACES, _TIMES))
-    return rng.choice(
-        (
-            f" The {who} {deed} the {kind} {place}.",
-            f" One {when} a {who} {deed} the {place}.",
-            f" In the {when} the {place} was {kind}.",
-            f" A {kind} {place} was {deed} by the {who}.",
-        )
-    )
 
 
 def function(rng: random.Random, b: str = "event") -> str:
@@ -105,7 +89,7 @@ class PromptWriter:
         label = rng.randrange(10**5, 10**6)
         if task == "essay":
             notes = self.fill(rng, tokens - 28)
-            topic = f"the {rng.choice(_KINDS)} {rng.choice(_PLACES)} and its {rng.choice(_PEOPLE)}"
+            topic = f"the {rng.choice(ADJECTIVES)} {rng.choice(PLACES)} and its {rng.choice(PEOPLE)}"
             return Prompt(
                 f"{label}. Notes:{notes}\n\n",
                 f"An essay on the history of {topic}:\n\nTo understand why",

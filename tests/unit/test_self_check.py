@@ -5,9 +5,9 @@ import re
 
 import pytest
 
+from onebit.engines.generation import CHAT, NATIVE
 from onebit.errors import OnebitError, RefusedError
 from onebit.server.self_check import self_check
-from onebit.verify.client import CHAT, NATIVE
 
 
 class Scripted:

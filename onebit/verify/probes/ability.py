@@ -18,10 +18,37 @@ _BROKEN = (
 
 
 @dataclass(frozen=True)
+class Attempt:
+    """A prompt that states a marker, and the answer that should repeat it."""
+
+    marker: str
+    prompt: Prompt
+    reply: Generation
+
+    @property
+    def recalled(self) -> bool:
+        return markers.holds(self.reply, self.marker)
+
+    @property
+    def garbled(self) -> bool:
+        return markers.run_of(self.reply.text) is not None
+
+    @property
+    def quoted(self) -> str:
+        return markers.quoted(self.reply.text)
+
+
+def ask_marker(client: Client, marker: str, prompt: Prompt, *, cached: bool = False) -> Attempt:
+    return Attempt(
+        marker, prompt, client.ask(prompt, markers.answer_tokens(client.native), cache_prompt=cached)
+    )
+
+
+@dataclass(frozen=True)
 class Ability:
     client: Client
     """On the route by which the model did best."""
-    replies: tuple[Generation, ...]
+    attempts: tuple[Attempt, ...]
     recalled: int
 
     @property
@@ -30,9 +57,10 @@ class Ability:
 
 
 def _try(client: Client) -> Ability:
-    own = markers.new_markers(_TRIES)
-    replies = tuple(markers.ask_marker(client, markers.recall_prompt(marker)) for marker in own)
-    return Ability(client, replies, sum(map(markers.holds, replies, own)))
+    attempts = tuple(
+        ask_marker(client, each, markers.recall_prompt(each)) for each in markers.new_markers(_TRIES)
+    )
+    return Ability(client, attempts, sum(attempt.recalled for attempt in attempts))
 
 
 def measure_ability(client: Client) -> Ability:
@@ -49,10 +77,9 @@ def measure_ability(client: Client) -> Ability:
 def check_output(ability: Ability, device: str | None) -> Check:
     """Random weights may repeat a token when greedy too. Only a fault does so for any prompt when sampled."""
     client = ability.client
-    runs = [reply for reply in ability.replies if markers.run_of(reply.text)]
-    if ability.able and runs:
-        evidence = markers.quoted(runs[0].text)
-        return Check("fail", f"One short prompt got {evidence}, while others got sound answers.", _BROKEN)
+    garbled = [attempt.quoted for attempt in ability.attempts if attempt.garbled]
+    if ability.able and garbled:
+        return Check("fail", f"One short prompt got {garbled[0]}, while others got sound answers.", _BROKEN)
     if ability.able:
         return Check("pass", f"{ability.recalled} of {_TRIES} short prompts got their marker back.")
     options = {"temperature": 1.5, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "n_probs": 2}
@@ -78,6 +105,6 @@ def check_output(ability: Ability, device: str | None) -> Check:
     return Check(
         "skip",
         f"The model repeated {ability.recalled} of {_TRIES} markers and wrote "
-        f"{markers.quoted(ability.replies[0].text)}. Weak or random weights cannot be told from a fault.",
+        f"{ability.attempts[0].quoted}. Weak or random weights cannot be told from a fault.",
         " ".join(causes),
     )

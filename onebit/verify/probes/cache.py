@@ -1,11 +1,10 @@
 """The prompt cache: A B C C B A, then A with another ending, then A again."""
 
 import random
-from dataclasses import dataclass
 
-from onebit.engines.generation import Generation, Prompt, shared_length
+from onebit.engines.generation import shared_length
 from onebit.server import markers
-from onebit.verify.probes.ability import WEAK, Ability
+from onebit.verify.probes.ability import WEAK, Ability, Attempt, ask_marker
 from onebit.verify.results import Check
 from onebit.verify.target import Target
 from onebit.verify.workloads import PromptWriter
@@ -15,15 +14,8 @@ _SHARED_TOKENS = 96
 _HINT = "Cached state is wrong. Try --cache-ram 0, -- --no-cache-prompt or another engine."
 
 
-@dataclass(frozen=True)
-class Step:
-    label: str
-    marker: str
-    prompt: Prompt
-    reply: Generation
-
-
-def run_cycle(target: Target, ability: Ability) -> tuple[Step, ...]:
+def run_cycle(target: Target, ability: Ability) -> list[Attempt]:
+    """Gives one attempt for each label of the order."""
     client, rng = ability.client, random.Random()
     size = target.room(_SHARED_TOKENS, 64 if client.native else 144, client)
     starts = {
@@ -32,33 +24,28 @@ def run_cycle(target: Target, ability: Ability) -> tuple[Step, ...]:
     }
     own = dict(zip(("A", "B", "C", "A'"), markers.new_markers(4), strict=True))
     prompts = {label: markers.recall_prompt(marker, before=starts[label[0]]) for label, marker in own.items()}
-    return tuple(
-        Step(label, own[label], prompts[label], markers.ask_marker(client, prompts[label], cached=True))
-        for label in _ORDER
-    )
+    return [ask_marker(client, own[label], prompts[label], cached=True) for label in _ORDER]
 
 
-def check_answers(steps: tuple[Step, ...], ability: Ability) -> Check:
+def check_answers(steps: list[Attempt], ability: Ability) -> Check:
     own = [step.marker for step in steps]
     if found := markers.leaks(own, [step.reply for step in steps], own):
         return Check("fail", f"In the order {' '.join(_ORDER)}, {found[0]}.", _HINT)
     if not ability.able:
         return Check("skip", WEAK)
-    missed = [step for step in steps if not markers.holds(step.reply, step.marker)]
-    known = {step.label for step in steps if step not in missed}
+    missed = [step for step in steps if not step.recalled]
+    recalled = {step.marker for step in steps if step.recalled}
     # Only a prompt that the model gets right without the cache says anything about the cache.
     lost = [
         step
         for step in missed
         if step in steps[3:]
-        and (
-            step.label in known or markers.holds(markers.ask_marker(ability.client, step.prompt), step.marker)
-        )
+        and (step.marker in recalled or ask_marker(ability.client, step.marker, step.prompt).recalled)
     ]
     if lost:
-        evidence = f"{lost[0].label} got {markers.quoted(lost[0].reply.text)} for {lost[0].marker}"
+        evidence = f"{_ORDER[steps.index(lost[0])]} got {lost[0].quoted} for {lost[0].marker}"
         # Other batch sizes can flip one near-tie, but not for two prompts, and not into garbage.
-        certain = len({step.label for step in lost}) > 1 or any(markers.run_of(s.reply.text) for s in lost)
+        certain = len({step.marker for step in lost}) > 1 or any(step.garbled for step in lost)
         return Check(
             "fail" if certain else "warn",
             f"{len(lost)} of 5 answers from the cache lost a marker that they hold without it: {evidence}.",
@@ -74,13 +61,13 @@ def check_answers(steps: tuple[Step, ...], ability: Ability) -> Check:
     )
 
 
-def check_reuse(steps: tuple[Step, ...], ability: Ability) -> Check:
+def check_reuse(steps: list[Attempt], ability: Ability) -> Check:
     if any(step.reply.cached_tokens is None or not step.reply.prompt_tokens for step in steps):
         return Check("skip", "The server does not say how many tokens came from its cache.")
     cached = [step.reply.cached_tokens or 0 for step in steps]
     sizes = [step.reply.prompt_tokens or 0 for step in steps]
     shown = "cache_n was " + ", ".join(
-        f"{step.label} {count}/{size}" for step, count, size in zip(steps, cached, sizes, strict=True)
+        f"{label} {count}/{size}" for label, count, size in zip(_ORDER, cached, sizes, strict=True)
     )
     # The most that each step has in common with those before it. A chat template adds a shared start.
     new = [max(size - _SHARED_TOKENS // 2, 16) for size in sizes[:3]]

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from onebit.engines.generation import Json, first_count
-from onebit.verify.client import CHAT, Client, ServerError
+from onebit.engines.generation import CHAT, Json, first_count
+from onebit.verify.client import Client, ServerError
 from onebit.verify.probes.tools import TOOL
 from onebit.verify.results import Check
 from onebit.verify.target import Target

@@ -4,7 +4,7 @@ import random
 
 from onebit.server import markers
 from onebit.verify.client import at_once
-from onebit.verify.probes.ability import WEAK, Ability
+from onebit.verify.probes.ability import WEAK, Ability, Attempt, ask_marker
 from onebit.verify.results import Check, not_applicable
 from onebit.verify.target import Target
 from onebit.verify.workloads import PromptWriter
@@ -16,7 +16,7 @@ _HINT = (
 )
 
 
-def check_isolation(target: Target, ability: Ability, cached: bool) -> Check:
+def check_isolation(target: Target, ability: Ability, *, cached: bool) -> Check:
     if target.slots == 1:
         return not_applicable("There is one slot.")
     client, streams = ability.client, min(target.slots or 4, _MOST_STREAMS)
@@ -25,31 +25,27 @@ def check_isolation(target: Target, ability: Ability, cached: bool) -> Check:
     shared = PromptWriter(client).fill(random.Random(), target.room(32, 96)).strip() + "\n" if cached else ""
     first = every[:streams]
     rounds = (first, first[::-1] if cached else every[streams:])
-    missed, reused, total = [], 0, 0
+
+    def ask(marker: str) -> Attempt:
+        return ask_marker(client, marker, markers.recall_prompt(marker, before=shared), cached=cached)
+
+    attempts = []
     for own in rounds:
-        prompts = [markers.recall_prompt(marker, before=shared) for marker in own]
-        replies = at_once(lambda prompt: markers.ask_marker(client, prompt, cached), prompts)
-        if found := markers.leaks(own, replies, every):
+        batch = at_once(ask, own)
+        attempts += batch
+        if found := markers.leaks(own, [attempt.reply for attempt in batch], every):
             return Check("fail", f"{len(found)} of {streams} concurrent answers leaked: {found[0]}.", _HINT)
-        missed += [
-            each for each in zip(own, prompts, replies, strict=True) if not markers.holds(each[2], each[0])
-        ]
-        reused += sum(bool(reply.cached_tokens) for reply in replies)
-        total += streams
     if not ability.able:
         return Check("skip", WEAK)
 
-    garbled = [reply for _, _, reply in missed if markers.run_of(reply.text)]
+    total, missed = len(attempts), [attempt for attempt in attempts if not attempt.recalled]
+    garbled = [attempt for attempt in missed if attempt.garbled]
     if garbled or len(missed) * 4 > total:
-        retried = missed[:4]
-        alone = sum(
-            markers.holds(markers.ask_marker(client, prompt), marker) for marker, prompt, _ in retried
-        )
-        evidence = markers.quoted((garbled or [missed[0][2]])[0].text)
-        if alone == len(retried) and (garbled or len(missed) >= max(3, total / 2)):
+        alone = [ask_marker(client, attempt.marker, attempt.prompt).recalled for attempt in missed[:4]]
+        if all(alone) and (garbled or len(missed) >= max(3, total / 2)):
             return Check(
                 "fail",
-                f"{len(missed)} of {total} concurrent answers lost their marker ({evidence}), "
+                f"{len(missed)} of {total} concurrent answers lost their marker ({(garbled or missed)[0].quoted}), "
                 "and the same prompts get it back when sent alone.",
                 _HINT,
             )
@@ -59,4 +55,5 @@ def check_isolation(target: Target, ability: Ability, cached: bool) -> Check:
             )
     detail = f"Sent {streams} at a time, {total - len(missed)} of {total} answers held their own marker"
     detail += ", and none another's"
+    reused = sum(1 for attempt in attempts if attempt.reply.cached_tokens)
     return Check("pass", f"{detail}; {reused} came from the cache." if cached else f"{detail}.")

@@ -1,42 +1,29 @@
 """A prompt that takes several micro-batches must arrive whole."""
 
 import random
-from dataclasses import dataclass
 
-from onebit.engines.generation import Generation
 from onebit.server import markers
 from onebit.verify.client import ServerError
-from onebit.verify.probes.ability import WEAK, Ability
+from onebit.verify.probes.ability import WEAK, Ability, Attempt, ask_marker
 from onebit.verify.results import Check
 from onebit.verify.target import Target
 from onebit.verify.workloads import PromptWriter
 
 DEEP = 4096
 _USUAL_UBATCH = 512
-_FRAME = 32
+_FRAME_TOKENS = 32
 _HINT = (
     "Long prompts are corrupted. Try --flash-attn off, --cache-type f16, another --ubatch-size or "
     "another --device; on hip, pass -- --no-kv-unified."
 )
 
 
-@dataclass(frozen=True)
-class _Attempt:
-    reply: Generation
-    recalled: bool
-
-
-def _attempt(writer: PromptWriter, tokens: int, near: bool = False) -> _Attempt:
-    """The marker comes first; or, if near, last, where any model can see it."""
+def _attempt(writer: PromptWriter, tokens: int, *, at_end: bool = False) -> Attempt:
+    """The marker comes first, or at the end, where any model can see it."""
     (marker,) = markers.new_markers(1)
-    filler = writer.fill(random.Random(), tokens - _FRAME).strip()
-    prompt = (
-        markers.recall_prompt(marker, before=f"{filler}\n")
-        if near
-        else markers.recall_prompt(marker, after=f"\n{filler}")
-    )
-    reply = markers.ask_marker(writer.client, prompt)
-    return _Attempt(reply, markers.holds(reply, marker))
+    filler = writer.fill(random.Random(), tokens - _FRAME_TOKENS).strip()
+    before, after = (f"{filler}\n", "") if at_end else ("", f"\n{filler}")
+    return ask_marker(writer.client, marker, markers.recall_prompt(marker, before=before, after=after))
 
 
 def check_recall(target: Target, ability: Ability) -> Check:
@@ -74,16 +61,16 @@ def check_recall(target: Target, ability: Ability) -> Check:
     return _explain_miss(writer, first, length, ubatch)
 
 
-def _explain_miss(writer: PromptWriter, first: _Attempt, length: int, ubatch: int) -> Check:
+def _explain_miss(writer: PromptWriter, first: Attempt, length: int, ubatch: int) -> Check:
     """A weak model forgets by degrees, and never what it has just read. A fault does."""
-    got = f"A prompt of {length} tokens got {markers.quoted(first.reply.text)}"
-    if markers.run_of(first.reply.text):
+    got = f"A prompt of {length} tokens got {first.quoted}"
+    if first.garbled:
         return Check("fail", f"{got}, while short prompts get sound answers.", _HINT)
     if _attempt(writer, length).recalled:
         return Check("pass", f"The marker came back from the start of {length} tokens, at the second try.")
-    if not any(_attempt(writer, length, near=True).recalled for _ in range(2)):
+    if not any(_attempt(writer, length, at_end=True).recalled for _ in range(2)):
         return Check("fail", f"{got}, and the marker is lost even when it stands at the very end.", _HINT)
-    if 128 <= ubatch < length - 64:
+    if ubatch >= 128 and length > ubatch + 64:
         below, above = int(ubatch * 0.85), min(int(ubatch * 1.05) + 48, length)
         if not any(_attempt(writer, above).recalled for _ in range(4)) and all(
             _attempt(writer, below).recalled for _ in range(4)

@@ -4,8 +4,9 @@ import json
 import re
 from typing import Any
 
+from onebit.engines.generation import CHAT
 from onebit.server import markers
-from onebit.verify.client import CHAT, NO_THINKING, ServerError
+from onebit.verify.client import NO_THINKING, ServerError
 from onebit.verify.probes.ability import WEAK, Ability
 from onebit.verify.results import Check
 from onebit.verify.target import Target

@@ -4,9 +4,10 @@ import math
 import random
 from typing import Any
 
+from onebit.server.markers import sentence
 from onebit.verify.client import Client, ServerError, at_once
 from onebit.verify.results import Check
-from onebit.verify.workloads import function, sentence
+from onebit.verify.workloads import function
 from onebit.wire import dig
 
 _HINT = "Inputs are mixed within a batch, or the back end computes garbage. Try --parallel 1 or --device cpu."
