@@ -73,7 +73,7 @@ def least_by_tokens(client: Client, turns: Sequence[Turn], cache: PerfectCache) 
     for turn in turns:
         try:
             rendered = client.render({"messages": turn.conversation.messages(turn.number), **NO_THINKING})
-            prompt, answer = client.tokenize(rendered), client.tokenize(turn.reply.text, starts_prompt=False)
+            prompt, answer = client.tokenize(rendered), client.tokenize(turn.reply.text, add_special=False)
         except ServerError as error:
             if error.status is None:
                 raise

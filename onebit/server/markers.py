@@ -56,8 +56,8 @@ def sentence(rng: random.Random) -> str:
     )
 
 
-def answer_tokens(native: bool) -> int:
-    """A continuation starts with the marker; a chat answer takes its time."""
+def answer_tokens(*, native: bool) -> int:
+    """A continuation starts with the marker; a chat answer has other words before it."""
     return 10 if native else 48
 
 

@@ -11,7 +11,7 @@ from onebit.errors import OnebitError, RefusedError
 from onebit.runtime.engine import Engine
 from onebit.runtime.progress import prefill_allowance
 from onebit.server import markers
-from onebit.wire import dig
+from onebit.wire import dig, error_message
 
 Post = Callable[[str, Json], Awaitable[tuple[int, Any]]]
 """Sends a body to one of the engine's routes, and gives the status and the answer. A status under 1 is no answer."""
@@ -27,10 +27,8 @@ _LEAST_SECONDS = 300.0
 
 
 def _body(path: str, marker: str, filler: str = "") -> Json:
-    prompt, tokens = (
-        markers.recall_prompt(marker, before=_SHARED_START, after=filler),
-        markers.answer_tokens(native=path == NATIVE),
-    )
+    prompt = markers.recall_prompt(marker, before=_SHARED_START, after=filler)
+    tokens = markers.answer_tokens(native=path == NATIVE)
     if path == NATIVE:
         text = prompt.body + prompt.cue
         return {"prompt": text, "n_predict": tokens, "temperature": 0, "cache_prompt": False}
@@ -47,9 +45,9 @@ def _answer(status: int, document: Any) -> Generation | None:
 
 
 def _failure(status: int, document: Any) -> OnebitError:
-    said = " ".join(str(dig(document, "error", "message") or document).split())[:400]
+    outcome = f"it answered {status}: {error_message(document)}" if status > 0 else "it gave no answer."
     return OnebitError(
-        f"The engine failed the self-check: {f'it answered {status}: {said}' if status > 0 else 'it gave no answer.'}",
+        f"The engine failed the self-check: {outcome}",
         "Try --parallel 1 or another --device. --no-self-check skips this check.",
     )
 
@@ -128,8 +126,8 @@ async def _recalls(post: Post, path: str, filler: str) -> bool:
     return False
 
 
-async def long_prompt_fault(post: Post, ubatch: int, context: int) -> str | None:
-    """None once a marker has come back from the start of a prompt that is longer than the micro-batch."""
+async def _long_prompt_fault(post: Post, ubatch: int, context: int) -> str | None:
+    """Says why no marker came back from the start of a prompt longer than the micro-batch. None if one did."""
     if context <= ubatch:
         return None
     length = min(ubatch * 33 // 32 + 32, context - _TOKENS_NEEDED[CHAT])
@@ -153,7 +151,7 @@ async def run_self_check(engine: Engine) -> None:
     await self_check(partial(engine.ask, timeout=seconds), limits.slots, limits.ctx_per_slot, copy)
     if rule:
         post = partial(engine.ask, timeout=seconds + prefill_allowance(limits.ubatch_size, ()))
-        if fault := await long_prompt_fault(post, limits.ubatch_size, limits.longest_context):
+        if fault := await _long_prompt_fault(post, limits.ubatch_size, limits.longest_context):
             raise RefusedError(
                 f"Refused by rule {rule.id}. {rule.why} {fault}",
                 f"{rule.hint} If this engine has the fix too, add --ignore-rule {rule.id}.",

@@ -1,4 +1,4 @@
-"""What the agents will say. It is all written before the clock starts."""
+"""Scripted conversations of coding agents. All their text is written before anything is timed."""
 
 import random
 from dataclasses import dataclass, field, replace

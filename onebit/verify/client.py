@@ -4,8 +4,8 @@ import json
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -25,7 +25,7 @@ from onebit.engines.generation import (
     text_of,
 )
 from onebit.errors import OnebitError, UsageError
-from onebit.wire import dig
+from onebit.wire import DONE, EventReader, EventTooLongError, dig, error_message, json_or_text
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -106,14 +106,19 @@ def at_once(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
 
 def _parse(data: bytes, path: str) -> Any:
-    try:
+    try:  # Not orjson, which refuses the NaN and the broken UTF-8 that the probes have to see.
         parsed = json.loads(data.decode(errors="replace"))
     except (ValueError, RecursionError):
         raise ServerError(f"{path} answered with something other than JSON: {data[:80]!r}") from None
     if error := dig(parsed, "error"):
-        said = " ".join(str(dig(error, "message") or error).split())[:400]
-        raise ServerError(f"{path} failed: {said}", first_count(dig(error, "code")))
+        raise ServerError(f"{path} failed: {error_message(parsed)}", first_count(dig(error, "code")))
     return parsed
+
+
+def _status_error(path: str, response: httpx.Response) -> ServerError:
+    answer = json_or_text(next(response.iter_bytes(4096), b""))
+    said = error_message(answer[:120] if isinstance(answer, str) else answer)
+    return ServerError(f"{path} answered {response.status_code}: {said}", response.status_code)
 
 
 @dataclass(frozen=True)
@@ -126,8 +131,10 @@ class Client:
     refused_fields: frozenset[str] = frozenset()
     """Optional fields of a request that this server answers with an error. They are left out."""
 
-    @contextmanager
-    def _open(self, path: str, body: Mapping[str, Any] | None, seconds: float) -> Iterator[httpx.Response]:
+    def _chunks(self, path: str, body: Mapping[str, Any] | None = None) -> Iterator[bytes]:
+        """Posts the body, or without one looks the path up, and yields the answer as it arrives."""
+        seconds = min(self.timeout, _LOOKUP_SECONDS) if body is None else self.timeout
+        deadline = time.monotonic() + seconds  # Keep-alive frames defeat a read timeout.
         named = {"model": self.model} if self.model else {}
         if body is not None:
             body = {field: value for field, value in body.items() if field not in self.refused_fields}
@@ -140,39 +147,36 @@ class Client:
                 timeout=httpx.Timeout(seconds, connect=min(seconds, 10)),
             ) as response:
                 if response.status_code != 200:
-                    raise _refusal(path, response)
-                yield response
+                    raise _status_error(path, response)
+                for chunk in response.iter_bytes():
+                    if time.monotonic() > deadline:
+                        raise ServerError(f"{path} did not finish in {seconds:.0f} s.")
+                    yield chunk
         except httpx.TimeoutException:
             raise ServerError(f"{path} gave no answer in {seconds:.0f} s.") from None
         except httpx.HTTPError as error:
             raise ServerError(f"{path} failed: {error or type(error).__name__}") from None
 
-    def _chunks(self, path: str, body: Mapping[str, Any] | None, seconds: float) -> Iterator[bytes]:
-        """Keep-alive frames defeat a read timeout, so the whole answer has a deadline too."""
-        deadline = time.monotonic() + seconds
-        with self._open(path, body, seconds) as response:
-            for chunk in response.iter_bytes():
-                if time.monotonic() > deadline:
-                    raise ServerError(f"{path} did not finish in {seconds:.0f} s.")
-                yield chunk
-
     def get(self, path: str) -> Any:
-        return _parse(b"".join(self._chunks(path, None, min(self.timeout, _LOOKUP_SECONDS))), path)
+        return _parse(b"".join(self._chunks(path)), path)
 
     def get_text(self, path: str) -> str:
-        return b"".join(self._chunks(path, None, min(self.timeout, _LOOKUP_SECONDS))).decode(errors="replace")
+        return b"".join(self._chunks(path)).decode(errors="replace")
 
     def post(self, path: str, body: Mapping[str, Any]) -> Any:
-        return _parse(b"".join(self._chunks(path, body, self.timeout)), path)
+        return _parse(b"".join(self._chunks(path, body)), path)
 
     def events(self, path: str, body: Mapping[str, Any]) -> Generator[Json, None, None]:
-        pending = b""
-        for chunk in self._chunks(path, {**body, "stream": True}, self.timeout):
-            *lines, pending = (pending + chunk).split(b"\n")
-            for line in lines:
-                data = line[5:].strip() if line.startswith(b"data:") else b""
-                if data and data != b"[DONE]" and isinstance(event := _parse(data, path), dict):
-                    yield event
+        reader = EventReader()
+        # The newline at the end completes a last event that the server left without its empty line.
+        chunks = chain(self._chunks(path, {**body, "stream": True}), [b"\n"])
+        try:
+            for event in chain.from_iterable(map(reader.feed, chunks)):
+                data = event.data.strip()
+                if data not in (b"", DONE) and isinstance(document := _parse(data, path), dict):
+                    yield document
+        except EventTooLongError:
+            raise ServerError(f"{path} sent an event that is too long to read.") from None
 
     def render(self, body: Mapping[str, Any]) -> str:
         """Gives the prompt that the model's chat template makes of a chat request."""
@@ -181,14 +185,14 @@ class Client:
             raise ServerError("/apply-template answered without a prompt.", 501)
         return prompt
 
-    def tokenize(self, text: str, starts_prompt: bool = True) -> list[int]:
-        tokens = dig(self.post("/tokenize", {"content": text, "add_special": starts_prompt}), "tokens")
+    def tokenize(self, text: str, *, add_special: bool = True) -> list[int]:
+        tokens = dig(self.post("/tokenize", {"content": text, "add_special": add_special}), "tokens")
         if not isinstance(tokens, list):
             raise ServerError("/tokenize answered without tokens.", 501)
         return tokens
 
     def request(self, prompt: Prompt | Sequence[int], tokens: int, **options: Any) -> tuple[str, Json]:
-        """Greedy and uncached unless the options say otherwise, whatever the server's defaults."""
+        """Gives a path and a body. Whatever the server's defaults, it is greedy and uncached but for the options."""
         common = {"temperature": 0, "cache_prompt": False, "presence_penalty": 0, "frequency_penalty": 0}
         if self.native or not isinstance(prompt, Prompt):
             text = prompt.body + prompt.cue if isinstance(prompt, Prompt) else list(prompt)
@@ -210,7 +214,7 @@ class Client:
         return generation_from(answer, text_of(answer))
 
     def stream(self, prompt: Prompt, tokens: int, **options: Any) -> Generation:
-        """Exactly `tokens` where the server can be held to that, timed on this side of the wire."""
+        """Streams an answer and times it here. It has exactly `tokens` if the server honours ignore_eos."""
         return self._timed(*self.request(prompt, tokens, ignore_eos=True, **options), tokens)
 
     def converse(self, messages: Sequence[Json], tokens: int, **options: Any) -> Generation:
@@ -246,13 +250,3 @@ class Client:
         if reply.completion_tokens is None and finish == "length":
             return replace(reply, completion_tokens=tokens)
         return reply
-
-
-def _refusal(path: str, response: httpx.Response) -> ServerError:
-    text = next(response.iter_bytes(4096), b"").decode(errors="replace")
-    try:
-        text = str(dig(json.loads(text), "error", "message") or text)
-    except ValueError:
-        text = text[:120]
-    said = " ".join(text.split())[:400]
-    return ServerError(f"{path} answered {response.status_code}: {said}", response.status_code)

@@ -149,8 +149,9 @@ def need_chat(mode: str, command: str) -> None:
 @contextmanager
 def at_url(url: str, key_file: str | None, typed: Layer, profiles: tuple[str, ...]) -> Iterator[Target]:
     """Reaches a running server. Of the model options it takes only those that state a fact about that server."""
+    given = typed.values
     extra = ["--profile"] if profiles else []
-    for key in typed.values:
+    for key in given:
         if key not in _FACTS_OF_A_SERVER:
             extra.append("An argument after --" if key == "args" else option_name(key))
     if extra:
@@ -159,13 +160,12 @@ def at_url(url: str, key_file: str | None, typed: Layer, profiles: tuple[str, ..
             "Leave out --url to start that setup. With --url, MODEL picks a model, and --parallel, "
             "--ctx-per-slot, --ubatch-size and --device say what the server does not.",
         )
-    told = typed.values
     with connect(url, next(reversed(secrets.load(key_file)), None)) as http:
-        found = discover(http, told.get("model"))
+        found = discover(http, given.get("model"))
         yield replace(
             found,
-            slots=told.get("parallel", found.slots),
-            ctx_per_slot=told.get("ctx_per_slot", found.ctx_per_slot),
-            ubatch=told.get("ubatch_size", found.ubatch),
-            device=found.device if told.get("device", "auto") == "auto" else told["device"],
+            slots=given.get("parallel", found.slots),
+            ctx_per_slot=given.get("ctx_per_slot", found.ctx_per_slot),
+            ubatch=given.get("ubatch_size", found.ubatch),
+            device=found.device if given.get("device", "auto") == "auto" else given["device"],
         )

@@ -28,7 +28,7 @@ def not_applicable(why: str) -> Check:
 
 
 def judged_answers(checks: Sequence[Check]) -> bool:
-    """The first check judges whether answers make sense at all. Without that, garbage would pass the others."""
+    """Whether the first check could tell sense from garbage. If it could not, the others prove little."""
     return checks[0].result != "skip"
 
 

@@ -1,7 +1,7 @@
 """The checks of `onebit verify`, in order."""
 
+import functools
 from collections.abc import Callable, Collection
-from functools import cache as once
 
 from onebit.config.layers import Stack, derived
 from onebit.engines.registry import kind_of, make_plan
@@ -24,12 +24,12 @@ from onebit.verify.results import Check, not_applicable
 from onebit.verify.target import Target
 
 Progress = Callable[[str], None]
-Probe = Callable[[], Check]
+_Probe = Callable[[], Check]
 _LEAST_CONTEXT = 128
 _AGAINST_CONTROL = ("draft-greedy", "draft-sampling")
 
 
-def probes(target: Target, log: Callable[[], str | None]) -> dict[str, Probe]:
+def probes(target: Target, log: Callable[[], str | None]) -> dict[str, _Probe]:
     if target.mode != "chat":
         return {
             target.mode: lambda: vectors.check_vectors(target.client, target.mode),
@@ -38,11 +38,11 @@ def probes(target: Target, log: Callable[[], str | None]) -> dict[str, Probe]:
     if not target.has_room_for(_LEAST_CONTEXT):
         return {"output": lambda: Check("skip", f"No probe fits a slot of {target.ctx_per_slot} tokens.")}
 
-    @once
+    @functools.cache
     def ability() -> Ability:
         return measure_ability(target.client)
 
-    @once
+    @functools.cache
     def cycle() -> list[Attempt]:
         return cache.run_cycle(target, ability())
 
@@ -62,12 +62,12 @@ def probes(target: Target, log: Callable[[], str | None]) -> dict[str, Probe]:
     }
 
 
-def failed_request(error: ServerError) -> Check:
+def _failed_request(error: ServerError) -> Check:
     return Check("fail", f"A request failed: {error.message}", error.hint)
 
 
-def run(chosen: dict[str, Probe], progress: Progress, only: Collection[str] | None = None) -> list[Check]:
-    """A request that fails, fails its check. A server that stays silent is not asked again."""
+def run(chosen: dict[str, _Probe], progress: Progress, only: Collection[str] | None = None) -> list[Check]:
+    """Runs probes in order. A failed request fails its check, and after one with no answer the rest are skipped."""
     checks, silent = [], False
     for name, probe in chosen.items():
         if only is not None and name not in only:
@@ -79,12 +79,13 @@ def run(chosen: dict[str, Probe], progress: Progress, only: Collection[str] | No
         try:
             checks.append(probe().named(name))
         except ServerError as error:
-            checks.append(failed_request(error).named(name))
+            checks.append(_failed_request(error).named(name))
             silent = error.status is None
     return checks
 
 
 def _same_for_both(check: Check) -> list[Check]:
+    """Gives one outcome to both comparisons with the control, for when neither can be made."""
     return [check.named(name) for name in _AGAINST_CONTROL]
 
 
@@ -140,7 +141,7 @@ def verify_setup(stack: Stack, progress: Progress, only: Collection[str] | None 
             try:
                 evidence = draft.gather(target)
             except ServerError as error:
-                rest = _same_for_both(failed_request(error))
+                rest = _same_for_both(_failed_request(error))
         stability = _stability(running).named("stability")
     if evidence:
         rest = _compare(without_draft(stack, plan), evidence, compared, progress)

@@ -50,15 +50,15 @@ class Target:
     def has_room_for(self, tokens: int) -> bool:
         return self.ctx_per_slot is None or self.ctx_per_slot >= tokens
 
-    def room(self, wanted: int, spare: int, writer: Client | None = None) -> int:
+    def longest_prompt(self, wanted: int, spare: int, client: Client | None = None) -> int:
         """Gives the longest prompt, up to the size wanted, that leaves spare tokens in a slot.
 
-        `writer` is the client that will count its tokens, if that is not the target's own.
+        `client` is the one that will count the prompt's tokens, if that is not the target's own.
         """
         if self.ctx_per_slot is None:
             return wanted
         free = self.ctx_per_slot - spare
-        return min(wanted, free if (writer or self.client).native else int(free / _MOST_OVER_ESTIMATE))
+        return min(wanted, free if (client or self.client).native else int(free / _MOST_OVER_ESTIMATE))
 
 
 def _lookup(client: Client, path: str) -> Any:
@@ -121,6 +121,7 @@ def _refused_fields(client: Client) -> frozenset[str]:
 
 
 def discover(http: httpx.Client, model: str | None = None) -> Target:
+    """Asks a server about itself. If it is onebit, its plan has the last word."""
     client = Client(http)
     models = _listed(_lookup(client, "/v1/models"), "data")
     own = _pick(_listed(_lookup(client, "/onebit/status"), "models"), "name", model)
@@ -130,18 +131,20 @@ def discover(http: httpx.Client, model: str | None = None) -> Target:
     plan = dig(own, "plan")
     tokenizes = _tokenizes(client)  # First, because it waits for a model that is loaded on demand.
     props = _lookup(client, "/props")
-    native = tokenizes and first_count(dig(props, "total_slots")) is not None
+    slots = first_count(dig(props, "total_slots"))
+    native = tokenizes and slots is not None
     if not native and dig(plan, "mode") in (None, "chat"):
         client = replace(client, refused_fields=_refused_fields(client))
     tools = dig(props, "chat_template_caps", "supports_tool_calls")
+    context = first_count(
+        dig(props, "default_generation_settings", "n_ctx"),
+        dig(listed, "max_model_len"),
+        dig(listed, "context_length"),
+    )
     target = Target(
         replace(client, native=native),
-        slots=first_count(dig(props, "total_slots")),
-        ctx_per_slot=first_count(
-            dig(props, "default_generation_settings", "n_ctx"),
-            *(dig(listed, key) for key in ("max_model_len", "context_length")),
-        )
-        or None,
+        slots=slots,
+        ctx_per_slot=context or None,
         tools=tools if isinstance(tools, bool) else None,
         build=dig(props, "build_info"),
         model_path=path if isinstance(path := dig(props, "model_path"), str) else None,

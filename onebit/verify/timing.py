@@ -2,7 +2,8 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from statistics import fmean, harmonic_mean, median
 from typing import Any
 
@@ -12,8 +13,8 @@ from onebit.verify.workloads import TASKS, PromptWriter, loops
 
 SAMPLINGS = ("greedy", "sampled", "mixed")
 CACHE_STATES = ("cold", "cached")
-METRICS = ("prefill", "decode", "ttft", "aggregate")
-SAMPLED = {"temperature": 0.8, "top_p": 0.9, "top_k": 40, "frequency_penalty": 0.4, "presence_penalty": 0.2}
+_METRICS = ("prefill", "decode", "ttft", "aggregate")
+_SAMPLED = {"temperature": 0.8, "top_p": 0.9, "top_k": 40, "frequency_penalty": 0.4, "presence_penalty": 0.2}
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Batch:
     def to_json(self) -> dict[str, Any]:
         start = min(reply.started for reply in self.replies)
         requests = [reply.to_json(start) for reply in self.replies]
-        return {key: getattr(self, key) for key in (*METRICS, "seconds", "looping")} | {"requests": requests}
+        return {key: getattr(self, key) for key in (*_METRICS, "seconds", "looping")} | {"requests": requests}
 
 
 def summary(values: Sequence[float | None]) -> dict[str, float] | None:
@@ -128,7 +129,7 @@ class LaneResult:
     def to_json(self) -> dict[str, Any]:
         return {
             **asdict(self.lane),
-            **{metric: summary([getattr(batch, metric) for batch in self.batches]) for metric in METRICS},
+            **{metric: summary([getattr(batch, metric) for batch in self.batches]) for metric in _METRICS},
             "acceptance": self.acceptance,
             "drafted": self.drafted,
             "exact": self.exact,
@@ -142,16 +143,19 @@ class Meter:
 
     client: Client
     seed: int
-    _rates: dict[str, float] = field(default_factory=dict)
+
+    @cached_property
+    def _writer(self) -> PromptWriter:
+        return PromptWriter(self.client)
 
     def _requests(self, lane: Lane, task: str, repeat: int | str) -> list[tuple[Prompt, dict[str, Any]]]:
         """Gives each stream its prompt and its sampling options."""
         rng = random.Random(f"{self.seed} {lane} {task} {repeat}")
-        writer, requests = PromptWriter(self.client, self._rates), []
+        requests = []
         for index in range(lane.concurrency):
-            prompt, seed = writer.prompt(task, rng, lane.depth), rng.randrange(2**31)
+            prompt, seed = self._writer.prompt(task, rng, lane.depth), rng.randrange(2**31)
             sampled = lane.sampling == "sampled" or (lane.sampling == "mixed" and index % 2 == 1)
-            requests.append((prompt, SAMPLED | {"seed": seed} if sampled else {}))
+            requests.append((prompt, _SAMPLED | {"seed": seed} if sampled else {}))
         return requests
 
     def _round(self, lane: Lane, task: str, repeat: int) -> tuple[Generation, ...]:
@@ -167,9 +171,9 @@ class Meter:
 
     def batch(self, lane: Lane, repeat: int) -> Batch:
         rounds = tuple(self._round(lane, task, repeat) for task in TASKS[lane.workload])
-        return Batch(rounds, lane.cache == "cached")
+        return Batch(rounds, cached=lane.cache == "cached")
 
-    def result(self, lane: Lane, batches: tuple[Batch, ...], has_draft: bool) -> LaneResult:
+    def result(self, lane: Lane, batches: tuple[Batch, ...], *, has_draft: bool) -> LaneResult:
         """Adds what was drafted. Where streams do not say, one more batch is sent, unstreamed and untimed."""
         replies = [reply for batch in batches for reply in batch.replies]
         if has_draft and not self.client.native and all(reply.acceptance is None for reply in replies):

@@ -51,7 +51,8 @@ class PromptWriter:
     """Writes to a size in the server's own tokens."""
 
     client: Client
-    _rates: dict[str, float] = field(default_factory=dict)
+    _rates: dict[str, float] = field(default_factory=dict, init=False)
+    """Tokens a character, by kind of text, for a server that has no tokenizer route."""
 
     def _count(self, text: str, kind: str) -> int:
         if self.client.native:
@@ -59,26 +60,25 @@ class PromptWriter:
         if kind not in self._rates:
             # Two requests, so that the chat template's own tokens cancel out.
             sample = (text * _SAMPLE_CHARACTERS)[:_SAMPLE_CHARACTERS]
-            short, long = (self.client.ask(Prompt(each), 1).prompt_tokens for each in ("a", sample))
-            known = short and long and long > short
-            self._rates[kind] = ((long or 0) - (short or 0)) / len(sample) if known else 0.3
+            short, long = (self.client.ask(Prompt(each), 1).prompt_tokens or 0 for each in ("a", sample))
+            self._rates[kind] = (long - short) / len(sample) if short and long > short else 0.3
         return round(len(text) * self._rates[kind])
 
     def fill(self, rng: random.Random, tokens: int, unit: Callable[[random.Random], str] = sentence) -> str:
         """Writes whole lines or words, up to that many tokens and close to it."""
         if tokens < 4:
             return ""
-        source, length = "", tokens * 4
-        best = ""
+        kind, separator, slack = ("prose", " ", 2) if unit is sentence else ("code", "\n", 12)
+        source, best, length = "", "", tokens * 4
         for _ in range(8):
             while len(source) <= max(length, _SAMPLE_CHARACTERS):
                 source += unit(rng)
-            end = source.rfind(" " if unit is sentence else "\n", 0, length)
+            end = source.rfind(separator, 0, length)
             text = source[: max(end, 0)]
-            counted = self._count(text or source[:length], "prose" if unit is sentence else "code")
+            counted = self._count(text or source[:length], kind)
             if counted <= tokens:
                 best = max(best, text, key=len)
-                if counted >= tokens * 0.98 - (2 if unit is sentence else 12):
+                if counted >= tokens * 0.98 - slack:
                     break
             scaled = len(text or source[:length]) * tokens // max(counted, 1)
             length = max(min(scaled, tokens * 16), 1)

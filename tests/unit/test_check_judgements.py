@@ -6,7 +6,6 @@ import pytest
 
 from onebit.engines.generation import Generation
 from onebit.server import markers
-from onebit.verify import distribution
 from onebit.verify.client import Client, ServerError
 from onebit.verify.probes import draft, gpu, recall
 from onebit.verify.probes.ability import Ability
@@ -102,22 +101,22 @@ def speculate(rng, mistake):
         return rng.choices(range(3), rest)[0]
 
     plain = [rng.choices(range(3), p, k=10) for _ in range(64)]
-    return distribution.p_value([[token() for _ in range(10)] for _ in range(64)], plain, rng)
+    return draft.p_value([[token() for _ in range(10)] for _ in range(64)], plain, rng)
 
 
 def test_p_values_are_uniform_for_sound_speculation():
     found = [speculate(random.Random(seed), None) for seed in range(40)]
-    assert min(found) > distribution.ALPHA
+    assert min(found) > draft.ALPHA
     assert 4 <= sum(p <= 0.25 for p in found) <= 16
 
 
 @pytest.mark.parametrize(("mistake", "least"), [("accepts all", 4), ("resamples from p", 2)])
 def test_biased_speculation_is_caught(mistake, least):
-    assert sum(speculate(random.Random(seed), mistake) <= distribution.ALPHA for seed in range(4)) >= least
+    assert sum(speculate(random.Random(seed), mistake) <= draft.ALPHA for seed in range(4)) >= least
 
 
 def test_samples_that_never_vary_have_no_p_value():
-    assert distribution.p_value([[1, 2]] * 64, [[1, 2]] * 64, random.Random(0)) is None
+    assert draft.p_value([[1, 2]] * 64, [[1, 2]] * 64, random.Random(0)) is None
 
 
 def test_regressions():

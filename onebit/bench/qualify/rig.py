@@ -44,7 +44,7 @@ def _recovery(running: Trial, target: Target) -> Check:
     client = target.client
     try:
         with closing(
-            client.events(*client.request(Prompt("Once upon a time"), target.room(64, 32)))
+            client.events(*client.request(Prompt("Once upon a time"), target.longest_prompt(64, 32)))
         ) as events:
             next(events, None)
         real_answer(client, "chat")

@@ -40,7 +40,7 @@ class Attempt:
 
 def ask_marker(client: Client, marker: str, prompt: Prompt, *, cached: bool = False) -> Attempt:
     return Attempt(
-        marker, prompt, client.ask(prompt, markers.answer_tokens(client.native), cache_prompt=cached)
+        marker, prompt, client.ask(prompt, markers.answer_tokens(native=client.native), cache_prompt=cached)
     )
 
 

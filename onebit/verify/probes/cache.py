@@ -17,7 +17,7 @@ _HINT = "Cached state is wrong. Try --cache-ram 0, -- --no-cache-prompt or anoth
 def run_cycle(target: Target, ability: Ability) -> list[Attempt]:
     """Gives one attempt for each label of the order."""
     client, rng = ability.client, random.Random()
-    size = target.room(_SHARED_TOKENS, 64 if client.native else 144, client)
+    size = target.longest_prompt(_SHARED_TOKENS, 64 if client.native else 144, client)
     starts = {
         label: f"{number}.{PromptWriter(client).fill(rng, size)}\n"
         for label, number in zip("ABC", rng.sample(range(10**5, 10**6), 3), strict=True)

@@ -30,7 +30,7 @@ _HINT = (
 
 
 @dataclass(frozen=True)
-class _Talker:
+class _Conversation:
     marker: str
     chat: ScriptedChat
 
@@ -44,45 +44,46 @@ class _Talker:
         return markers.holds(answer, self.marker)
 
 
-def _talkers(client: Client, count: int, text_tokens: int) -> list[_Talker]:
+def _write_conversations(client: Client, count: int, text_tokens: int) -> list[_Conversation]:
     writer, rng = PromptWriter(client), random.Random()
     notes_tokens = text_tokens * _NOTES_TOKENS // (_SYSTEM_TOKENS + _NOTES_TOKENS)
     system = f"{rng.randrange(10**5, 10**6)}.{writer.fill(rng, text_tokens - notes_tokens)}"
-    talkers = []
+    conversations = []
     for marker in markers.new_markers(count):
         first = f"{writer.fill(rng, notes_tokens).strip()}\n{markers.stating(marker)}{markers.QUESTION}"
-        talkers.append(
-            _Talker(marker, ScriptedChat(system, [first] + [markers.QUESTION.strip()] * (_TURNS - 1)))
+        conversations.append(
+            _Conversation(marker, ScriptedChat(system, [first] + [markers.QUESTION.strip()] * (_TURNS - 1)))
         )
-    return talkers
+    return conversations
 
 
-def _take_turn(client: Client, talkers: Sequence[_Talker], turn: int) -> list[Generation]:
+def _take_turn(client: Client, conversations: Sequence[_Conversation], turn: int) -> list[Generation]:
     """The middle turn goes one by one, so that each conversation finds its slot taken by another."""
     if turn == 1:
-        return [talker.ask(client) for talker in talkers]
-    return at_once(lambda talker: talker.ask(client), talkers)
+        return [each.ask(client) for each in conversations]
+    return at_once(lambda each: each.ask(client), conversations)
 
 
-def _judge_recall(client: Client, talkers: Sequence[_Talker], slots: int) -> Check:
-    answers = [answer for talker in talkers for answer in talker.chat.replies]
+def _judge_recall(client: Client, conversations: Sequence[_Conversation], slots: int) -> Check:
+    answers = [answer for each in conversations for answer in each.chat.replies]
     missed = [
-        (talker, turn)
-        for talker in talkers
-        for turn, answer in enumerate(talker.chat.replies)
-        if not markers.holds(answer, talker.marker)
+        (each, turn)
+        for each in conversations
+        for turn, answer in enumerate(each.chat.replies)
+        if not markers.holds(answer, each.marker)
     ]
     held = f"{len(answers) - len(missed)} of {len(answers)} answers held their own marker"
     if len(missed) * 4 > len(answers):
         # Other batch sizes can flip a near-tie, but not in every conversation that is asked again.
-        retried = list({talker.marker: (talker, turn) for talker, turn in reversed(missed)}.values())[:3]
-        if len(retried) > 1 and all(talker.recalls_without_cache(client, turn) for talker, turn in retried):
-            talker, turn = retried[0]
-            evidence = markers.quoted(talker.chat.replies[turn].text)
+        # These are the first misses of up to three conversations.
+        retried = list({each.marker: (each, turn) for each, turn in reversed(missed)}.values())[:3]
+        if len(retried) > 1 and all(each.recalls_without_cache(client, turn) for each, turn in retried):
+            first, turn = retried[0]
+            evidence = markers.quoted(first.chat.replies[turn].text)
             return Check("fail", f"Only {held} ({evidence}), and without the cache they do.", _HINT)
     if len(missed) * 2 > len(answers):
         return Check("skip", f"No answer leaked, but only {held}, which is too few to judge.")
-    detail = f"In {len(talkers)} conversations on {slots} {'slot' if slots == 1 else 'slots'}, {held}"
+    detail = f"In {len(conversations)} conversations on {slots} {'slot' if slots == 1 else 'slots'}, {held}"
     detail += ", and none another's."
     if all(answer.cached_tokens is not None and answer.prompt_tokens for answer in answers):
         cached, read = (sum(getattr(a, key) for a in answers) for key in ("cached_tokens", "prompt_tokens"))
@@ -91,16 +92,16 @@ def _judge_recall(client: Client, talkers: Sequence[_Talker], slots: int) -> Che
 
 
 def check_conversations(target: Target) -> Check:
-    text_tokens = target.room(_SYSTEM_TOKENS + _NOTES_TOKENS, _SPARE_TOKENS)
+    text_tokens = target.longest_prompt(_SYSTEM_TOKENS + _NOTES_TOKENS, _SPARE_TOKENS)
     if text_tokens < _LEAST_TEXT_TOKENS:
         return Check("skip", f"A slot's {target.ctx_per_slot} tokens leave no room for a conversation.")
     slots = target.slots or 4
     if slots > _MOST_SLOTS:
         return Check("skip", f"To fill {slots} slots would take too long.", "Verify it with --parallel 4.")
-    talkers = _talkers(target.client, slots + 2, text_tokens)
-    own = [talker.marker for talker in talkers]
+    conversations = _write_conversations(target.client, slots + 2, text_tokens)
+    own = [each.marker for each in conversations]
     for turn in range(_TURNS):
-        if found := markers.leaks(own, _take_turn(target.client, talkers, turn), own):
+        if found := markers.leaks(own, _take_turn(target.client, conversations, turn), own):
             detail = f"In turn {turn + 1}, {len(found)} of {len(own)} conversations leaked: {found[0]}."
             return Check("fail", detail, _HINT)
-    return _judge_recall(target.client, talkers, slots)
+    return _judge_recall(target.client, conversations, slots)

@@ -5,13 +5,16 @@ setup writes with its draft, and the comparisons run later, against a server wit
 """
 
 import hashlib
+import math
 import random
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from itertools import pairwise
+from operator import itemgetter
+from statistics import fmean, pstdev
 
 from onebit.engines.generation import Generation, Prompt, shared_length
-from onebit.verify import distribution
 from onebit.verify.client import Client, ServerError, at_once
 from onebit.verify.probes.ability import Ability
 from onebit.verify.probes.recall import DEEP
@@ -20,14 +23,19 @@ from onebit.verify.target import Target
 from onebit.verify.workloads import PromptWriter
 
 NO_DRAFT = "There is no draft."
-NEAR_TIE = 0.5
+_NEAR_TIE = 0.5
 """The gap in log probability within which other batch sizes may pick another token."""
 SAMPLES = 64
 _SAMPLED_TOKENS = 10
 _GREEDY_TOKENS = 48
 _SHALLOW = 200
 _SAMPLING = {"temperature": 1.0, "top_k": 40, "top_p": 1.0}
+ALPHA = 0.001
+_SHUFFLES = 3999
+_ENOUGH_EXCEEDING = 40
+_COMMONEST = 8
 _CHANGES_OUTPUT = "Speculation changes what the model says. Use --spec none, or another engine."
+_Tokens = Sequence[Hashable]
 
 
 @dataclass(frozen=True)
@@ -37,8 +45,13 @@ class Evidence:
     sampled: tuple[Generation, ...]
 
 
-def _rates(replies: list[Generation]) -> list[float]:
+def _acceptance_rates(replies: list[Generation]) -> list[float]:
     return [reply.acceptance for reply in replies if reply.acceptance is not None]
+
+
+def _spare_tokens(client: Client) -> int:
+    """What a prompt must leave free in its slot: the answer, and on the chat route the template."""
+    return _GREEDY_TOKENS + (16 if client.native else 80)
 
 
 def _edit_twice(client: Client, tokens: int) -> list[Generation]:
@@ -57,15 +70,17 @@ def _edit_twice(client: Client, tokens: int) -> list[Generation]:
 def check_acceptance(target: Target, ability: Ability) -> Check:
     if target.speculation == "none":
         return not_applicable(NO_DRAFT)
-    spare = _GREEDY_TOKENS + (16 if ability.client.native else 80)
-    near, far = (target.room(size, spare, ability.client) for size in (_SHALLOW, int(DEEP * 1.03) + 32))
+    spare = _spare_tokens(ability.client)
+    near, far = (
+        target.longest_prompt(size, spare, ability.client) for size in (_SHALLOW, int(DEEP * 1.03) + 32)
+    )
     replies = _edit_twice(ability.client, near)
-    shallow = _rates(replies)
+    shallow = _acceptance_rates(replies)
     if not shallow:
         why = "Nothing was drafted." if target.speculation else "The server reports no speculation."
         return Check("skip", why, applies=bool(target.speculation))
     try:
-        deep = _rates(_edit_twice(ability.client, far)) if far >= 2 * near else None
+        deep = _acceptance_rates(_edit_twice(ability.client, far)) if far >= 2 * near else None
     except ServerError as error:
         if not error.refused or target.ctx_per_slot:
             raise
@@ -118,7 +133,7 @@ def _sample(target: Target, prompt: Prompt) -> tuple[Generation, ...]:
 
 def gather(target: Target) -> Evidence:
     client, rng = target.client, random.Random()
-    size = target.room(_SHALLOW, _GREEDY_TOKENS + (16 if client.native else 80))
+    size = target.longest_prompt(_SHALLOW, _spare_tokens(client))
     prompts = [
         PromptWriter(client).prompt(kind, rng, tokens)
         for kind, tokens in (("essay", 48), ("change-constant", size))
@@ -181,7 +196,7 @@ def check_greedy(evidence: Evidence, control: Target) -> Check:
                 return Check(
                     "skip", f"The outputs part at token {done + 1}, where the engine gives no probabilities."
                 )
-            if gap > NEAR_TIE:
+            if gap > _NEAR_TIE:
                 return Check(
                     "fail",
                     f"With the draft, token {done + 1} of a greedy answer is one that the model alone ranks "
@@ -198,7 +213,48 @@ def check_greedy(evidence: Evidence, control: Target) -> Check:
     )
 
 
-def _pieces(answer: Generation) -> Sequence[Hashable]:
+def _features(pooled: Sequence[_Tokens]) -> list[list[float]]:
+    """Standardised columns. Each is computed blind to which side a sequence is from."""
+    pairs = [list(pairwise(sample)) for sample in pooled]
+    # The first token comes from the prompt's batch and is never drafted.
+    singles = [list(sample[1:]) for sample in pooled]
+    placed = [list(enumerate(sample))[1:] for sample in pooled]
+    columns: list[list[float]] = []
+    kinds: tuple[Sequence[Sequence[object]], ...] = (singles, pairs, placed)
+    for rows in kinds:
+        counts = Counter(item for row in rows for item in row)
+        columns += [[float(row.count(item)) for row in rows] for item, _ in counts.most_common(_COMMONEST)]
+        # Accepting too much of a draft makes text more typical, or less, in every place at once.
+        columns.append([sum(math.log(counts[item]) for item in row) for row in rows])
+    scales = [(column, fmean(column), pstdev(column)) for column in columns]
+    return [[(value - mean) / spread for value in column] for column, mean, spread in scales if spread > 1e-9]
+
+
+def p_value(first: Sequence[_Tokens], second: Sequence[_Tokens], rng: random.Random) -> float | None:
+    """A permutation test of whether two sets of sequences come from one distribution. None if all are alike.
+
+    Whole sequences change sides, so tokens within one may depend on each other in any way. When both sets
+    are drawn from the same distribution, the p-value is at most ALPHA in at most that share of runs.
+    """
+    columns = _features([*first, *second])
+    if not columns:
+        return None
+    everyone = range(len(first) + len(second))
+
+    def distance(side: Sequence[int]) -> float:
+        pick = itemgetter(*side)
+        return max(abs(math.fsum(pick(column))) for column in columns)
+
+    seen = distance(range(len(first))) - 1e-9
+    exceeding = 0
+    for done in range(1, _SHUFFLES + 1):
+        exceeding += distance(rng.sample(everyone, len(first))) >= seen
+        if exceeding == _ENOUGH_EXCEEDING:
+            return exceeding / done
+    return (exceeding + 1) / (_SHUFFLES + 1)
+
+
+def _pieces(answer: Generation) -> _Tokens:
     """Gives an answer's tokens, or its words where the server gives no tokens."""
     return answer.tokens or answer.text.split()
 
@@ -223,16 +279,16 @@ def check_distribution(evidence: Evidence, control: Target) -> Check:
         for side in (evidence.sampled, _sample(control, evidence.sampling_prompt))
     ]
     enough = min(map(len, sides)) >= SAMPLES // 2
-    p = distribution.p_value(sides[0], sides[1], random.Random()) if enough else None
+    p = p_value(sides[0], sides[1], random.Random()) if enough else None
     if p is None:
         return Check(
             "skip", "The model's samples are all alike, or unreadable, so there is nothing to compare."
         )
     figures = (
         f"p = {p:.4f} over {len(sides[0])} + {len(sides[1])} samples, with {in_words}; "
-        f"false-alarm rate {distribution.ALPHA:.1%}"
+        f"false-alarm rate {ALPHA:.1%}"
     )
-    if p <= distribution.ALPHA:
+    if p <= ALPHA:
         return Check("fail", f"Sampled output differs with the draft: {figures}.", _CHANGES_OUTPUT)
     if rejected < SAMPLES // 8:
         return Check("skip", f"Too few tokens were rejected to test what follows a rejection: {figures}.")

@@ -8,9 +8,9 @@ from onebit.verify.results import Check, not_applicable
 from onebit.verify.target import Target
 from onebit.verify.timing import Lane, Meter
 
-FAILS_UNDER = 0.7
-WARNS_UNDER = 1.0
-ON_CPU = "The model runs on the CPU."
+_FAILS_UNDER = 0.7
+_WARNS_UNDER = 1.0
+_ON_CPU = "The model runs on the CPU."
 _OFFLOADED = re.compile(r"offloaded (\d+)/(\d+) layers to GPU")
 _SPLITS = re.compile(r"(?:graph splits|nodes = [\d /]+, splits) = (\d+)(?:(?: / | \(with bs=\d+\), )(\d+))?")
 _MISPLACED = re.compile(r"is assigned to device \S+ but (?:the )?(.+?) (?:tensor )?is assigned to device CPU")
@@ -22,14 +22,14 @@ _NODES_MEANT_FOR_THE_CPU = 3
 def judge_scaling(together: float, alone: float, slots: int) -> Check:
     ratio = together / alone
     detail = f"{slots} streams make {together:.0f} tok/s in all, and one makes {alone:.0f}: {ratio:.2f}x."
-    if ratio < FAILS_UNDER:
+    if ratio < _FAILS_UNDER:
         return Check(
             "fail",
             detail,
             "Some operation falls to the CPU when slots are batched. Try the other KV layout "
             "(-- -kvu, or -- --no-kv-unified), another --device, or --parallel 1.",
         )
-    if ratio < WARNS_UNDER:
+    if ratio < _WARNS_UNDER:
         return Check(
             "warn", detail, "More slots cut waiting here, but add no speed. `onebit tune` may find some."
         )
@@ -38,7 +38,7 @@ def judge_scaling(together: float, alone: float, slots: int) -> Check:
 
 def check_scaling(target: Target) -> Check:
     if target.device == "cpu":
-        return not_applicable(ON_CPU)
+        return not_applicable(_ON_CPU)
     if target.slots == 1:
         return not_applicable("There is one slot.")
     if target.device is None or target.slots is None:
@@ -48,22 +48,25 @@ def check_scaling(target: Target) -> Check:
             "Give --device and --parallel.",
         )
     # Short prompts, so that generating is what is timed.
-    lanes = [Lane(concurrency=streams, depth=32, tokens=target.room(64, 64)) for streams in (1, target.slots)]
+    lanes = [
+        Lane(concurrency=streams, depth=32, tokens=target.longest_prompt(64, 64))
+        for streams in (1, target.slots)
+    ]
     meter = Meter(target.client, random.randrange(2**31))
     meter.warm_up(lanes)
-    speeds: list[list[float]] = [[], []]
+    alone, together = [], []
     for repeat in range(5):
-        for lane, found in zip(lanes, speeds, strict=True):
-            found.append(meter.batch(lane, repeat).aggregate)
-        check = judge_scaling(median(speeds[1]), median(speeds[0]), target.slots)
-        if repeat and check.result == "pass":
+        alone.append(meter.batch(lanes[0], repeat).aggregate)
+        together.append(meter.batch(lanes[1], repeat).aggregate)
+        check = judge_scaling(median(together), median(alone), target.slots)
+        if repeat > 0 and check.result == "pass":
             break
     return check
 
 
 def check_offload(target: Target, log: str | None) -> Check:
     if target.device == "cpu":
-        return not_applicable(ON_CPU)
+        return not_applicable(_ON_CPU)
     if log is None:
         return Check("skip", "Only the engine's log tells where layers run, and --url cannot read it.")
     # The engine may load a model several times to size it. The last load of each model counts.

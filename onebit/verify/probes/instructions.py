@@ -4,14 +4,13 @@ A chat template can drop a message without a word. No API shows the prompt that 
 long that was. So one message at a time is lengthened: if the prompt does not grow, the message is not in it.
 """
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from onebit.engines.generation import CHAT, Json, first_count
 from onebit.verify.client import Client, ServerError
-from onebit.verify.probes.tools import TOOL
+from onebit.verify.probes.tools import EXAMPLE_ARGUMENTS, EXAMPLE_CALL, TOOL
 from onebit.verify.results import Check
 from onebit.verify.target import Target
 from onebit.wire import dig
@@ -34,57 +33,65 @@ _TEXTS = {
 }
 _PADDING = " Mind the old mill, the green river, the cold tower and the busy harbour."
 _LEAST_GROWTH = 8
-_CONTEXT_NEEDED = {True: 640, False: 256}
-"""With a tool, and without."""
-_FUNCTION: Any = TOOL["function"]
-_CALL_ID, _ARGUMENTS, _SAID = "call00001", {"city": "Tokyo"}, "It rains."
+_CONTEXT_NEEDED, _CONTEXT_WITH_TOOL = 256, 640
+_FUNCTION, _CALL_ID = TOOL["function"], EXAMPLE_CALL["id"]
+_SAID = "It rains."
 _HINT = (
     "The chat template cannot take such a request. onebit adapts it for llama-server, unless --no-adapt is "
     "given. Otherwise give the engine another template."
 )
 
 
-def _says(role: str, content: Any) -> Json:
+def _message(role: str, content: Any) -> Json:
     return {"role": role, "content": content}
 
 
 def _chat(texts: Texts) -> Json:
-    messages = [_says("system", texts[_FIRST]), _says("system", texts[_SECOND]), _says("user", texts[_TASK])]
+    messages = [
+        _message("system", texts[_FIRST]),
+        _message("system", texts[_SECOND]),
+        _message("user", texts[_TASK]),
+    ]
     body: Json = {"messages": messages, "max_tokens": 1}
     if _RESULT in texts:
-        function = {"name": _FUNCTION["name"], "arguments": json.dumps(_ARGUMENTS)}
-        call = {"id": _CALL_ID, "type": "function", "function": function}
-        messages.append(_says("assistant", "") | {"tool_calls": [call]})
-        messages.append(_says("tool", texts[_RESULT]) | {"tool_call_id": _CALL_ID})
+        messages.append(_message("assistant", "") | {"tool_calls": [EXAMPLE_CALL]})
+        messages.append(_message("tool", texts[_RESULT]) | {"tool_call_id": _CALL_ID})
         body["tools"] = [TOOL]
-    messages += [_says("assistant", _SAID), _says("system", texts[_LATE]), _says("user", texts[_LAST])]
+    messages += [
+        _message("assistant", _SAID),
+        _message("system", texts[_LATE]),
+        _message("user", texts[_LAST]),
+    ]
     return body
 
 
 def _anthropic(texts: Texts) -> Json:
-    messages = [_says("user", texts[_TASK])]
+    messages = [_message("user", texts[_TASK])]
     system = [{"type": "text", "text": texts[place]} for place in (_FIRST, _SECOND)]
     body: Json = {"system": system, "messages": messages, "max_tokens": 1}
     if _RESULT in texts:
-        call = {"type": "tool_use", "id": _CALL_ID, "name": _FUNCTION["name"], "input": _ARGUMENTS}
+        call = {"type": "tool_use", "id": _CALL_ID, "name": _FUNCTION["name"], "input": EXAMPLE_ARGUMENTS}
         result = {"type": "tool_result", "tool_use_id": _CALL_ID, "content": texts[_RESULT]}
-        messages += [_says("assistant", [call]), _says("user", [result])]
+        messages += [_message("assistant", [call]), _message("user", [result])]
         named = {key: _FUNCTION[key] for key in ("name", "description")}
         body["tools"] = [named | {"input_schema": _FUNCTION["parameters"]}]
-    messages += [_says("assistant", _SAID), _says("system", texts[_LATE]), _says("user", texts[_LAST])]
+    messages += [
+        _message("assistant", _SAID),
+        _message("system", texts[_LATE]),
+        _message("user", texts[_LAST]),
+    ]
     return body
 
 
 def _responses(texts: Texts) -> Json:
     def item(role: str, text: str) -> Json:
         part = {"type": "output_text" if role == "assistant" else "input_text", "text": text}
-        return {"type": "message", **_says(role, [part])}
+        return {"type": "message", **_message(role, [part])}
 
     items = [item("developer", texts[_SECOND]), item("user", texts[_TASK])]
     body: Json = {"instructions": texts[_FIRST], "input": items, "max_output_tokens": 1}
     if _RESULT in texts:
-        call = {"name": _FUNCTION["name"], "arguments": json.dumps(_ARGUMENTS)}
-        items.append({"type": "function_call", "call_id": _CALL_ID, **call})
+        items.append({"type": "function_call", "call_id": _CALL_ID, **EXAMPLE_CALL["function"]})
         items.append({"type": "function_call_output", "call_id": _CALL_ID, "output": texts[_RESULT]})
         body["tools"] = [{"type": "function", **_FUNCTION}]
     items += [item("assistant", _SAID), item("developer", texts[_LATE]), item("user", texts[_LAST])]
@@ -139,11 +146,11 @@ def _lost(client: Client, api: _Api, texts: Texts) -> list[str] | None:
 
 
 def check_instructions(target: Target) -> Check:
-    with_tool = bool(target.tools) and target.has_room_for(_CONTEXT_NEEDED[True])
-    if not target.has_room_for(_CONTEXT_NEEDED[with_tool]):
+    with_tool = bool(target.tools) and target.has_room_for(_CONTEXT_WITH_TOOL)
+    if not target.has_room_for(_CONTEXT_NEEDED):
         return Check("skip", f"A slot's {target.ctx_per_slot} tokens leave no room for a conversation.")
     texts = {place: text for place, text in _TEXTS.items() if with_tool or place != _RESULT}
-    whole, refusals, faults = [], [], []
+    intact, refusals, faults = [], [], []
     for api in _APIS:
         try:
             lost = _lost(target.client, api, texts)
@@ -158,10 +165,10 @@ def check_instructions(target: Target) -> Check:
         if lost:
             faults.append(f"On the {api.name} API the model never sees {', or '.join(lost)}.")
         elif lost is not None:
-            whole.append(api.name)
+            intact.append(api.name)
     if faults:
         return Check("fail", " ".join(faults), _HINT)
-    if not whole and not refusals:
+    if not intact and not refusals:
         return Check("skip", "The server's token counts do not show what reaches the model.")
-    reached = f"All {len(texts)} messages of an agent's request reach the model ({', '.join(whole)})."
-    return Check("pass", " ".join([reached, *refusals] if whole else refusals))
+    reached = f"All {len(texts)} messages of an agent's request reach the model ({', '.join(intact)})."
+    return Check("pass", " ".join([reached, *refusals] if intact else refusals))

@@ -31,7 +31,7 @@ def check_recall(target: Target, ability: Ability) -> Check:
         return Check("skip", WEAK)
     ubatch = target.ubatch or _USUAL_UBATCH
     spare = 32 if ability.client.native else 128
-    size = target.room(int(max(ubatch, DEEP) * 1.03) + 32, spare, ability.client)
+    size = target.longest_prompt(int(max(ubatch, DEEP) * 1.03) + 32, spare, ability.client)
     if size < min(ubatch, DEEP) + 32:
         return Check(
             "skip", f"A slot's {target.ctx_per_slot} tokens allow no prompt over the micro-batch ({ubatch})."

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from onebit.engines.generation import CHAT
+from onebit.engines.generation import CHAT, Json
 from onebit.server import markers
 from onebit.verify.client import NO_THINKING, ServerError
 from onebit.verify.probes.ability import WEAK, Ability
@@ -14,7 +14,7 @@ from onebit.wire import dig
 
 _NAME = "get_weather"
 _TOKENS = 96
-TOOL = {
+TOOL: Json = {
     "type": "function",
     "function": {
         "name": _NAME,
@@ -25,6 +25,12 @@ TOOL = {
             "required": ["city"],
         },
     },
+}
+EXAMPLE_ARGUMENTS = {"city": "Tokyo"}
+EXAMPLE_CALL: Json = {
+    "id": "call00001",
+    "type": "function",
+    "function": {"name": _NAME, "arguments": json.dumps(EXAMPLE_ARGUMENTS)},
 }
 _AS_TEXT = re.compile(
     rf"""(<\|?tool_call|\[TOOL_CALLS\]|<function|["']name["']\s*:|to=functions).{{0,80}}{_NAME}""", re.DOTALL
@@ -39,15 +45,10 @@ def _question(city: str) -> dict[str, str]:
 
 
 def _call(target: Target, choice: str) -> Any:
-    call = {
-        "id": "call00001",
-        "type": "function",
-        "function": {"name": _NAME, "arguments": '{"city": "Tokyo"}'},
-    }
     example = [
         _question("Tokyo"),
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": call["id"], "content": "Rain."},
+        {"role": "assistant", "content": "", "tool_calls": [EXAMPLE_CALL]},
+        {"role": "tool", "tool_call_id": EXAMPLE_CALL["id"], "content": "Rain."},
         {"role": "assistant", "content": "It rains."},
     ]
     body = {
