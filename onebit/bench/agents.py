@@ -1,33 +1,24 @@
-"""Measuring one setup on the work of coding agents."""
+"""The agents workload: running scripted conversations, and how many prompt tokens they cost."""
 
 import math
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from statistics import median
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from onebit.bench import token_counts
-from onebit.bench.record import new_record, watch_for
 from onebit.bench.token_counts import Turn
-from onebit.config.layers import Stack
-from onebit.engines.generation import Generation, Prompt
-from onebit.engines.registry import make_plan
+from onebit.engines.generation import Generation
 from onebit.errors import UsageError
 from onebit.verify.agent_script import AgentShape, ScriptedAgent, ScriptedChat, write_agents
 from onebit.verify.client import Client, at_once
-from onebit.verify.contention import LoadWatch
-from onebit.verify.private_server import need_chat, started
-from onebit.verify.suite import Progress
-from onebit.verify.target import Target
 from onebit.verify.timing import summary
 from onebit.verify.workloads import PromptWriter
 
-T = TypeVar("T")
 CountedBy = Literal["engine", "answers"]
-SHAPES = ("in-turn", "at-once", "among-helpers")
-LEAST_UNIT = 16
+_LEAST_UNIT = 16
 _FIGURES = ("computed", "least", "ratio", "seconds", "wait_median", "wait_p95")
 
 
@@ -119,14 +110,11 @@ class AgentWork:
 
         for number in numbers:
             self._ask(client, agent.conversation)
-            self._for_each(run_errand, agent.errands[number])
-
-    def _for_each(self, work: Callable[[T], None], items: Sequence[T]) -> None:
-        if self.shape.order == "at-once":
-            at_once(work, items)
-        else:
-            for item in items:
-                work(item)
+            if self.shape.order == "at-once":
+                at_once(run_errand, agent.errands[number])
+            else:
+                for errand in agent.errands[number]:
+                    run_errand(errand)
 
     def _ask(self, client: Client, conversation: ScriptedChat) -> None:
         number = len(conversation.replies)
@@ -153,7 +141,7 @@ def run_agents(client: Client, shape: AgentShape, seed: int | str = 0) -> AgentR
 class AgentOptions:
     """None leaves the choice to onebit."""
 
-    shapes: tuple[str, ...] = SHAPES
+    shapes: tuple[str, ...] = ("in-turn", "at-once", "among-helpers")
     agents: int = AgentShape.agents
     unit: int | None = None
     turns: int = AgentShape.turns
@@ -177,7 +165,7 @@ def choose_shapes(options: AgentOptions, ctx_per_slot: int | None) -> list[Agent
     unit = options.unit or base.unit
     if options.unit is None and ctx_per_slot:
         room = ctx_per_slot - replace(base, unit=0).context_needed
-        unit = max(min(unit, room // base.units), LEAST_UNIT)
+        unit = max(min(unit, room // base.units), _LEAST_UNIT)
     base = replace(base, unit=unit)
     check_shape_fits(base, ctx_per_slot)
     shapes = []
@@ -189,11 +177,6 @@ def choose_shapes(options: AgentOptions, ctx_per_slot: int | None) -> list[Agent
             shape = replace(shape, titles=options.titles)
         shapes.append(shape)
     return shapes
-
-
-def warm_up(client: Client) -> None:
-    """Loads the model, if the server does that on demand, before the counter is first read."""
-    client.ask(Prompt("Hello."), 2)
 
 
 def shape_json(shape: AgentShape, runs: Sequence[AgentRun]) -> dict[str, Any]:
@@ -211,34 +194,3 @@ def notes_on(runs: Sequence[AgentRun]) -> list[str]:
     if any(run.computed is None for run in runs):
         notes.append("The server does not say how many prompt tokens it computed, so only times are given.")
     return notes
-
-
-def _bench(
-    target: Target, options: AgentOptions, watch: LoadWatch, progress: Progress, ours: bool
-) -> dict[str, Any]:
-    shapes, seed = choose_shapes(options, target.ctx_per_slot), random.randrange(2**31)
-    progress("Warming up")
-    warm_up(target.client)
-    measured = []
-    for number, shape in enumerate(shapes, 1):
-        progress(f"Work {number} of {len(shapes)}: {shape.label}")
-        with watch.over(gpu=target.device != "cpu"):
-            runs = [run_agents(target.client, shape, f"{seed} {number} {n}") for n in range(options.repeats)]
-        measured.append((shape, runs))
-    notes = notes_on([run for _, runs in measured for run in runs])
-    record = new_record(target, watch, seed=seed, repeats=options.repeats, notes=notes, ours=ours)
-    return record | {"workload": "agents", "shapes": [shape_json(shape, runs) for shape, runs in measured]}
-
-
-def bench_running(target: Target, options: AgentOptions, progress: Progress) -> dict[str, Any]:
-    need_chat(target.mode, "bench")
-    return _bench(target, options, watch_for(target), progress, ours=False)
-
-
-def bench_setup(stack: Stack, options: AgentOptions, progress: Progress) -> dict[str, Any]:
-    plan = make_plan(stack)
-    need_chat(plan.mode, "bench")
-    choose_shapes(options, plan.limits.ctx_per_slot)  # A refusal should not wait for a load.
-    progress(f"Starting {plan.name} on {plan.device}")
-    with started(stack) as (_, target):
-        return _bench(target, options, LoadWatch(), progress, ours=True)

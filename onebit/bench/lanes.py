@@ -1,20 +1,13 @@
-"""Timing batches of streams on one setup, and with a draft on its control."""
+"""Which lanes a benchmark runs, and what is said of their results. A lane is a batch of streams of one kind."""
 
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product, zip_longest
+from itertools import product
 from typing import Any
 
-from onebit.bench.record import new_record, watch_for
-from onebit.config.layers import Stack
-from onebit.engines.registry import make_plan
-from onebit.errors import OnebitError, UsageError
-from onebit.verify.contention import LoadWatch
-from onebit.verify.private_server import need_chat, started, without_draft
-from onebit.verify.suite import Progress
+from onebit.errors import UsageError
 from onebit.verify.target import Target
-from onebit.verify.timing import CACHE_STATES, SAMPLINGS, Lane, LaneResult, Meter
+from onebit.verify.timing import CACHE_STATES, SAMPLINGS, Lane, LaneResult
 
 LEAST_DEPTH = 32
 SPARE_TOKENS = 16
@@ -50,20 +43,13 @@ def choose_lanes(
     depths = options.depths or tuple(dict.fromkeys(min(depth, room) for depth in _DEPTHS))
     check_fit(max(depths), options.tokens, ctx_per_slot, spare)
     streams = options.concurrency or tuple(dict.fromkeys((1, slots or 1)))
-    samplings = options.samplings or SAMPLINGS
-    lanes = [
-        Lane(count, depth, options.tokens, sampling, cache, options.workload)
-        for count, depth, sampling, cache in product(
-            streams, depths, samplings, options.caches or CACHE_STATES
-        )
-        # One stream cannot be mixed. Unless asked for, what is not greedy runs once at each concurrency.
-        if (count > 1 or sampling != "mixed")
-        and (
-            options.samplings
-            or sampling == "greedy"
-            or (depth, cache) == (depths[0], (options.caches or CACHE_STATES)[0])
-        )
-    ]
+    caches = options.caches or CACHE_STATES
+    lanes = []
+    for count, depth, sampling, cache in product(streams, depths, options.samplings or SAMPLINGS, caches):
+        # Unless it was asked for, what is not greedy runs only once at each concurrency.
+        wanted = options.samplings or sampling == "greedy" or (depth, cache) == (depths[0], caches[0])
+        if wanted and (count > 1 or sampling != "mixed"):
+            lanes.append(Lane(count, depth, options.tokens, sampling, cache, options.workload))
     if not lanes:
         raise UsageError("A mixed lane needs at least two streams.", "Add --concurrency 3.")
     return lanes
@@ -72,21 +58,6 @@ def choose_lanes(
 def spare_tokens(target: Target) -> int:
     """The part of a slot that a prompt and its answer must leave free."""
     return SPARE_TOKENS + (0 if target.client.native else _CHAT_TEMPLATE_TOKENS)
-
-
-def _measure(
-    target: Target, lanes: Sequence[Lane], repeats: int, seed: int, watch: LoadWatch, progress: Progress
-) -> list[LaneResult]:
-    meter = Meter(target.client, seed)
-    progress("Warming up")
-    meter.warm_up(lanes)
-    results = []
-    for number, lane in enumerate(lanes, 1):
-        progress(f"Lane {number} of {len(lanes)}: {lane.label}")
-        with watch.over(gpu=target.device != "cpu"):
-            batches = tuple(meter.batch(lane, repeat) for repeat in range(repeats))
-        results.append(meter.result(lane, batches, has_draft=target.has_draft))
-    return results
 
 
 def notes_on(target: Target, results: Sequence[LaneResult], control: Sequence[LaneResult]) -> list[str]:
@@ -118,38 +89,3 @@ def compared(result: LaneResult, control: LaneResult | None) -> dict[str, Any]:
     if plain and result.drafted is not False:
         speedup = lane["aggregate"]["median"] / plain["aggregate"]["median"]
     return lane | {"control": plain, "speedup": speedup}
-
-
-def bench_running(target: Target, options: LaneOptions, progress: Progress) -> dict[str, Any]:
-    need_chat(target.mode, "bench")
-    lanes = choose_lanes(options, target.slots, target.ctx_per_slot, spare_tokens(target))
-    seed, watch = random.randrange(2**31), watch_for(target)
-    results = _measure(target, lanes, options.repeats, seed, watch, progress)
-    notes = notes_on(target, results, [])
-    record = new_record(target, watch, seed=seed, repeats=options.repeats, notes=notes, ours=False)
-    return record | {"lanes": [compared(result, None) for result in results]}
-
-
-def bench_setup(stack: Stack, options: LaneOptions, progress: Progress) -> dict[str, Any]:
-    plan = make_plan(stack)
-    need_chat(plan.mode, "bench")
-    choose_lanes(
-        options, plan.limits.slots, plan.limits.ctx_per_slot
-    )  # A refusal should not wait for a load.
-    seed, watch = random.randrange(2**31), LoadWatch()
-    progress(f"Starting {plan.name} on {plan.device}")
-    with started(stack) as (_, target):
-        lanes = choose_lanes(options, target.slots, target.ctx_per_slot, spare_tokens(target))
-        results = _measure(target, lanes, options.repeats, seed, watch, progress)
-    control: list[LaneResult] = []
-    if plan.speculation:
-        progress("Starting it again without the draft, for the same prompts")
-        try:
-            with started(without_draft(stack, plan)) as (_, plain):
-                control = _measure(plain, lanes, options.repeats, seed, watch, progress)
-        except OnebitError as error:
-            progress(error.message)
-    progress("Hashing the engine and the model")
-    notes = notes_on(target, results, control)
-    record = new_record(target, watch, seed=seed, repeats=options.repeats, notes=notes, ours=True)
-    return record | {"lanes": [compared(*pair) for pair in zip_longest(results, control)]}

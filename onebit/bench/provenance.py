@@ -1,7 +1,6 @@
 """What a measurement was made on: engine, patches, hashes, driver and command."""
 
 import re
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -9,14 +8,14 @@ from typing import Any
 
 import psutil
 
+from onebit.bench.contention import listening_pid
 from onebit.builds import store
 from onebit.builds.steps import output_of
 from onebit.config import folders
-from onebit.config.files import read_cache, sha256_file, write_cache
+from onebit.config.files import read_cache, sha256_file, stamp_of, write_cache
 from onebit.config.secrets import hide_secrets
 from onebit.config.values import is_loopback
 from onebit.host.machine import read_machine, sysroot
-from onebit.verify.contention import listener
 from onebit.verify.target import Target
 
 _LIBRARIES = ("llama", "ggml", "mtmd", "hrx")
@@ -27,38 +26,28 @@ _DRIVER_FILES = {
 }
 
 
-def new_report_folder(command: str) -> Path:
-    """Makes a folder that did not exist before."""
-    parent = folders.state_dir() / "reports"
-    parent.mkdir(parents=True, exist_ok=True)
-    stem, attempt = f"{command}-{time.strftime('%Y%m%d-%H%M%S')}", 1
-    while True:
-        folder = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
-        with suppress(FileExistsError):
-            folder.mkdir()
-            return folder
-        attempt += 1
-
-
 def _sha256(path: Path) -> str | None:
     """Hashes a file. The hash is remembered until the file changes, since a model can take minutes to read."""
     cache = folders.cache_dir() / "hashes.json"
-    try:
-        stat, known = path.stat(), read_cache(cache)
-        key, mark = str(path.resolve()), [stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-        entry = known.get(key)
-        if not isinstance(entry, list) or entry[:-1] != mark:
-            entry = [*mark, sha256_file(path)]
-            write_cache(cache, known | {key: entry})
-    except OSError:
+    if (stamp := stamp_of(path)) is None:
         return None
+    key, known = str(path.resolve()), read_cache(cache)
+    entry = known.get(key)
+    if not isinstance(entry, list) or entry[:-1] != list(stamp):
+        try:
+            entry = [*stamp, sha256_file(path)]
+        except OSError:
+            return None
+        write_cache(cache, known | {key: entry})
     return str(entry[-1])
 
 
 def describe_engine(binary: Path) -> dict[str, Any]:
     """The hashes are those of the files as they are now, whatever was recorded at the build."""
     record, real = store.engine_with_binary(binary), binary.resolve()
-    near = [real.parent, *([] if any(real.parent.glob("libllama*")) else [real.parent.parent / "lib"])]
+    near = [real.parent]
+    if not any(real.parent.glob("libllama*")):
+        near.append(real.parent.parent / "lib")
     libraries = {
         path.resolve() for each in near for kind in _LIBRARIES for path in each.glob(f"lib{kind}*.so*")
     }
@@ -73,7 +62,7 @@ def describe_engine(binary: Path) -> dict[str, Any]:
     }
 
 
-def _first_line(path: Path, pattern: str = r"(.+)") -> str | None:
+def _first_match(path: Path, pattern: str = r"(.+)") -> str | None:
     try:
         found = re.search(pattern, path.read_text(errors="replace"))
     except OSError:
@@ -85,15 +74,15 @@ def _describe_machine(device: str | None) -> dict[str, Any]:
     machine = read_machine()
     drivers = {"kernel": machine.kernel}
     if device != "cpu":
-        drivers |= {name: _first_line(sysroot() / path) for name, path in _DRIVER_FILES.items()}
-        drivers["nvidia"] = drivers["nvidia"] or _first_line(sysroot() / "proc/driver/nvidia/version")
+        drivers |= {name: _first_match(sysroot() / path) for name, path in _DRIVER_FILES.items()}
+        drivers["nvidia"] = drivers["nvidia"] or _first_match(sysroot() / "proc/driver/nvidia/version")
     if device in ("vulkan", None):
         listed = re.findall(
             r"driverName\s*= (.+)\n\s*driverInfo\s*= (.+)", output_of("vulkaninfo", "--summary") or ""
         )
         drivers["vulkan"] = "; ".join(dict.fromkeys(" ".join(each) for each in listed))
     return {
-        "cpu": _first_line(Path("/proc/cpuinfo"), r"model name\s*: (.+)"),
+        "cpu": _first_match(Path("/proc/cpuinfo"), r"model name\s*: (.+)"),
         "ram_bytes": machine.ram_total,
         "gpus": [gpu.name for gpu in machine.gpus],
         "drivers": {name: text for name, text in drivers.items() if text},
@@ -108,7 +97,7 @@ def _command_of(pid: int | None) -> tuple[list[str] | None, str | None]:
     return None, None
 
 
-def describe_setup(target: Target, ours: bool) -> dict[str, Any]:
+def describe_setup(target: Target, *, started_by_onebit: bool) -> dict[str, Any]:
     """Files and drivers are read only when the server is on this machine."""
     plan: Mapping[str, Any] = target.plan or {}
     address = target.client.http.base_url
@@ -118,14 +107,14 @@ def describe_setup(target: Target, ours: bool) -> dict[str, Any]:
         files = [*plan["model"]["files"], *filter(None, (plan["draft"], plan["mmproj"]))]
     argv, binary = plan.get("argv"), engine.get("path")
     if local and not plan and target.client.native:
-        argv, binary = _command_of(listener(address.port or 80))
+        argv, binary = _command_of(listening_pid(address))
     if local and binary:
         engine = describe_engine(Path(binary))
     readable = [
         path for path in map(Path, files) if local and path.suffix.lower() == ".gguf" and path.is_file()
     ]
     return {
-        "url": "started by onebit" if ours else str(address).rstrip("/"),
+        "url": "started by onebit" if started_by_onebit else str(address).rstrip("/"),
         "engine": engine | {"build": target.build},
         "model": {
             "name": target.client.model,

@@ -8,13 +8,13 @@ from typing import Any
 Report = Mapping[str, Any]
 """The contents of bench.json."""
 _LANE_KEYS = ("concurrency", "depth", "sampling", "cache")
-_TITLES = {
+_LANE_TITLES = {
     "prefill": "Prefill tok/s",
     "decode": "Decode tok/s",
     "ttft": "First token ms",
     "aggregate": "Aggregate tok/s",
 }
-_FIGURES = {
+_AGENT_TITLES = {
     "ratio": "Computed over least",
     "seconds": "Wall time s",
     "wait_median": "First token s, median",
@@ -39,6 +39,8 @@ class Plot:
 
 @dataclass(frozen=True)
 class Sheet:
+    """A report's table and plots, ready to be written out."""
+
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
     method: str
@@ -53,7 +55,7 @@ def figure(value: float, decimals: int | None = None) -> str:
     return f"{value:.{decimals}f}"
 
 
-def cell(measured: Report, key: str, scale: float = 1, decimals: int | None = None) -> str:
+def _cell(measured: Report, key: str, scale: float = 1, decimals: int | None = None) -> str:
     """Shows a lane's or a shape's median, with its spread if it was repeated."""
     found = measured[key]
     if not found:
@@ -62,7 +64,7 @@ def cell(measured: Report, key: str, scale: float = 1, decimals: int | None = No
     return figure(found["median"] * scale, decimals) + spread
 
 
-def bar(label: str, measured: Report, key: str, scale: float = 1, is_control: bool = False) -> Bar:
+def _bar(label: str, measured: Report, key: str, scale: float = 1, *, is_control: bool = False) -> Bar:
     repeats = [sample[key] * scale for sample in measured["samples"] if sample[key]]
     return Bar(label, measured[key]["median"] * scale, repeats, is_control)
 
@@ -71,42 +73,34 @@ def cautions(report: Report) -> list[str]:
     return [f"Contaminated: {finding}" for finding in report["contamination"]] + list(report["notes"])
 
 
+def _hash_lines(hashes: Mapping[str, str | None] | None) -> str | None:
+    return "\n".join(f"{digest or 'unreadable'}  {name}" for name, digest in (hashes or {}).items()) or None
+
+
 def facts(report: Report) -> list[tuple[str, str]]:
     """What is needed to repeat the run."""
     setup = report["setup"]
-    engine, machine = setup["engine"], setup["machine"]
-
-    def listed(hashes: Mapping[str, str | None] | None) -> str | None:
-        return (
-            "\n".join(f"{digest or 'unreadable'}  {name}" for name, digest in (hashes or {}).items()) or None
-        )
-
-    names = [
-        f"{key} {engine[key]}".removeprefix("name ")
-        for key in ("name", "pin", "commit", "build")
-        if engine.get(key)
+    engine, machine, env = setup["engine"], setup["machine"] or {}, setup["env"]
+    versions = [f"{key} {engine[key]}" for key in ("pin", "commit", "build") if engine.get(key)]
+    patches = {each["name"]: each["sha256"] for each in engine.get("patches") or ()}
+    drivers = [f"{name}: {text}" for name, text in machine.get("drivers", {}).items()]
+    variables = [
+        f"unset {name}" if value is None else f"{name}={value}" for name, value in (env or {}).items()
     ]
-    patches = engine.get("patches")
     rows = {
         "Date": report["time"],
         "onebit": report["version"],
         "Server": setup["url"],
-        "Engine": ", ".join(names) or None,
-        "Patches": "none"
-        if patches == []
-        else listed({each["name"]: each["sha256"] for each in patches or ()}),
-        "Binary SHA-256": listed(engine.get("hashes")),
+        "Engine": ", ".join(filter(None, (engine.get("name"), *versions))) or None,
+        "Patches": "none" if engine.get("patches") == [] else _hash_lines(patches),
+        "Binary SHA-256": _hash_lines(engine.get("hashes")),
         "Model": setup["model"]["name"],
-        "Model SHA-256": listed(setup["model"]["hashes"]),
+        "Model SHA-256": _hash_lines(setup["model"]["hashes"]),
         "Device": ", ".join(filter(None, (setup["device"], setup["gpu"]))) or None,
-        "Driver": "\n".join(f"{name}: {text}" for name, text in (machine or {}).get("drivers", {}).items())
-        or None,
-        "CPU": machine and machine["cpu"],
+        "Driver": "\n".join(drivers) or None,
+        "CPU": machine.get("cpu"),
         "Command": setup["argv"] and shlex.join(setup["argv"]),
-        "Environment": None
-        if setup["env"] is None
-        else "\n".join(f"unset {k}" if v is None else f"{k}={v}" for k, v in setup["env"].items())
-        or "unchanged",
+        "Environment": None if env is None else "\n".join(variables) or "unchanged",
         "Prompt seed": report["seed"],
     }
     return [(name, "unknown" if value is None else str(value)) for name, value in rows.items()]
@@ -121,9 +115,10 @@ def _speedup(lane: Report) -> str:
 
 
 def _table(lanes: list[Report]) -> tuple[list[str], list[list[str]]]:
-    headings = ["Streams", "Depth", "Lane", "Prompt", *_TITLES.values()]
+    headings = ["Streams", "Depth", "Lane", "Prompt", *_LANE_TITLES.values()]
     rows = [
-        [str(lane[key]) for key in _LANE_KEYS] + [cell(lane, metric, _scale(metric)) for metric in _TITLES]
+        [str(lane[key]) for key in _LANE_KEYS]
+        + [_cell(lane, metric, _scale(metric)) for metric in _LANE_TITLES]
         for lane in lanes
     ]
     if any(lane["acceptance"] is not None for lane in lanes):
@@ -133,7 +128,7 @@ def _table(lanes: list[Report]) -> tuple[list[str], list[list[str]]]:
     if any(lane["control"] for lane in lanes):
         headings += ["No draft", "Speed-up"]
         for row, lane in zip(rows, lanes, strict=True):
-            row += [cell(lane["control"], "aggregate"), _speedup(lane)]
+            row += [_cell(lane["control"], "aggregate"), _speedup(lane)]
     return headings, rows
 
 
@@ -142,13 +137,13 @@ def _plot(lanes: list[Report], metric: str) -> Plot:
     for lane in lanes:
         label = f"{lane['concurrency']} x {lane['depth']}, {lane['sampling']}, {lane['cache']}"
         if lane[metric]:
-            bars.append(bar(label, lane, metric, _scale(metric)))
+            bars.append(_bar(label, lane, metric, _scale(metric)))
         if lane["control"] and lane["control"][metric]:
-            bars.append(bar(f"{label}, no draft", lane["control"], metric, _scale(metric), is_control=True))
-    return Plot(f"{_TITLES[metric]} ({'lower' if metric == 'ttft' else 'higher'} is better)", bars)
+            bars.append(_bar(f"{label}, no draft", lane["control"], metric, _scale(metric), is_control=True))
+    return Plot(f"{_LANE_TITLES[metric]} ({'lower' if metric == 'ttft' else 'higher'} is better)", bars)
 
 
-def lanes_sheet(report: Report) -> Sheet:
+def _lanes_sheet(report: Report) -> Sheet:
     lanes = report["lanes"]
     method = (
         f"Workload {lanes[0]['workload']}, {lanes[0]['tokens']} tokens a stream. "
@@ -161,7 +156,9 @@ def lanes_sheet(report: Report) -> Sheet:
         for arm in filter(None, (lane, lane["control"]))
         for sample in arm["samples"]
     ]
-    return Sheet(*_table(lanes), method, [_plot(lanes, metric) for metric in reversed(_TITLES)], requests)
+    return Sheet(
+        *_table(lanes), method, [_plot(lanes, metric) for metric in reversed(_LANE_TITLES)], requests
+    )
 
 
 def _count(shape: Report, key: str) -> str:
@@ -172,11 +169,11 @@ def _source(shape: Report) -> str:
     return ", by the answers" if any(run["counted_by"] == "answers" for run in shape["samples"]) else ""
 
 
-def agents_sheet(report: Report) -> Sheet:
+def _agents_sheet(report: Report) -> Sheet:
     shapes = report["shapes"]
     rows = [
         [shape["label"], _count(shape, "computed") + _source(shape), _count(shape, "least")]
-        + [cell(shape, key, decimals=2) for key in _FIGURES]
+        + [_cell(shape, key, decimals=2) for key in _AGENT_TITLES]
         for shape in shapes
     ]
     method = (
@@ -187,8 +184,14 @@ def agents_sheet(report: Report) -> Sheet:
     if report["repeats"] > 1:
         method += f" Median of {report['repeats']}, with the range over the median in brackets."
     plots = [
-        Plot(f"{title} (lower is better)", [bar(each["label"], each, key) for each in shapes if each[key]], 2)
-        for key, title in _FIGURES.items()
+        Plot(
+            f"{title} (lower is better)", [_bar(each["label"], each, key) for each in shapes if each[key]], 2
+        )
+        for key, title in _AGENT_TITLES.items()
     ]
     requests = [{"shape": shape["label"], **sample} for shape in shapes for sample in shape["samples"]]
-    return Sheet(["Work", "Computed", "Least", *_FIGURES.values()], rows, method, plots, requests)
+    return Sheet(["Work", "Computed", "Least", *_AGENT_TITLES.values()], rows, method, plots, requests)
+
+
+def sheet_of(report: Report) -> Sheet:
+    return _agents_sheet(report) if "shapes" in report else _lanes_sheet(report)

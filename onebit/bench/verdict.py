@@ -13,7 +13,7 @@ Speeds = Mapping[str, Sequence[float]]
 
 @dataclass(frozen=True)
 class SpeedRule:
-    """Percentages."""
+    """What counts as faster or slower. All figures are percentages."""
 
     min_gain: float = 5.0
     targets: tuple[str, ...] = LANES
@@ -40,8 +40,9 @@ def gains(baseline: Sequence[float], candidate: Sequence[float]) -> list[float]:
 
 
 def judge(
-    rule: SpeedRule, baseline: Speeds, candidate: Speeds, identical: bool = False, busy: bool = False
+    rule: SpeedRule, baseline: Speeds, candidate: Speeds, *, identical: bool = False, busy: bool = False
 ) -> tuple[Verdict, str]:
+    """Gives the verdict and its reason. `identical` is said of the engines' files, `busy` of the machine."""
     if identical:
         return "no-gain", "The two engines are the same files, so any difference is noise."
     changes = {lane: gains(baseline[lane], candidate[lane]) for lane in baseline if lane in candidate}

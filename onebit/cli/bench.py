@@ -57,10 +57,10 @@ def bench(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure speed, or how much of agents' prompts is computed twice, and write a report with plots."""
-    from onebit.bench import run as benchmark
     from onebit.bench.agents import AgentOptions
     from onebit.bench.lanes import LaneOptions
-    from onebit.bench.record import prepare_folder
+    from onebit.bench.report_files import prepare_folder
+    from onebit.bench.run import bench_running, bench_setup
     from onebit.verify.private_server import at_url
 
     proving.refuse_stray_key(url, api_key_file)
@@ -68,9 +68,8 @@ def bench(
         raise UsageError(
             "--json and --markdown both ask for stdout.", "Give one. Both files are always written."
         )
-    workload = read("--workload", proving.WORKLOAD, workload)
     counts = {"agents": agents, "unit": unit, "turns": turns, "helpers": helpers}
-    proving.refuse_other_workloads_options(
+    workload = proving.read_workload(
         workload,
         for_streams={"concurrency": concurrency, "depth": depth, "lanes": lanes, "prompts": prompts},
         for_agents={"shapes": shapes, "titles": titles, **counts},
@@ -97,17 +96,17 @@ def bench(
     if where:
         prepare_folder(where)
     if url is None:
-        report = benchmark.of_setup(given.stack(), options, proving.progress)
+        report = bench_setup(given.stack(), options, proving.progress)
     else:
         with at_url(url, api_key_file, given.layer, given.profiles) as target:
-            report = benchmark.of_server(target, options, proving.progress)
-    _save_and_show(report, where, as_json, markdown)
+            report = bench_running(target, options, proving.progress)
+    _save_and_show(report, where, as_json=as_json, as_markdown=markdown)
 
 
-def _save_and_show(report: dict[str, Any], where: Path | None, as_json: bool, as_markdown: bool) -> None:
+def _save_and_show(report: dict[str, Any], where: Path | None, *, as_json: bool, as_markdown: bool) -> None:
     """The figures are printed even if the disk is full."""
-    from onebit.bench.record import save, sheet_of
-    from onebit.bench.report_formats import markdown
+    from onebit.bench.report import sheet_of
+    from onebit.bench.report_files import markdown, save
 
     files: dict[str, str] = {}
     try:
@@ -118,7 +117,7 @@ def _save_and_show(report: dict[str, Any], where: Path | None, as_json: bool, as
     if as_json:
         output.print_json(report | {"files": files})
     elif as_markdown:
-        output.say(markdown(report, sheet).rstrip())
+        output.say(markdown(report).rstrip())
     else:
         output.table(sheet.headings, sheet.rows)
         output.say(f"\n{sheet.method}")

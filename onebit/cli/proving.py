@@ -57,15 +57,14 @@ TitlesOption = Annotated[
 ]
 STREAMS = types.count(1, 256)
 DEPTH = types.count(32, 1 << 22)
-TOKENS = types.count(2, 1 << 20)
-WORKLOAD = types.choice("prose", "code-edit", "agents")
+_WORKLOAD = types.choice("prose", "code-edit", "agents")
 SHAPE = types.choice("in-turn", "at-once", "among-helpers")
 CACHE_STATE = types.choice("cold", "cached")
 SAMPLING = types.choice("greedy", "sampled", "mixed")
 _COUNTS = {
     "concurrency": STREAMS,
     "depth": DEPTH,
-    "tokens": TOKENS,
+    "tokens": types.count(2, 1 << 20),
     "repeats": types.count(1, 1000),
     "agents": STREAMS,
     "unit": types.count(16, 1 << 16),
@@ -95,15 +94,16 @@ def read_given(**typed: str | None) -> dict[str, Any]:
     return {name: read(f"--{name}", _COUNTS[name], text) for name, text in typed.items() if text is not None}
 
 
-def refuse_other_workloads_options(
-    workload: str, for_streams: Mapping[str, object], for_agents: Mapping[str, object]
-) -> None:
+def read_workload(typed: str, for_streams: Mapping[str, object], for_agents: Mapping[str, object]) -> str:
+    """Reads --workload, and refuses any option that belongs to another workload."""
+    workload: str = read("--workload", _WORKLOAD, typed)
     others, fix = for_agents, "Add --workload agents."
     if workload == "agents":
         others, fix = for_streams, "Leave it out. --agents, --unit and --turns set the size of this work."
     for name, value in others.items():
         if value is not None:
             raise UsageError(f"--{name} does not apply to the {workload} workload.", fix)
+    return workload
 
 
 def refuse_stray_key(url: str | None, key_file: str | None) -> None:

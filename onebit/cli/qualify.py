@@ -8,7 +8,7 @@ import typer
 from onebit.cli import completion, output, proving
 from onebit.cli.options import Given, with_settings
 from onebit.cli.output import JsonFlag
-from onebit.cli.proving import read, read_list
+from onebit.cli.proving import read, read_given, read_list
 from onebit.config import types
 
 
@@ -22,31 +22,20 @@ def _percent(text: str) -> float:
     return value
 
 
+def _row(lane: dict[str, Any]) -> list[str]:
+    speeds = (f"{lane['baseline']:.1f}", f"{lane['candidate']:.1f}")
+    repeats = " ".join(f"{gain:+.1f}%" for gain in lane["gains_percent"])
+    return [lane["lane"], *speeds, f"{lane['gain_percent']:+.1f}%", repeats]
+
+
 def _show(outcome: dict[str, Any]) -> None:
     baseline, candidate = outcome["baseline"], outcome["candidate"]
     if candidate["checks"]:
         proving.show_checks(candidate["checks"])
         output.say()
     if outcome["lanes"]:
-        output.table(
-            [
-                "Lane",
-                f"{baseline['engine']['name'] or 'baseline'} tok/s",
-                f"{candidate['engine']['name']} tok/s",
-                "Gain",
-                "Each repeat",
-            ],
-            [
-                [
-                    each["lane"],
-                    f"{each['baseline']:.1f}",
-                    f"{each['candidate']:.1f}",
-                    f"{each['gain_percent']:+.1f}%",
-                    " ".join(f"{gain:+.1f}%" for gain in each["gains_percent"]),
-                ]
-                for each in outcome["lanes"]
-            ],
-        )
+        speeds = (f"{baseline['engine']['name'] or 'baseline'} tok/s", f"{candidate['engine']['name']} tok/s")
+        output.table(["Lane", *speeds, "Gain", "Each repeat"], [_row(lane) for lane in outcome["lanes"]])
         output.say()
     output.say(f"{outcome['verdict']}: {outcome['reason']}")
     if outcome["promoted"]:
@@ -91,23 +80,22 @@ def qualify(
     as_json: JsonFlag = False,
 ) -> None:
     """Judge an engine against the current one: does it load, is it correct, is it faster?"""
-    from onebit.bench.qualify import gates as use_case
+    from onebit.bench.qualify import gates
     from onebit.bench.qualify.rig import QualifyRig
     from onebit.bench.verdict import LANES, SpeedRule
 
-    options = use_case.QualifyOptions(
+    options = gates.QualifyOptions(
         candidate,
         SpeedRule(
             read("--min-gain", types.scalar("PERCENT", _percent), min_gain),
             read_list("--target", types.choice(*LANES), target) or LANES,
         ),
         repeats=read("--repeats", types.count(2, 100), repeats),
-        tokens=read("--tokens", proving.TOKENS, tokens),
-        depth=None if depth is None else read("--depth", proving.DEPTH, depth),
+        **read_given(tokens=tokens, depth=depth),
         promote=promote,
         allow_equal=allow_equal,
     )
-    outcome = use_case.qualify(
+    outcome = gates.qualify(
         given.stack(), options, lambda question: output.confirm(question, yes), proving.progress, QualifyRig()
     )
     if as_json:

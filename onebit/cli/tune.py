@@ -14,18 +14,11 @@ from onebit.errors import UsageError
 
 
 def _show(outcome: dict[str, Any], name: str | None) -> None:
-    output.table(
-        ["Options", "tok/s", "Result", "Detail"],
-        [
-            [
-                each["options"],
-                each["tokens_per_second"] and f"{each['tokens_per_second']:.1f}",
-                each["result"],
-                each["detail"],
-            ]
-            for each in outcome["tried"]
-        ],
-    )
+    rows = []
+    for each in outcome["tried"]:
+        speed = each["tokens_per_second"]
+        rows.append([each["options"], speed and f"{speed:.1f}", each["result"], each["detail"]])
+    output.table(["Options", "tok/s", "Result", "Detail"], rows)
     output.say()
     for note in outcome["notes"]:
         output.say(note)
@@ -91,16 +84,15 @@ def tune(
 ) -> None:
     """Search for faster settings, prove the winner correct and faster, and save it as a profile."""
     from onebit.bench.agents import AgentOptions
-    from onebit.bench.tune import search as use_case
     from onebit.bench.tune.rig import TuneRig
+    from onebit.bench.tune.search import TuneOptions, search_and_prove
     from onebit.bench.tune.space import KNOBS, starting_point
     from onebit.verify.timing import Lane
 
     if force and save is None:
         raise UsageError("--force only applies to --save.", "Add --save NAME.")
-    workload = read("--workload", proving.WORKLOAD, workload)
     counts = {"agents": agents, "unit": unit, "turns": turns, "helpers": helpers}
-    proving.refuse_other_workloads_options(
+    workload = proving.read_workload(
         workload,
         for_streams={"concurrency": concurrency, "depth": depth, "lane": lane, "prompts": prompts},
         for_agents={"shape": shape, "titles": titles, **counts},
@@ -117,11 +109,11 @@ def tune(
             **read_given(concurrency=concurrency, depth=depth, tokens=tokens),
         )
     seconds = read("--budget", types.POSITIVE_SECONDS, budget)
-    options = use_case.TuneOptions(
-        work, seconds, read_list("--search", types.choice(*KNOBS), search), save, force
-    )
+    options = TuneOptions(work, seconds, read_list("--search", types.choice(*KNOBS), search), save, force)
     profile = given.profiles[0] if given.stack().profile else None
-    outcome = use_case.tune(starting_point(profile, given.layer, save), options, proving.progress, TuneRig())
+    outcome = search_and_prove(
+        starting_point(profile, given.layer, save), options, proving.progress, TuneRig()
+    )
     if as_json:
         output.print_json(outcome)
     else:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from onebit.bench.lanes import LaneOptions, bench_running
-from onebit.verify import contention
+from onebit.bench import contention
+from onebit.bench.lanes import LaneOptions
+from onebit.bench.run import bench_running
 from onebit.verify.client import connect
 from onebit.verify.target import discover
 from tests.support import faulty

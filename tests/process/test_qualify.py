@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from onebit.bench.contention import LoadWatch
 from onebit.bench.qualify.gates import QualifyOptions, qualify
 from onebit.bench.qualify.rig import QualifyRig, Timing
 from onebit.bench.verdict import SpeedRule
@@ -16,7 +17,6 @@ from onebit.config.layers import Stack, derived
 from onebit.config.values import MIB
 from onebit.engines.generation import Generation
 from onebit.errors import EngineError, UsageError
-from onebit.verify.contention import LoadWatch
 from onebit.verify.results import Check
 from onebit.verify.timing import Batch
 from tests.support import faulty, machines

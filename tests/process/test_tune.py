@@ -4,15 +4,15 @@ import pytest
 import yaml
 
 from onebit.bench.agents import AgentOptions
+from onebit.bench.contention import LoadWatch
 from onebit.bench.tune.rig import Sample
-from onebit.bench.tune.search import TuneOptions, tune
+from onebit.bench.tune.search import TuneOptions, search_and_prove
 from onebit.bench.tune.space import merged, starting_point
 from onebit.builds import store
 from onebit.config import profiles
 from onebit.config.layers import Layer, derived
 from onebit.engines.registry import make_plan
 from onebit.errors import EngineError, UsageError
-from onebit.verify.contention import LoadWatch
 from onebit.verify.results import Check
 from onebit.verify.timing import Lane
 from tests.support import faulty, headers, machines
@@ -55,7 +55,7 @@ def search(tmp_path, tiny):
 
     def run(rig, *knobs, work=Lane(), budget=600, profile=None, **settings):  # noqa: B008
         typed = Layer(derived("typed"), fixed | {"ctx_per_slot": 512} | settings)
-        return tune(
+        return search_and_prove(
             starting_point(profile, typed, "tuned"), TuneOptions(work, budget, knobs, "tuned"), print, rig
         )
 

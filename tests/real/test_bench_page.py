@@ -4,8 +4,7 @@ import json
 
 from playwright.sync_api import sync_playwright
 
-from onebit.bench.record import sheet_of
-from onebit.bench.report_formats import html
+from onebit.bench.report_files import html
 from tests.support.programs import needed
 from tests.support.release import FOLDER
 
@@ -21,7 +20,7 @@ def test_on_a_phone_it_fits_the_width_with_readable_text_and_axes():
         page = playwright.chromium.launch(executable_path=program).new_page(
             viewport={"width": 360, "height": 740}
         )
-        page.set_content(html(report, sheet_of(report)))
+        page.set_content(html(report))
         assert page.evaluate("document.documentElement.scrollWidth") == 360
         assert page.evaluate(SMALLEST_TEXT) >= 13
         assert [axis.is_visible() for axis in page.locator(".axis").all()] == [True] * 4

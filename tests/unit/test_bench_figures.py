@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from onebit.bench import contention
 from onebit.bench.lanes import compared
-from onebit.bench.record import sheet_of
-from onebit.bench.report_formats import axis_end, html, markdown
+from onebit.bench.report import sheet_of
+from onebit.bench.report_files import axis_end, html, markdown
 from onebit.engines.generation import Generation
-from onebit.verify import contention
 from onebit.verify.timing import Batch, Lane, LaneResult, summary
 from tests.support.release import FOLDER, VERSIONS
 
@@ -53,8 +53,8 @@ def test_a_report_of_a_release_can_still_be_drawn(version):
     (path,) = FOLDER.glob(f"{version}/home/**/bench.json")
     report = json.loads(path.read_text())
     table = [line for line in path.with_suffix(".md").read_text().splitlines() if line.startswith("|")]
-    assert "\n".join(table) in markdown(report, sheet_of(report))
-    assert html(report, sheet_of(report)).count('class="axis"') == 4
+    assert "\n".join(table) in markdown(report)
+    assert html(report).count('class="axis"') == 4
 
 
 @pytest.mark.parametrize(("own_cores", "found"), [(1, True), (50, False)])

@@ -7,9 +7,10 @@ from statistics import median
 from typing import Any
 
 from onebit.bench.lanes import LEAST_DEPTH, SPARE_TOKENS, check_fit
-from onebit.bench.provenance import describe_engine, new_report_folder
-from onebit.bench.qualify.pause import Confirm, machine_to_ourselves
+from onebit.bench.provenance import describe_engine
+from onebit.bench.qualify.pause import Confirm, other_servers_paused
 from onebit.bench.qualify.rig import QualifyRig
+from onebit.bench.report_files import new_report_folder
 from onebit.bench.verdict import SpeedRule, Verdict, gains, judge
 from onebit.builds import store
 from onebit.config.files import write_record
@@ -41,6 +42,8 @@ class QualifyOptions:
 
 @dataclass
 class _Arm:
+    """The baseline or the candidate, and what has been found of it."""
+
     stack: Stack
     engine: dict[str, Any]
     checks: list[Check] = field(default_factory=list)
@@ -83,6 +86,8 @@ def _speeds(name: str, batch: Batch) -> dict[str, float | None]:
 
 @dataclass
 class _Contest:
+    """A gate gives a verdict and its reason if the candidate stops there, and None if it passes."""
+
     options: QualifyOptions
     lanes: dict[str, Lane]
     baseline: _Arm
@@ -91,7 +96,7 @@ class _Contest:
     rig: QualifyRig
     gates: dict[str, str] = field(default_factory=lambda: dict.fromkeys(("loads", "correct", "fast"), "skip"))
 
-    def _loads(self, arm: _Arm) -> None:
+    def _load(self, arm: _Arm) -> None:
         arm.setup, recovery = self.rig.load(arm.stack)
         arm.checks = [recovery]
 
@@ -108,10 +113,10 @@ class _Contest:
     def _load_gate(self) -> tuple[Verdict, str] | None:
         self.progress("Gate 1 of 3: does it load?")
         try:
-            self._loads(self.candidate)
+            self._load(self.candidate)
         except OnebitError as error:
             if isinstance(error, NotNowError):  # If the machine is at fault, this raises too.
-                self._loads(self.baseline)
+                self._load(self.baseline)
             return "unavailable", f"The candidate does not load: {error.message}"
         return None
 
@@ -124,7 +129,7 @@ class _Contest:
         # What the candidate passes cannot be a regression, so the baseline is asked only the rest.
         doubts = [check.name for check in results.doubtful(self.candidate.checks)]
         if "recovery" in doubts:
-            self._loads(self.baseline)
+            self._load(self.baseline)
         if set(doubts) - {"recovery"}:
             self.baseline.checks += self.rig.verify(self.baseline.stack, self.progress, doubts)
         if lost := results.regressions(self.baseline.checks, self.candidate.checks):
@@ -148,8 +153,10 @@ class _Contest:
         same = hashes[0] == hashes[1]
         if not same and old and new and new > old * (1 + rule.max_memory_growth / 100) + _MEMORY_NOISE:
             return "incorrect", f"memory: it uses {show_bytes(new)}, against {show_bytes(old)}."
-        whole = [{lane: found for lane, found in arm.speeds.items() if len(found) == repeats} for arm in arms]
-        return judge(rule, whole[0], whole[1], identical=same, busy=bool(self.rig.watch.findings))
+        complete = [
+            {lane: found for lane, found in arm.speeds.items() if len(found) == repeats} for arm in arms
+        ]
+        return judge(rule, *complete, identical=same, busy=bool(self.rig.watch.findings))
 
     def run(self) -> tuple[Verdict, str]:
         gates = {"loads": self._load_gate, "correct": self._correctness_gate}
@@ -225,7 +232,7 @@ def qualify(
     )
     contest = _Contest(options, lanes, baseline, candidate, progress, rig)
 
-    with machine_to_ourselves(plan, confirm, progress) as paused:
+    with other_servers_paused(plan, confirm, progress) as paused:
         path = new_report_folder("qualify") / "qualify.json"
         outcome: dict[str, Any] = {
             "verdict": None,

@@ -20,12 +20,12 @@ from onebit.verify.suite import Progress
 Confirm = Callable[[str], bool]
 
 
-def real_answer(client: Client, mode: str) -> None:
+def require_answer(client: Client, mode: str) -> None:
     """Raises unless the model computes something. /health alone stays 200 when a GPU is gone."""
     if mode == "chat":
         client.ask(Prompt("The capital of France is"), 4)
     else:
-        (vectors.embed if mode == "embedding" else vectors.score)(client, "A river.")
+        vectors.compute(client, mode, "A river.")
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def _restore(instance: Instance, models: list[dict[str, Any]], progress: Progres
             instance.post("/onebit/resume")
             with instance.client() as http:
                 for model in models:
-                    real_answer(Client(http, model["name"]), model["plan"]["mode"])
+                    require_answer(Client(http, model["name"]), model["plan"]["mode"])
         except OnebitError as error:
             raise OnebitError(
                 f"The server on port {instance.port} did not come back: {error.message}",
@@ -59,7 +59,7 @@ def _conflicts(models: list[dict[str, Any]], plan: Plan) -> bool:
 
 
 @contextmanager
-def machine_to_ourselves(plan: Plan, confirm: Confirm, progress: Progress) -> Iterator[list[int]]:
+def other_servers_paused(plan: Plan, confirm: Confirm, progress: Progress) -> Iterator[list[int]]:
     """Yields the ports that were paused. If this process is killed, they resume by themselves."""
     chosen = []
     for instance in instances.running():

@@ -3,24 +3,24 @@
 import os
 import signal
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
 
+from onebit.bench.contention import LoadWatch
 from onebit.bench.provenance import describe_setup
-from onebit.bench.qualify.pause import real_answer
+from onebit.bench.qualify.pause import require_answer
 from onebit.config.layers import Stack
 from onebit.engines.generation import Prompt
 from onebit.errors import OnebitError
 from onebit.host.machine import read_machine
 from onebit.verify.client import ServerError
-from onebit.verify.contention import LoadWatch
 from onebit.verify.private_server import Trial, started
 from onebit.verify.results import Check
-from onebit.verify.suite import Progress, verify_setup
+from onebit.verify.suite import verify_setup
 from onebit.verify.target import Target
 from onebit.verify.timing import Batch, Lane, Meter
 
@@ -42,12 +42,11 @@ def _gpu_memory() -> int:
 def _recovery(running: Trial, target: Target) -> Check:
     """Hangs up in mid-answer, then kills the engine, and asks for an answer after each."""
     client = target.client
+    request = client.request(Prompt("Once upon a time"), target.longest_prompt(64, 32))
     try:
-        with closing(
-            client.events(*client.request(Prompt("Once upon a time"), target.longest_prompt(64, 32)))
-        ) as events:
+        with closing(client.events(*request)) as events:
             next(events, None)
-        real_answer(client, "chat")
+        require_answer(client, "chat")
     except ServerError as error:
         return Check("fail", f"After a client hung up, the next request failed: {error.message}")
     killed = running.status()["engine_pid"]
@@ -59,7 +58,7 @@ def _recovery(running: Trial, target: Target) -> Check:
         while time.monotonic() < deadline and (status := running.status())["state"] != "failed":
             if status["engine_pid"] not in (None, killed):
                 try:
-                    real_answer(client, "chat")
+                    require_answer(client, "chat")
                     return Check(
                         "pass", "It answers after a hang-up, and again after being killed and replaced."
                     )
@@ -72,15 +71,15 @@ def _recovery(running: Trial, target: Target) -> Check:
 @dataclass
 class QualifyRig:
     watch: LoadWatch = field(default_factory=LoadWatch)
+    verify = staticmethod(verify_setup)
 
     def load(self, stack: Stack) -> tuple[dict[str, Any], Check]:
         """Gives the description of the setup and its recovery check. Raises if it does not answer."""
         with started(stack) as (running, target):
-            real_answer(target.client, "chat")
-            return describe_setup(target, ours=True), _recovery(running, target).named("recovery")
-
-    def verify(self, stack: Stack, progress: Progress, only: Collection[str] | None = None) -> list[Check]:
-        return verify_setup(stack, progress, only)
+            require_answer(target.client, "chat")
+            return describe_setup(target, started_by_onebit=True), _recovery(running, target).named(
+                "recovery"
+            )
 
     def time(self, stack: Stack, lanes: Mapping[str, Lane], seed: int) -> Timing:
         before, memory = _gpu_memory(), None

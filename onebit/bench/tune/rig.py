@@ -1,21 +1,17 @@
 """Starting, timing and verifying a setup. The search decides only from what this gives it."""
 
 import time
-from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from onebit.bench import agents, lanes
-from onebit.bench.agents import run_agents
+from onebit.bench.contention import LoadWatch
 from onebit.config.layers import Stack
 from onebit.plan.values import Plan
 from onebit.verify.agent_script import AgentShape
 from onebit.verify.client import ANSWER_SECONDS, Client
-from onebit.verify.contention import LoadWatch
 from onebit.verify.private_server import started
 from onebit.verify.probes.ability import measure_ability
-from onebit.verify.results import Check
-from onebit.verify.suite import Progress, verify_setup
+from onebit.verify.suite import verify_setup
 from onebit.verify.timing import Lane, Meter
 
 
@@ -26,22 +22,6 @@ class Sample:
     seconds: float
     prefill: float | None = None
     looping: bool = False
-
-
-class Workload(Protocol):
-    @property
-    def label(self) -> str: ...
-
-    @property
-    def concurrency(self) -> int:
-        """How many clients could each use a slot."""
-
-    def check_fit(self, plan: Plan) -> None:
-        """Raises UsageError if the plan's slots are too small."""
-
-    def warm_up(self, client: Client, seed: int) -> None: ...
-
-    def sample(self, client: Client, seed: int, repeat: int) -> Sample: ...
 
 
 @dataclass(frozen=True)
@@ -87,8 +67,12 @@ class _Conversations:
         Meter(client, seed).warm_up([Lane(streams, self.shape.unit * 2, self.shape.tokens)])
 
     def sample(self, client: Client, seed: int, repeat: int) -> Sample:
-        run = run_agents(client, self.shape, f"{seed} {repeat}")
+        run = agents.run_agents(client, self.shape, f"{seed} {repeat}")
         return Sample(run.aggregate, run.seconds, run.computed and run.computed / run.seconds)
+
+
+Workload = _Streams | _Conversations
+"""What tune times. Its `concurrency` is how many clients could each use a slot."""
 
 
 def work_for(asked: Lane | agents.AgentOptions, start: Plan) -> Workload:
@@ -101,6 +85,8 @@ def work_for(asked: Lane | agents.AgentOptions, start: Plan) -> Workload:
 
 
 class TuneRig:
+    verify = staticmethod(verify_setup)
+
     def __init__(self) -> None:
         self.watch = LoadWatch()
         self._began = time.monotonic()
@@ -135,6 +121,3 @@ class TuneRig:
             if self._able is None:
                 self._able = measure_ability(target.client).able
         return samples
-
-    def verify(self, stack: Stack, progress: Progress, only: Collection[str] | None = None) -> list[Check]:
-        return verify_setup(stack, progress, only)

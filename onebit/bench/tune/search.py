@@ -1,7 +1,6 @@
 """Searching for faster settings: one knob at a time, then a proof of the winner."""
 
 import random
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from statistics import median
@@ -18,16 +17,14 @@ from onebit.errors import OnebitError
 from onebit.plan.values import Plan
 from onebit.verify import results
 from onebit.verify.client import ANSWER_SECONDS
-from onebit.verify.contention import LoadWatch
 from onebit.verify.private_server import need_chat
 from onebit.verify.probes.recall import DEEP
-from onebit.verify.results import Check
 from onebit.verify.suite import Progress
 from onebit.verify.timing import Lane
 
-MIN_GAIN = 3.0
+_MIN_GAIN = 3.0
 """Percent. Less than this is within the noise of two starts of one setup."""
-ROUNDS = 3
+_ROUNDS = 3
 _SEARCH_BATCHES = 2
 _MOST_PROOFS = 3
 _SHARE_OF_ONE_BATCH = 0.6
@@ -48,7 +45,7 @@ class TuneOptions:
 
 
 @dataclass(frozen=True)
-class Measured:
+class _Measured:
     setup: Variant
     plan: Plan
     speed: float
@@ -81,11 +78,11 @@ class _Tuner:
                 "tokens_per_second": speed,
             }
         )
-        self.progress(
-            f"{label}: {f'{speed:.1f} tok/s' if speed else result}{f'. {detail}' if detail else ''}"
-        )
+        outcome = f"{speed:.1f} tok/s" if speed else result
+        self.progress(f"{label}: {outcome}. {detail}" if detail else f"{label}: {outcome}")
 
-    def attempt(self, setup: Variant, start: Plan, lead: float, seen: set[object]) -> Measured | None:
+    def attempt(self, setup: Variant, start: Plan, lead: float, seen: set[object]) -> _Measured | None:
+        """Measures a setup. None if it is refused, fails, was measured before, or gives a speed that is false."""
         try:
             plan = make_plan(setup.stack)
             self.work.check_fit(plan)
@@ -108,21 +105,21 @@ class _Tuner:
             self.log(setup, "failed", error.message)
             return None
         speed = median(sample.speed for sample in samples)
-        if plan.speculation != start.speculation and plan.speculation and all(b.looping for b in samples):
+        if plan.speculation != start.speculation and plan.speculation and all(s.looping for s in samples):
             self.log(setup, "discarded", "The answers repeat themselves, which flatters a draft.", speed)
             return None
         self.log(setup, "measured", speed=speed)
-        return Measured(setup, plan, speed)
+        return _Measured(setup, plan, speed)
 
-    def search(self, setup: Variant, plan: Plan) -> tuple[Measured, list[Measured]]:
+    def search(self, setup: Variant, plan: Plan) -> tuple[_Measured, list[_Measured]]:
         """Gives the starting point, and each setup that took the lead."""
         samples = self.rig.measure(setup.stack, self.work, self.seed, _SEARCH_BATCHES)
-        start = best = Measured(setup, plan, median(sample.speed for sample in samples))
+        start = best = _Measured(setup, plan, median(sample.speed for sample in samples))
         self.log(setup, "measured", speed=start.speed)
         cost, budget = self.rig.elapsed, self.options.budget
         self.answer_timeout = 3 * max(sample.seconds for sample in samples) + 30
         # Keep time for the proof: its starts, and verify's long prompt. The search gets at least half.
-        rematch_seconds = 2 * ROUNDS * cost * _SHARE_OF_ONE_BATCH
+        rematch_seconds = 2 * _ROUNDS * cost * _SHARE_OF_ONE_BATCH
         verify_tokens = min(DEEP, plan.limits.ctx_per_slot) + _VERIFY_TOKENS
         deadline = max(budget - rematch_seconds - verify_tokens / (samples[0].prefill or 1000), budget / 2)
         knobs = self.options.knobs or KNOBS
@@ -130,14 +127,13 @@ class _Tuner:
             self.notes.append(
                 "The model writes no sense, so no new speculation was tried: its gain would be false."
             )
-        leaders: list[Measured] = []
+        leaders: list[_Measured] = []
         seen = {_launch(plan)}
         steps = [(name, changes) for name, changes in STEPS if name in knobs]
         for place, (_, changes) in enumerate(steps):
             base = best
-            for change in changes(
-                SearchState(plan, base.plan, self.work.concurrency, self.rig.model_is_able)
-            ):
+            state = SearchState(plan, base.plan, self.work.concurrency, self.rig.model_is_able)
+            for change in changes(state):
                 # One change is tried even when the proof may then overrun the budget.
                 latest_start = deadline - cost if len(seen) > 1 else budget
                 if self.rig.elapsed > latest_start:
@@ -146,29 +142,31 @@ class _Tuner:
                     )
                     return start, leaders
                 found = self.attempt(base.setup.changed(change), plan, best.speed, seen)
-                if found and found.speed > best.speed * (1 + MIN_GAIN / 100):
-                    leaders.append(best := found)
+                if found and found.speed > best.speed * (1 + _MIN_GAIN / 100):
+                    best = found
+                    leaders.append(found)
         return start, leaders
 
-    def rematch(self, start: Measured, winner: Measured) -> tuple[list[float], list[float]]:
+    def rematch(self, start: _Measured, winner: _Measured) -> tuple[list[float], list[float]]:
         """Measures both on new prompts and processes, in the order A B B A A B, so that drift favours neither."""
-        speeds: tuple[list[float], list[float]] = ([], [])
-        for number in range(ROUNDS):
+        before: list[float] = []
+        after: list[float] = []
+        arms = [(start, before), (winner, after)]
+        for number in range(1, _ROUNDS + 1):
             seed = random.randrange(2**31)
-            for arm in (0, 1) if number % 2 == 0 else (1, 0):
-                (sample,) = self.rig.measure((start, winner)[arm].setup.stack, self.work, seed, 1)
-                speeds[arm].append(sample.speed)
-            self.progress(
-                f"Rematch {number + 1} of {ROUNDS}: {speeds[1][-1]:.1f} tok/s against {speeds[0][-1]:.1f}"
-            )
-        return speeds
+            for arm, speeds in arms:
+                (sample,) = self.rig.measure(arm.setup.stack, self.work, seed, 1)
+                speeds.append(sample.speed)
+            arms.reverse()
+            self.progress(f"Rematch {number} of {_ROUNDS}: {after[-1]:.1f} tok/s against {before[-1]:.1f}")
+        return before, after
 
-    def prove(self, start: Measured, winner: Measured) -> dict[str, Any] | None:
+    def prove(self, start: _Measured, winner: _Measured) -> dict[str, Any] | None:
         self.progress(f"Proving {described(winner.setup.changes)}")
         try:
             before, after = self.rematch(start, winner)
             changes = gains(before, after)
-            if min(changes) <= 0 or median(changes) <= MIN_GAIN:
+            if min(changes) <= 0 or median(changes) <= _MIN_GAIN:
                 shown = ", ".join(f"{change:+.1f}%" for change in changes)
                 self.log(winner.setup, "rejected", f"It did not win the rematch: {shown}.")
                 return None
@@ -182,6 +180,7 @@ class _Tuner:
         if lost := results.regressions(earlier, checks):
             self.log(winner.setup, "rejected", f"It does not pass {lost[0].name}: {lost[0].detail}")
             return None
+        unverified = [f"{check.name} ({check.result}): {check.detail}" for check in results.doubtful(checks)]
         return {
             "changes": dict(winner.setup.changes),
             "options": described(winner.setup.changes),
@@ -190,17 +189,11 @@ class _Tuner:
             "speedup": 1 + median(changes) / 100,
             "rematch": {"start": before, "winner": after},
             "checks": [check.to_json() for check in checks],
-            "unverified": _unverified(checks, self.rig.watch),
+            "unverified": unverified + [f"speed: {finding}" for finding in self.rig.watch.findings],
         }
 
 
-def _unverified(checks: Sequence[Check], watch: LoadWatch) -> list[str]:
-    return [f"{check.name} ({check.result}): {check.detail}" for check in results.doubtful(checks)] + [
-        f"speed: {finding}" for finding in watch.findings
-    ]
-
-
-def _save(options: TuneOptions, work: Workload, winner: Measured, proof: dict[str, Any]) -> str | None:
+def _save(options: TuneOptions, work: Workload, winner: _Measured, proof: dict[str, Any]) -> str | None:
     if not options.save:
         return None
     description = (
@@ -219,7 +212,9 @@ def _save(options: TuneOptions, work: Workload, winner: Measured, proof: dict[st
         ) from None
 
 
-def tune(setup: Variant, options: TuneOptions, progress: Progress, rig: TuneRig) -> dict[str, Any]:
+def search_and_prove(
+    setup: Variant, options: TuneOptions, progress: Progress, rig: TuneRig
+) -> dict[str, Any]:
     if options.save is not None:
         profiles.path_to_save(options.save, options.force)
     plan = make_plan(setup.stack)
@@ -230,7 +225,7 @@ def tune(setup: Variant, options: TuneOptions, progress: Progress, rig: TuneRig)
     start, leaders = tuner.search(setup, plan)
     proof = saved = None
     for place, winner in enumerate(leaders[::-1][:_MOST_PROOFS]):
-        if place and rig.elapsed > options.budget:
+        if place > 0 and rig.elapsed > options.budget:
             break
         if proof := tuner.prove(start, winner):
             saved = _save(options, work, winner, proof)

@@ -21,66 +21,21 @@ from onebit.plan.values import Plan
 Change = dict[str, Any]
 
 
-def neighbouring_placements(plan: Plan) -> Iterator[Change]:
-    """Changes of settings, likeliest gain first. One may not fit, which planning it then shows.
-
-    Each holds the slots and the context as they are, so that only the placement differs.
-    """
-    same_sizes = {"parallel": plan.limits.slots, "ctx_size": plan.limits.ctx_size}
-    for change in (*_experts(plan), *_other_gpus(plan), *_splits(plan)):
-        yield same_sizes | change
-
-
-def _experts(plan: Plan) -> Iterator[Change]:
-    """Fewer in RAM use the memory that the plan left spare. Unmapped, those in RAM reach the GPU faster."""
-    flags = flags_of(plan.argv)
-    in_ram = flags.number("-ncmoe", 0)
-    for count in (in_ram - 1, in_ram - 2):
-        if count >= 0:
-            yield {"args": ("--n-cpu-moe", str(count))}
-    if in_ram and not flags.get("--load-mode"):
-        yield {"args": ("--load-mode", "none")}
-
-
-def _other_gpus(plan: Plan) -> Iterator[Change]:
-    choices = plan.placement.gpu_choices if plan.placement else ()
-    used = [each.address for each in plan.accelerators if not each.worker]
-    if len(choices) > len(used):
-        yield {"gpu": "all"}
-    if len(choices) > 1:
-        yield from ({"gpu": each} for each in choices if [each] != used)
-
-
-def _splits(plan: Plan) -> Iterator[Change]:
-    """An eighth of the layers more on the first device or on the last, since one may be the faster."""
-    placement = plan.placement
-    if not placement or len(placement.split) < 2 or placement.by_engine:
-        return
-    step = max(placement.layers // 8, 1)
-    devices = ",".join(each.id for each in plan.accelerators if not each.worker)
-    for moved in (step, -step):
-        first, *middle, last = placement.split
-        if min(first + moved, last - moved) > 0:
-            shares = ",".join(map(str, (first + moved, *middle, last - moved)))
-            yield {"args": ("-ts", shares)} | ({"gpu": devices} if devices else {})
-
-
 def merged(values: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str, Any]:
-    """Gives one layer that means what the change would over the values. In a layer, `args` beat settings."""
+    """Applies a change to a layer's values. `args` would beat a changed setting, so its flags are taken out."""
     result = dict(values)
     for key, value in change.items():
-        for pair in EITHER_OR:
-            if key in pair:
-                result.pop(pair[1 - pair.index(key)], None)
+        for one, other in EITHER_OR:
+            if key in (one, other):
+                result.pop(other if key == one else one, None)
         if key == "env" and value:
             value = {**(result.get(key) or {}), **value}
         elif key in ("ignore_rule", "unset_env") and value:
             value = tuple(dict.fromkeys((result.get(key) or ()) + value))
         result[key] = value
     added = tuple(change.get("args") or ())
-    replaced = [flag for key in change for flag in flags_decided_by(key)] + [
-        each.key for each in parse(added, derived("tune"), None)
-    ]
+    replaced = [flag for key in change for flag in flags_decided_by(key)]
+    replaced += [each.key for each in parse(added, derived("tune"), None)]
     result["args"] = without(values.get("args") or (), replaced) + added
     return {key: value for key, value in result.items() if key != "args" or value}
 
@@ -154,92 +109,137 @@ class SearchState:
             return None
 
 
-def _slots(now: SearchState) -> Iterator[Change]:
+def _slots(state: SearchState) -> Iterator[Change]:
     """For one client the slots stay: empty ones cost little, and fewer would serve fewer."""
-    if now.concurrency > 1:
+    if state.concurrency > 1:
         # One slot wins only where batching is broken, and that shows at a few streams already.
-        counts = [now.concurrency, math.ceil(now.concurrency / 2)]
-        if now.concurrency <= 4:
+        counts = [state.concurrency, math.ceil(state.concurrency / 2)]
+        if state.concurrency <= 4:
             counts.append(1)
-        yield from ({"parallel": count} for count in dict.fromkeys(counts) if count != now.best.limits.slots)
+        yield from (
+            {"parallel": count} for count in dict.fromkeys(counts) if count != state.best.limits.slots
+        )
 
 
-def _speculation(now: SearchState) -> Iterator[Change]:
-    if now.best.speculation:
+def _speculation(state: SearchState) -> Iterator[Change]:
+    if state.best.speculation:
         yield {"spec": "none"}
-    if not now.able:
+    if not state.able:
         return
-    own_head = now.best.model.can_draft_for_itself and now.best.draft is None
+    own_head = state.best.model.can_draft_for_itself and state.best.draft is None
     if own_head:
         yield {"spec": "mtp"}
     yield {"spec": "ngram"}
     yield {"spec": "ngram-mod"}  # It runs beside the draft file, if there is one.
-    if now.best.draft:
+    if state.best.draft:
         yield {"spec": "ngram-mod", "draft": "none"}
     if own_head:
         yield {"spec": "mtp,ngram-mod"}
 
 
-def _draft_width(now: SearchState) -> Iterator[Change]:
-    width = now.flag("--spec-draft-n-max") or now.best.settings.draft_max
-    with_a_model = now.best.draft or any(
-        each.startswith("draft-") for each in (now.best.speculation or "").split(",")
+def _draft_width(state: SearchState) -> Iterator[Change]:
+    width = state.flag("--spec-draft-n-max") or state.best.settings.draft_max
+    with_a_model = state.best.draft or any(
+        each.startswith("draft-") for each in (state.best.speculation or "").split(",")
     )
-    if now.able and width and with_a_model:
+    if state.able and width and with_a_model:
         yield from ({"draft_max": each} for each in (int(width) // 2, int(width) * 2) if each)
 
 
-def _placement(now: SearchState) -> Iterator[Change]:
-    if now.best.placement:
-        yield from neighbouring_placements(now.best)
+def neighbouring_placements(plan: Plan) -> Iterator[Change]:
+    """Changes of settings, likeliest gain first. One may not fit, which planning it then shows.
+
+    Each holds the slots and the context as they are, so that only the placement differs.
+    """
+    same_sizes = {"parallel": plan.limits.slots, "ctx_size": plan.limits.ctx_size}
+    for change in (*_experts(plan), *_other_gpus(plan), *_splits(plan)):
+        yield same_sizes | change
 
 
-def _other_devices(now: SearchState) -> list[str]:
-    settings = now.start.settings
+def _experts(plan: Plan) -> Iterator[Change]:
+    """Moves experts from RAM into the GPU memory left spare. Without mmap, the rest are copied to the GPU faster."""
+    flags = flags_of(plan.argv)
+    in_ram = flags.number("-ncmoe", 0)
+    for count in (in_ram - 1, in_ram - 2):
+        if count >= 0:
+            yield {"args": ("--n-cpu-moe", str(count))}
+    if in_ram and not flags.get("--load-mode"):
+        yield {"args": ("--load-mode", "none")}
+
+
+def _other_gpus(plan: Plan) -> Iterator[Change]:
+    choices = plan.placement.gpu_choices if plan.placement else ()
+    used = [each.address for each in plan.accelerators if not each.worker]
+    if len(choices) > len(used):
+        yield {"gpu": "all"}
+    if len(choices) > 1:
+        yield from ({"gpu": each} for each in choices if [each] != used)
+
+
+def _splits(plan: Plan) -> Iterator[Change]:
+    """An eighth of the layers more on the first device or on the last, since one may be the faster."""
+    placement = plan.placement
+    if not placement or len(placement.split) < 2 or placement.by_engine:
+        return
+    step = max(placement.layers // 8, 1)
+    devices = ",".join(each.id for each in plan.accelerators if not each.worker)
+    for moved in (step, -step):
+        first, *middle, last = placement.split
+        if min(first + moved, last - moved) > 0:
+            shares = ",".join(map(str, (first + moved, *middle, last - moved)))
+            yield {"args": ("-ts", shares)} | ({"gpu": devices} if devices else {})
+
+
+def _placement(state: SearchState) -> Iterator[Change]:
+    if state.best.placement:
+        yield from neighbouring_placements(state.best)
+
+
+def _other_devices(state: SearchState) -> list[str]:
+    settings = state.start.settings
     if settings.device != "auto":
         return []
-    named = settings.engine or settings.llama_server
-    record = store.engine_with_binary(Path(now.start.engine.path)) if named else None
     built = tuple(store.current_names())
-    if named:
+    if settings.engine or settings.llama_server:
+        record = store.engine_with_binary(Path(state.start.engine.path))
         built = record.devices if record else ()
-    return [each for each in DEVICES if each in built and each != now.best.device]
+    return [each for each in DEVICES if each in built and each != state.best.device]
 
 
-def _gpus(now: SearchState) -> Iterator[Change]:
-    yield from ({"device": each} for each in _other_devices(now) if each != "cpu")
+def _gpus(state: SearchState) -> Iterator[Change]:
+    yield from ({"device": each} for each in _other_devices(state) if each != "cpu")
 
 
-def _cpu(now: SearchState) -> Iterator[Change]:
-    if "cpu" in _other_devices(now):
+def _cpu(state: SearchState) -> Iterator[Change]:
+    if "cpu" in _other_devices(state):
         yield {"device": "cpu"}
 
 
-def _kv(now: SearchState) -> Iterator[Change]:
-    if now.best.limits.slots > 1 and now.flag("-np"):
-        yield {"args": ("--no-kv-unified" if now.best.limits.kv_unified else "-kvu",)}
+def _kv(state: SearchState) -> Iterator[Change]:
+    if state.best.limits.slots > 1 and state.flag("-np"):
+        yield {"args": ("--no-kv-unified" if state.best.limits.kv_unified else "-kvu",)}
 
 
-def _flash_attention(now: SearchState) -> Iterator[Change]:
-    current = now.flag("-fa")
+def _flash_attention(state: SearchState) -> Iterator[Change]:
+    current = state.flag("-fa")
     yield from ({"flash_attn": each} for each in ("off", "on") if each != current)
 
 
-def _batch(now: SearchState) -> Iterator[Change]:
-    size = now.best.limits.ubatch_size
+def _batch(state: SearchState) -> Iterator[Change]:
+    size = state.best.limits.ubatch_size
     for each in (size * 2, size * 4, size // 2):
-        if 32 <= each <= now.best.limits.ctx_size:
-            larger_batch = {"batch_size": each} if each > now.best.limits.batch_size else {}
+        if 32 <= each <= state.best.limits.ctx_size:
+            larger_batch = {"batch_size": each} if each > state.best.limits.batch_size else {}
             yield {"ubatch_size": each} | larger_batch
-    if now.concurrency > 1 and now.best.limits.batch_size > size:
+    if state.concurrency > 1 and state.best.limits.batch_size > size:
         yield {"batch_size": size}
 
 
-def _threads(now: SearchState) -> Iterator[Change]:
+def _threads(state: SearchState) -> Iterator[Change]:
     logical = len(psutil.Process().cpu_affinity() or [0])
     physical = min(psutil.cpu_count(logical=False) or logical, logical)
-    current = int(now.flag("-t") or physical)
-    choices = (physical, physical // 2, logical) if now.best.device == "cpu" else (physical // 2,)
+    current = int(state.flag("-t") or physical)
+    choices = (physical, physical // 2, logical) if state.best.device == "cpu" else (physical // 2,)
     yield from ({"threads": count} for count in dict.fromkeys(choices) if count not in (0, current))
 
 

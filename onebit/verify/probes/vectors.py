@@ -2,7 +2,7 @@
 
 import math
 import random
-from typing import Any
+from functools import partial
 
 from onebit.server.markers import sentence
 from onebit.verify.client import Client, ServerError, at_once
@@ -13,33 +13,29 @@ from onebit.wire import dig
 _HINT = "Inputs are mixed within a batch, or the back end computes garbage. Try --parallel 1 or --device cpu."
 
 
-def _numbers(found: Any, path: str) -> list[float]:
+def compute(client: Client, mode: str, text: str) -> list[float]:
+    """Gives a text's embedding, or from a reranker its one score."""
+    if mode == "embedding":
+        path = "/v1/embeddings"
+        found = dig(client.post(path, {"input": text}), "data", 0, "embedding")
+    else:
+        path, body = "/v1/rerank", {"query": "Who crossed the river?", "documents": [text]}
+        found = [dig(client.post(path, body), "results", 0, "relevance_score")]
     if not isinstance(found, list) or not found:
         raise ServerError(f"{path} answered without numbers.")
     return [float(each) if isinstance(each, int | float) else math.nan for each in found]
 
 
-def embed(client: Client, text: str) -> list[float]:
-    return _numbers(
-        dig(client.post("/v1/embeddings", {"input": text}), "data", 0, "embedding"), "/v1/embeddings"
-    )
-
-
-def score(client: Client, text: str) -> list[float]:
-    answer = client.post("/v1/rerank", {"query": "Who crossed the river?", "documents": [text]})
-    return _numbers([dig(answer, "results", 0, "relevance_score")], "/v1/rerank")
-
-
 def check_vectors(client: Client, mode: str) -> Check:
-    ask, rng = embed if mode == "embedding" else score, random.Random()
+    ask, rng = partial(compute, client, mode), random.Random()
     texts = [
         "The farmer crossed the river.",
         sentence(rng) + sentence(rng),
         function(rng),
         "Seven is a prime.",
     ]
-    alone = [ask(client, text) for text in texts]
-    batched = at_once(lambda text: ask(client, text), texts)
+    alone = [ask(text) for text in texts]
+    batched = at_once(ask, texts)
     if not all(math.isfinite(number) for vector in alone + batched for number in vector):
         return Check("fail", "Results hold values that are not numbers (NaN).", _HINT)
     spread = max(math.dist(one, other) for one in alone for other in alone)

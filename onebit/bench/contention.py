@@ -1,12 +1,15 @@
 """Noticing that something else uses the CPU or the GPU while speed is measured."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+import httpx
 import psutil
 
+from onebit.config.values import is_loopback
 from onebit.host.machine import read_machine
 
 _BUSY_GPU_PERCENT = 25
@@ -32,8 +35,9 @@ def _own_seconds(roots: Sequence[int]) -> float:
     return total
 
 
-def listener(port: int) -> int | None:
-    """The process that listens on a local port, where this user may know."""
+def listening_pid(address: httpx.URL) -> int | None:
+    """The process that listens at a local address, if this user may see it."""
+    port = address.port or 80
     with suppress(psutil.Error):
         for each in psutil.net_connections("tcp"):
             if each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == port and each.pid:
@@ -43,22 +47,25 @@ def listener(port: int) -> int | None:
 
 @dataclass
 class LoadWatch:
-    """The worst that was seen over a run. None means that it could not be seen."""
+    """The highest load from other programs that was seen during a run. None means that it could not be seen."""
 
     remote: bool = False
     """Whether the server is on another machine, where nothing can be seen."""
     foreign_cores: float | None = None
     gpu_percent: int | None = None
-    _pids: list[int] = field(default_factory=lambda: [psutil.Process().pid])
+    _pids: list[int] = field(default_factory=lambda: [os.getpid()])
     _server_unknown: bool = False
 
-    def expect(self, pid: int | None) -> None:
-        """Count a server that is not our child as ours."""
-        self._pids += [pid] if pid else []
-        self._server_unknown = pid is None
+    @classmethod
+    def for_server(cls, address: httpx.URL) -> "LoadWatch":
+        """For a server that is not our child. Its CPU time counts as our own, if its process can be found."""
+        if not is_loopback(address.host):
+            return cls(remote=True)
+        pid = listening_pid(address)
+        return cls(_pids=[os.getpid(), pid]) if pid else cls(_server_unknown=True)
 
     def _look_at_gpu(self) -> None:
-        """While the server is idle. The counter lags, so it gets a second to fall."""
+        """Reads the GPU's load while the server is idle. The counter lags, so it gets a second to fall."""
         readings: list[int] = []
         while len(readings) < _SETTLE_READINGS:
             known = [gpu.busy_percent for gpu in read_machine().gpus if gpu.busy_percent is not None]
@@ -80,7 +87,8 @@ class LoadWatch:
         self.foreign_cores = max(self.foreign_cores or 0.0, foreign / (time.monotonic() - start))
 
     @contextmanager
-    def over(self, gpu: bool) -> Iterator[None]:
+    def over(self, *, gpu: bool) -> Iterator[None]:
+        """Watches the CPU during a measurement, and the GPU before and after it."""
         if self.remote:
             yield
             return

@@ -1,13 +1,20 @@
-"""A report as Markdown, or as one HTML page with plots that has no script and fetches nothing."""
+"""A report's files: JSON, Markdown, and one HTML page with plots that has no script and fetches nothing."""
 
 import json
 import math
 import re
+import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from html import escape
+from pathlib import Path
 
-from onebit.bench.report import Bar, Plot, Report, Sheet, cautions, facts, figure
+from onebit.bench.report import Bar, Plot, Report, Sheet, cautions, facts, figure, sheet_of
+from onebit.config import folders
+from onebit.config.files import write_atomic
+from onebit.errors import UsageError
 
+_FILES = {"json": "bench.json", "html": "bench.html", "markdown": "bench.md"}
 # The plots are laid out as HTML, since the text of a drawing would shrink with a phone's screen.
 _STYLE = """
 :root { color-scheme: light dark; --bar: #3b78c4; --control: #9aa3ad; --line: #8884; }
@@ -58,8 +65,9 @@ def _repeats(sheet: Sheet) -> str:
     return "\n".join(lines)
 
 
-def markdown(report: Report, sheet: Sheet) -> str:
+def markdown(report: Report) -> str:
     """Names and commands go inside code fences, where they stay text. Samples are cut to fit an issue."""
+    sheet = sheet_of(report)
     setup = "\n".join(f"{name}: " + value.replace("\n", "\n    ") for name, value in facts(report))
     lines = [
         "### onebit bench",
@@ -109,7 +117,8 @@ def _row(headings: Iterable[str], cells: Iterable[str]) -> str:
     return f"""<tr>{"".join(f'<td data-heading="{escape(h)}">{escape(c)}</td>' for h, c in pairs)}</tr>"""
 
 
-def html(report: Report, sheet: Sheet) -> str:
+def html(report: Report) -> str:
+    sheet = sheet_of(report)
     name = escape(str(report["setup"]["model"]["name"] or report["setup"]["url"]))
     warnings = "".join(f'<p class="caution">{escape(caution)}</p>' for caution in cautions(report))
     headings = "".join(f"<th>{escape(heading)}</th>" for heading in sheet.headings)
@@ -140,3 +149,39 @@ def html(report: Report, sheet: Sheet) -> str:
 <details><summary>Every request</summary><pre>{escape(requests)}</pre></details>
 </html>
 """
+
+
+def new_report_folder(command: str) -> Path:
+    """Makes a folder that did not exist before."""
+    parent = folders.state_dir() / "reports"
+    parent.mkdir(parents=True, exist_ok=True)
+    stem, attempt = f"{command}-{time.strftime('%Y%m%d-%H%M%S')}", 1
+    while True:
+        folder = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
+        with suppress(FileExistsError):
+            folder.mkdir()
+            return folder
+        attempt += 1
+
+
+def prepare_folder(folder: Path) -> None:
+    """Checks before the run that the report can be written, so that no measurement is lost."""
+    if taken := next((folder / name for name in _FILES.values() if (folder / name).exists()), None):
+        raise UsageError(f"{taken} exists.", "Give --output another folder.")
+    probe = folder / ".onebit-write-test"
+    try:
+        write_atomic(probe, "")
+        probe.unlink()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write to {folder}: {error.strerror}.", "Give --output another folder."
+        ) from None
+
+
+def save(report: Report, folder: Path | None) -> dict[str, str]:
+    """Writes the report in each format, and gives the paths."""
+    folder = (folder or new_report_folder("bench")).absolute()
+    texts = {"json": json.dumps(report, indent=2) + "\n", "html": html(report), "markdown": markdown(report)}
+    for kind, text in texts.items():
+        write_atomic(folder / _FILES[kind], text.encode(errors="replace"))
+    return {kind: str(folder / name) for kind, name in _FILES.items()}
