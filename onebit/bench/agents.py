@@ -13,7 +13,7 @@ from onebit.bench.token_counts import Turn
 from onebit.engines.generation import Generation
 from onebit.errors import UsageError
 from onebit.verify.agent_script import AgentShape, ScriptedAgent, ScriptedChat, write_agents
-from onebit.verify.client import Client, at_once
+from onebit.verify.client import Client, concurrently
 from onebit.verify.timing import summary
 from onebit.verify.workloads import PromptWriter
 
@@ -86,7 +86,7 @@ class AgentWork:
         earlier = list(self._turns)
         before, start = token_counts.engine_counter(client), time.perf_counter()
         if self.shape.order == "at-once":
-            at_once(lambda agent: self._take_turns(client, agent, rounds), self.agents)
+            concurrently(lambda agent: self._take_turns(client, agent, rounds), self.agents)
         else:
             for number in rounds:
                 for agent in self.agents:
@@ -104,21 +104,21 @@ class AgentWork:
         )
 
     def _take_turns(self, client: Client, agent: ScriptedAgent, numbers: Sequence[int]) -> None:
-        def run_errand(errand: ScriptedChat) -> None:
-            for _ in errand.questions:
-                self._ask(client, errand)
+        def run_side_chat(side_chat: ScriptedChat) -> None:
+            for _ in side_chat.questions:
+                self._ask(client, side_chat)
 
         for number in numbers:
             self._ask(client, agent.conversation)
             if self.shape.order == "at-once":
-                at_once(run_errand, agent.errands[number])
+                concurrently(run_side_chat, agent.side_chats[number])
             else:
-                for errand in agent.errands[number]:
-                    run_errand(errand)
+                for side_chat in agent.side_chats[number]:
+                    run_side_chat(side_chat)
 
     def _ask(self, client: Client, conversation: ScriptedChat) -> None:
         number = len(conversation.replies)
-        reply = client.converse(conversation.messages(number), self.shape.tokens, ignore_eos=True)
+        reply = client.chat(conversation.messages(number), self.shape.tokens, ignore_eos=True)
         conversation.replies.append(reply)
         self._turns.append(Turn(conversation, number))
 

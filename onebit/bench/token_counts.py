@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from onebit.engines.generation import Generation, shared_length
+from onebit.engines.generation import Generation, common_prefix_length
 from onebit.verify.agent_script import ScriptedChat
 from onebit.verify.client import NO_THINKING, Client, ServerError
 
@@ -61,7 +61,7 @@ class PerfectCache:
         """Gives the number of tokens to compute for a prompt, and remembers it with its answer."""
         at = bisect_left(self._sequences, prompt)
         neighbours = self._sequences[max(at - 1, 0) : at + 1]
-        known = max((shared_length(prompt, each) for each in neighbours), default=0)
+        known = max((common_prefix_length(prompt, each) for each in neighbours), default=0)
         # An answer's last token is chosen but never read, and even a known prompt needs its last one read.
         insort(self._sequences, prompt + answer[:-1])
         return max(len(prompt) - known, 1)
@@ -101,7 +101,7 @@ def least_by_usage(client: Client, turns: Sequence[Turn], earlier: Sequence[Turn
             known = (last.prompt_tokens or 0) + (last.completion_tokens or 1) - 1
         elif system in seen:
             if system not in shared:
-                alone = client.converse(ScriptedChat(system, ["a"]).messages(0), 1)
+                alone = client.chat(ScriptedChat(system, ["a"]).messages(0), 1)
                 shared[system] = alone.prompt_tokens or 0
             known = shared[system]
         seen.add(system)

@@ -32,7 +32,7 @@ class Generation:
     drafted: int | None = None
     accepted: int | None = None
     acceptance: float | None = None
-    top: tuple[tuple[int, float | None], ...] = ()
+    top_logprobs: tuple[tuple[int, float | None], ...] = ()
     """The likeliest first tokens with their log probabilities, if asked for. None stands for NaN."""
     started: float = 0.0
     first_token: float | None = None
@@ -53,7 +53,7 @@ def first_count(*values: Any) -> int | None:
     return next((value for value in values if type(value) is int and value >= 0), None)
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
     """Gives the number of tokens with which both start."""
     differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
@@ -92,5 +92,5 @@ def generation_from(final: Json, text: str) -> Generation:
         drafted=drafted,
         accepted=accepted,
         acceptance=float(rate) if isinstance(rate, int | float) else None,
-        top=tuple((dig(each, "id"), dig(each, "logprob")) for each in top),
+        top_logprobs=tuple((dig(each, "id"), dig(each, "logprob")) for each in top),
     )

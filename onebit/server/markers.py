@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from onebit.engines.generation import Generation, Prompt
 
@@ -18,29 +18,28 @@ PLACES = "river mill garden bridge market harbour forest tower road valley stati
 _TIMES = "morning evening winter summer spring autumn night afternoon".split()
 
 
-def new_markers(count: int, rng: random.Random | None = None) -> list[str]:
+def new_markers(count: int) -> list[str]:
     """Makes markers such as GOTU247, one of four million.
 
     Neighbours start differently, so a model cannot blend them.
     """
-    rng = rng or random.Random()
+    rng = random.Random()
     initials = rng.sample(_CONSONANTS, len(_CONSONANTS))
     found: dict[str, None] = {}
     while len(found) < count:
-        letters = initials[len(found) % len(initials)] + "".join(
-            rng.choice(each) for each in (_VOWELS, _CONSONANTS, _VOWELS)
-        )
-        found[letters + "".join(rng.sample("123456789", 3))] = None
+        initial = initials[len(found) % len(initials)]
+        letters = map(rng.choice, (_VOWELS, _CONSONANTS, _VOWELS))
+        found["".join((initial, *letters, *rng.sample("123456789", 3)))] = None
     return list(found)
 
 
-def stating(marker: str) -> str:
+def statement(marker: str) -> str:
     """States the marker twice, which is what the smallest models need."""
     return f"The password is {marker}. Again, the password is {marker}."
 
 
 def recall_prompt(marker: str, after: str = "", before: str = "") -> Prompt:
-    return Prompt(before + stating(marker) + after, _CUE, QUESTION)
+    return Prompt(before + statement(marker) + after, _CUE, QUESTION)
 
 
 def sentence(rng: random.Random) -> str:
@@ -61,21 +60,20 @@ def answer_tokens(*, native: bool) -> int:
     return 10 if native else 48
 
 
-def holds(reply: Generation, marker: str) -> bool:
+def has_marker(reply: Generation, marker: str) -> bool:
     return marker in reply.text.upper()
 
 
-def leaks(own: Sequence[str], replies: Sequence[Generation], every: Iterable[str]) -> list[str]:
+def leaks(own: Sequence[str], replies: Sequence[Generation], every: Sequence[str]) -> list[str]:
     """Gives a sentence of evidence for each answer that holds a marker which its prompt never stated."""
-    known = list(every)
     return [
         f"the prompt with {marker} was answered {quoted(reply.text)}, and {foreign} is another prompt's"
         for marker, reply in zip(own, replies, strict=True)
-        if (foreign := next((other for other in known if other != marker and holds(reply, other)), None))
+        if (foreign := next((other for other in every if other != marker and has_marker(reply, other)), None))
     ]
 
 
-def run_of(text: str) -> str | None:
+def repeated_character(text: str) -> str | None:
     """Gives the character that most of the text repeats, if there is one."""
     solid = "".join(text.split())
     if len(solid) >= 8 and len(set(solid)) == 1:

@@ -81,7 +81,7 @@ async def _check_copy(post: Post, every: Sequence[str], first: Generation) -> No
         raise _failure(400, "it refused a request for a given slot.")
     if found := markers.leaks(own, answers, every):
         raise _refusal(f"a leak after a slot was copied: {found[0]}")
-    if markers.holds(first, every[0]) and markers.run_of(answers[1].text):
+    if markers.has_marker(first, every[0]) and markers.repeated_character(answers[1].text):
         raise _refusal(f"that a copied slot is corrupt: it answered {markers.quoted(answers[1].text)}")
 
 
@@ -121,7 +121,7 @@ async def _filler(post: Post, tokens: int) -> str:
 async def _recalls(post: Post, path: str, filler: str) -> bool:
     for marker in markers.new_markers(_TRIES):
         answers = await _ask_at_once(post, path, [_body(path, marker, filler)])
-        if answers and markers.holds(answers[0], marker):
+        if answers and markers.has_marker(answers[0], marker):
             return True
     return False
 

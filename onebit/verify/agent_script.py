@@ -71,7 +71,7 @@ class ScriptedChat:
 @dataclass(frozen=True)
 class ScriptedAgent:
     conversation: ScriptedChat
-    errands: list[list[ScriptedChat]]
+    side_chats: list[list[ScriptedChat]]
     """For each turn, the helpers and title requests that follow it."""
 
 
@@ -84,11 +84,11 @@ def write_agents(shape: AgentShape, writer: PromptWriter, rng: random.Random) ->
     agents = []
     for _ in range(shape.agents):
         questions = [text(TASK_UNITS), *(text(1) for _ in range(shape.turns - 1))]
-        errands: list[list[ScriptedChat]] = [[] for _ in questions]
+        side_chats: list[list[ScriptedChat]] = [[] for _ in questions]
         if shape.titles:
             start_of_task = questions[0][: len(questions[0]) // TASK_UNITS]
-            errands[0].append(ScriptedChat(_TITLE_SYSTEM, [start_of_task]))
-        for between_turns in errands[:-1]:
+            side_chats[0].append(ScriptedChat(_TITLE_SYSTEM, [start_of_task]))
+        for between_turns in side_chats[:-1]:
             between_turns += [ScriptedChat(system, [text(1), text(0.25)]) for _ in range(shape.helpers)]
-        agents.append(ScriptedAgent(ScriptedChat(system, questions), errands))
+        agents.append(ScriptedAgent(ScriptedChat(system, questions), side_chats))
     return agents

@@ -79,7 +79,7 @@ def connect(url: str, key: str | None = None) -> httpx.Client:
     )
 
 
-def at_once(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def concurrently(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Runs the work on all items, starting at one instant.
 
     The threads are daemons, so Ctrl-C does not wait for a server.
@@ -217,7 +217,7 @@ class Client:
         """Streams an answer and times it here. It has exactly `tokens` if the server honours ignore_eos."""
         return self._timed(*self.request(prompt, tokens, ignore_eos=True, **options), tokens)
 
-    def converse(self, messages: Sequence[Json], tokens: int, **options: Any) -> Generation:
+    def chat(self, messages: Sequence[Json], tokens: int, **options: Any) -> Generation:
         """Streams a conversation's next answer, and leaves caching to the server, as a chat client does."""
         body = {"messages": list(messages), "max_tokens": tokens, "temperature": 0, **NO_THINKING, **options}
         started = time.perf_counter()

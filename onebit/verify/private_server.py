@@ -166,6 +166,6 @@ def at_url(url: str, key_file: str | None, typed: Layer, profiles: tuple[str, ..
             found,
             slots=given.get("parallel", found.slots),
             ctx_per_slot=given.get("ctx_per_slot", found.ctx_per_slot),
-            ubatch=given.get("ubatch_size", found.ubatch),
+            ubatch_size=given.get("ubatch_size", found.ubatch_size),
             device=found.device if given.get("device", "auto") == "auto" else given["device"],
         )

@@ -31,7 +31,7 @@ class Target:
     client: Client
     slots: int | None = None
     ctx_per_slot: int | None = None
-    ubatch: int | None = None
+    ubatch_size: int | None = None
     device: str | None = None
     mode: str = "chat"
     speculation: str | None = None
@@ -154,7 +154,7 @@ def discover(http: httpx.Client, model: str | None = None) -> Target:
             target,
             slots=plan["slots"],
             ctx_per_slot=min(plan["ctx_per_slot"], target.ctx_per_slot or plan["ctx_per_slot"]),
-            ubatch=plan["ubatch_size"],
+            ubatch_size=plan["ubatch_size"],
             device=plan["device"],
             mode=plan["mode"],
             speculation=plan["speculation"] or "none",

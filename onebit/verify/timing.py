@@ -8,7 +8,7 @@ from statistics import fmean, harmonic_mean, median
 from typing import Any
 
 from onebit.engines.generation import Generation, Prompt
-from onebit.verify.client import Client, ServerError, at_once
+from onebit.verify.client import Client, ServerError, concurrently
 from onebit.verify.workloads import TASKS, PromptWriter, loops
 
 SAMPLINGS = ("greedy", "sampled", "mixed")
@@ -161,8 +161,8 @@ class Meter:
     def _round(self, lane: Lane, task: str, repeat: int) -> tuple[Generation, ...]:
         requests, cached = self._requests(lane, task, repeat), lane.cache == "cached"
         if cached:  # One token only: an n-gram cache must not get to learn the answer.
-            at_once(lambda each: self.client.ask(each[0], 1, cache_prompt=True), requests)
-        replies = at_once(
+            concurrently(lambda each: self.client.ask(each[0], 1, cache_prompt=True), requests)
+        replies = concurrently(
             lambda each: self.client.stream(each[0], lane.tokens, cache_prompt=cached, **each[1]), requests
         )
         if not all(reply.completion_tokens for reply in replies):
@@ -178,7 +178,7 @@ class Meter:
         replies = [reply for batch in batches for reply in batch.replies]
         if has_draft and not self.client.native and all(reply.acceptance is None for reply in replies):
             requests = self._requests(lane, TASKS[lane.workload][0], "unstreamed")
-            replies = at_once(lambda each: self.client.ask(each[0], lane.tokens, **each[1]), requests)
+            replies = concurrently(lambda each: self.client.ask(each[0], lane.tokens, **each[1]), requests)
         rates = [reply.acceptance for reply in replies if reply.acceptance is not None]
         # llama-server leaves the counts out when it drafted nothing. From others, silence says nothing.
         known = self.client.native or bool(rates)

@@ -6,6 +6,7 @@ For a GPU, where no model can be downloaded, this writes 4B shapes with random w
 """
 
 import argparse
+import math
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -37,7 +38,7 @@ def client_of(command: list[object]) -> Iterator[Client]:
 
 
 def _context(shape: AgentShape) -> int:
-    return SLOTS * -(-shape.context_needed // 1024) * 1024
+    return SLOTS * math.ceil(shape.context_needed / 1024) * 1024
 
 
 def _medians(runs: Sequence[AgentRun]) -> str:
@@ -72,7 +73,7 @@ def side_by_side(
         for shape, target in targets.items():
             runs: dict[Client, list[AgentRun]] = {theirs: [], ours: []}
             for pair in range(pairs):
-                for client in (theirs, ours)[:: -1 if pair % 2 else 1]:
+                for client in (ours, theirs) if pair % 2 else (theirs, ours):
                     _empty_slots(client)
                     runs[client].append(run_agents(client, shape, pair))
             ratios = [slow.seconds / fast.seconds for slow, fast in zip(*runs.values(), strict=True)]

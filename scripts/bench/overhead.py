@@ -18,19 +18,8 @@ _REQUESTS = {"/tokenize": {"model": "small", "content": "Hello there"}, "/v1/com
 
 
 def _options(rig: Rig) -> list[object]:
-    return [
-        rig.small_model,
-        "--llama-server",
-        rig.engine,
-        "--device",
-        "cpu",
-        "-np",
-        4,
-        "-c",
-        16384,
-        "--threads",
-        1,
-    ]
+    engine = ("--llama-server", rig.engine, "--device", "cpu", "--threads", 1)
+    return [rig.small_model, *engine, "-np", 4, "-c", 16384]
 
 
 @contextmanager
@@ -57,7 +46,7 @@ def latency(rig: Rig) -> None:
                     for at in range(26):
                         began = time.perf_counter()
                         client.post(path, body)
-                        if turn and at:
+                        if turn > 0 and at > 0:  # The first turn warms up, and the first request connects.
                             samples[name].append((time.perf_counter() - began) * 1000)
                         time.sleep(0.001)
             bare = median(samples.pop("bare"))

@@ -57,13 +57,8 @@ class Front:
     pid: int
 
     def cpu_seconds(self) -> float:
-        return (
-            sum(
-                int(path.read_text().split()[0])
-                for path in Path(f"/proc/{self.pid}/task").glob("*/schedstat")
-            )
-            / 1e9
-        )
+        threads = Path(f"/proc/{self.pid}/task").glob("*/schedstat")
+        return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
 
     def resident_mib(self) -> float:
         return psutil.Process(self.pid).memory_info().rss / 2**20

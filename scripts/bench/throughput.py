@@ -32,10 +32,8 @@ def compare(base: Front, other: Front, streams: int, tokens: int, pairs: int) ->
     """The two take turns to go first. The first pair warms up."""
     samples = []
     for at in range(pairs + 1):
-        speeds = {
-            front: tokens_per_second(front, streams, tokens, at)
-            for front in (base, other)[:: 1 if at % 2 else -1]
-        }
+        order = (base, other) if at % 2 else (other, base)
+        speeds = {front: tokens_per_second(front, streams, tokens, at) for front in order}
         samples.append((speeds[base], speeds[other]))
     ratios = sorted(ours / theirs for theirs, ours in samples[1:])
     theirs, ours = (median(each) for each in zip(*samples[1:], strict=True))

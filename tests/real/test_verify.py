@@ -121,7 +121,7 @@ def test_greedy_output_may_differ_only_by_a_near_tie(bare):
     with connect(bare.url, bare.key) as http:
         control = discover(http)
         prompt = tuple(control.client.tokenize("Hello"))
-        ranked = control.client.ask(prompt, 1, n_probs=20).top
+        ranked = control.client.ask(prompt, 1, n_probs=20).top_logprobs
 
         def judged(first, target=control):
             rest = control.client.ask((*prompt, first), 4, return_tokens=True).tokens

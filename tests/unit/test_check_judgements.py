@@ -143,4 +143,4 @@ def test_regressions():
     ],
 )
 def test_runs(text, character):
-    assert markers.run_of(text) == character
+    assert markers.repeated_character(text) == character

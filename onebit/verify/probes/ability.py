@@ -27,11 +27,11 @@ class Attempt:
 
     @property
     def recalled(self) -> bool:
-        return markers.holds(self.reply, self.marker)
+        return markers.has_marker(self.reply, self.marker)
 
     @property
     def garbled(self) -> bool:
-        return markers.run_of(self.reply.text) is not None
+        return markers.repeated_character(self.reply.text) is not None
 
     @property
     def quoted(self) -> str:
@@ -87,9 +87,9 @@ def check_output(ability: Ability, device: str | None) -> Check:
         client.ask(Prompt(opening), 24, **(options if client.native else {"temperature": 1.0}))
         for opening in _OPENINGS
     ]
-    if any(logprob is None or math.isnan(logprob) for reply in sampled for _, logprob in reply.top):
+    if any(logprob is None or math.isnan(logprob) for reply in sampled for _, logprob in reply.top_logprobs):
         return Check("fail", "The model's probabilities are not numbers (NaN).", _BROKEN)
-    characters = {markers.run_of(reply.text) for reply in sampled}
+    characters = {markers.repeated_character(reply.text) for reply in sampled}
     if len(characters) == 1 and None not in characters:
         evidence = markers.quoted(sampled[0].text)
         return Check("fail", f"Every prompt gets a run of one character, even sampled: {evidence}.", _BROKEN)

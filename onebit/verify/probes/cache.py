@@ -2,7 +2,7 @@
 
 import random
 
-from onebit.engines.generation import shared_length
+from onebit.engines.generation import common_prefix_length
 from onebit.server import markers
 from onebit.verify.probes.ability import WEAK, Ability, Attempt, ask_marker
 from onebit.verify.results import Check
@@ -73,7 +73,7 @@ def check_reuse(steps: list[Attempt], ability: Ability) -> Check:
     new = [max(size - _SHARED_TOKENS // 2, 16) for size in sizes[:3]]
     fork = sizes[6] - 8
     if ability.client.native:
-        fork = shared_length(*(ability.client.tokenize(step.prompt.body) for step in steps[5:7]))
+        fork = common_prefix_length(*(ability.client.tokenize(step.prompt.body) for step in steps[5:7]))
     if any(count > most for count, most in zip(cached, [*new, *sizes[3:6], fork, sizes[7]], strict=True)):
         return Check("fail", f"The server reused tokens that it cannot have seen: {shown}.", _HINT)
     if cached[3] * 2 < sizes[3]:

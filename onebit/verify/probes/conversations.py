@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from onebit.engines.generation import Generation
 from onebit.server import markers
 from onebit.verify.agent_script import ScriptedChat
-from onebit.verify.client import Client, at_once
+from onebit.verify.client import Client, concurrently
 from onebit.verify.results import Check
 from onebit.verify.target import Target
 from onebit.verify.workloads import PromptWriter
@@ -35,13 +35,13 @@ class _Conversation:
     chat: ScriptedChat
 
     def ask(self, client: Client) -> Generation:
-        answer = client.converse(self.chat.messages(len(self.chat.replies)), _ANSWER_TOKENS)
+        answer = client.chat(self.chat.messages(len(self.chat.replies)), _ANSWER_TOKENS)
         self.chat.replies.append(answer)
         return answer
 
     def recalls_without_cache(self, client: Client, turn: int) -> bool:
-        answer = client.converse(self.chat.messages(turn), _ANSWER_TOKENS, cache_prompt=False)
-        return markers.holds(answer, self.marker)
+        answer = client.chat(self.chat.messages(turn), _ANSWER_TOKENS, cache_prompt=False)
+        return markers.has_marker(answer, self.marker)
 
 
 def _write_conversations(client: Client, count: int, text_tokens: int) -> list[_Conversation]:
@@ -50,7 +50,7 @@ def _write_conversations(client: Client, count: int, text_tokens: int) -> list[_
     system = f"{rng.randrange(10**5, 10**6)}.{writer.fill(rng, text_tokens - notes_tokens)}"
     conversations = []
     for marker in markers.new_markers(count):
-        first = f"{writer.fill(rng, notes_tokens).strip()}\n{markers.stating(marker)}{markers.QUESTION}"
+        first = f"{writer.fill(rng, notes_tokens).strip()}\n{markers.statement(marker)}{markers.QUESTION}"
         conversations.append(
             _Conversation(marker, ScriptedChat(system, [first] + [markers.QUESTION.strip()] * (_TURNS - 1)))
         )
@@ -61,7 +61,7 @@ def _take_turn(client: Client, conversations: Sequence[_Conversation], turn: int
     """The middle turn goes one by one, so that each conversation finds its slot taken by another."""
     if turn == 1:
         return [each.ask(client) for each in conversations]
-    return at_once(lambda each: each.ask(client), conversations)
+    return concurrently(lambda each: each.ask(client), conversations)
 
 
 def _judge_recall(client: Client, conversations: Sequence[_Conversation], slots: int) -> Check:
@@ -70,7 +70,7 @@ def _judge_recall(client: Client, conversations: Sequence[_Conversation], slots:
         (each, turn)
         for each in conversations
         for turn, answer in enumerate(each.chat.replies)
-        if not markers.holds(answer, each.marker)
+        if not markers.has_marker(answer, each.marker)
     ]
     held = f"{len(answers) - len(missed)} of {len(answers)} answers held their own marker"
     if len(missed) * 4 > len(answers):

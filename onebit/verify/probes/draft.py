@@ -14,8 +14,8 @@ from itertools import pairwise
 from operator import itemgetter
 from statistics import fmean, pstdev
 
-from onebit.engines.generation import Generation, Prompt, shared_length
-from onebit.verify.client import Client, ServerError, at_once
+from onebit.engines.generation import Generation, Prompt, common_prefix_length
+from onebit.verify.client import Client, ServerError, concurrently
 from onebit.verify.probes.ability import Ability
 from onebit.verify.probes.recall import DEEP
 from onebit.verify.results import Check, not_applicable
@@ -127,7 +127,7 @@ def _sample(target: Target, prompt: Prompt) -> tuple[Generation, ...]:
         return [target.client.ask(prompt, _SAMPLED_TOKENS, seed=seed, **options) for seed in share]
 
     return tuple(
-        reply for part in at_once(draw, [seeds[at::streams] for at in range(streams)]) for reply in part
+        reply for part in concurrently(draw, [seeds[at::streams] for at in range(streams)]) for reply in part
     )
 
 
@@ -150,7 +150,7 @@ def _digest(answers: Sequence[object]) -> str:
 
 def _gap(client: Client, context: tuple[int, ...], token: int) -> float | None:
     """Gives a lower bound on how far a token is below the model's best, in log probability."""
-    top = client.ask(context, 1, n_probs=20, cache_prompt=True).top
+    top = client.ask(context, 1, n_probs=20, cache_prompt=True).top_logprobs
     known = {each: logprob for each, logprob in top if logprob is not None}
     return max(known.values()) - known.get(token, min(known.values())) if known else None
 
@@ -190,7 +190,7 @@ def check_greedy(evidence: Evidence, control: Target) -> Check:
                 plain.append(own)
             if own == rest:
                 break
-            done += shared_length(own, rest)
+            done += common_prefix_length(own, rest)
             gap = _gap(client, prompt + reply.tokens[:done], reply.tokens[done]) if own else None
             if gap is None:
                 return Check(

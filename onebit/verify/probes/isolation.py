@@ -3,7 +3,7 @@
 import random
 
 from onebit.server import markers
-from onebit.verify.client import at_once
+from onebit.verify.client import concurrently
 from onebit.verify.probes.ability import WEAK, Ability, Attempt, ask_marker
 from onebit.verify.results import Check, not_applicable
 from onebit.verify.target import Target
@@ -35,7 +35,7 @@ def check_isolation(target: Target, ability: Ability, *, cached: bool) -> Check:
 
     attempts = []
     for own in rounds:
-        batch = at_once(ask, own)
+        batch = concurrently(ask, own)
         attempts += batch
         if found := markers.leaks(own, [attempt.reply for attempt in batch], every):
             return Check("fail", f"{len(found)} of {streams} concurrent answers leaked: {found[0]}.", _HINT)

@@ -29,7 +29,7 @@ def _attempt(writer: PromptWriter, tokens: int, *, at_end: bool = False) -> Atte
 def check_recall(target: Target, ability: Ability) -> Check:
     if not ability.able:
         return Check("skip", WEAK)
-    ubatch = target.ubatch or _USUAL_UBATCH
+    ubatch = target.ubatch_size or _USUAL_UBATCH
     spare = 32 if ability.client.native else 128
     size = target.longest_prompt(int(max(ubatch, DEEP) * 1.03) + 32, spare, ability.client)
     if size < min(ubatch, DEEP) + 32:

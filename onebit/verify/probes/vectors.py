@@ -5,7 +5,7 @@ import random
 from functools import partial
 
 from onebit.server.markers import sentence
-from onebit.verify.client import Client, ServerError, at_once
+from onebit.verify.client import Client, ServerError, concurrently
 from onebit.verify.results import Check
 from onebit.verify.workloads import function
 from onebit.wire import dig
@@ -35,7 +35,7 @@ def check_vectors(client: Client, mode: str) -> Check:
         "Seven is a prime.",
     ]
     alone = [ask(text) for text in texts]
-    batched = at_once(ask, texts)
+    batched = concurrently(ask, texts)
     if not all(math.isfinite(number) for vector in alone + batched for number in vector):
         return Check("fail", "Results hold values that are not numbers (NaN).", _HINT)
     spread = max(math.dist(one, other) for one in alone for other in alone)
