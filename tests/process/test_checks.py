@@ -1,18 +1,46 @@
 """Each check catches its fault, and calls nothing else a fault."""
 
 import random
+import threading
 from dataclasses import replace
 
+import httpx
 import pytest
 
 from onebit.server import markers
 from onebit.verify import suite, workloads
-from onebit.verify.client import Client, ServerError, connect
-from onebit.verify.probes import draft
+from onebit.verify.client import Client, ServerError, concurrently, connect
+from onebit.verify.probes import conversations, draft, isolation
 from onebit.verify.target import discover
 from tests.support import faulty
 
 pytestmark = pytest.mark.usefixtures("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _concurrent_requests_overlap(monkeypatch):
+    """Some faults show only while two requests are at work. So those sent together are answered in pairs."""
+    sending, answer = threading.Event(), faulty.Toy.answer
+    both_arrived, both_answered = threading.Barrier(2, timeout=60), threading.Barrier(2, timeout=60)
+
+    def announced(work, items):
+        sending.set()
+        try:
+            return concurrently(work, items)
+        finally:
+            sending.clear()
+
+    def in_pairs(toy, *request):
+        if not (sending.is_set() and toy.faults & {"leak", "cached-leak", "crowd-garbage"}):
+            return answer(toy, *request)
+        both_arrived.wait()
+        text = answer(toy, *request)
+        both_answered.wait()
+        return text
+
+    monkeypatch.setattr(faulty.Toy, "answer", in_pairs)
+    for probe in (isolation, conversations):
+        monkeypatch.setattr(probe, "concurrently", announced)
 
 
 def run(toy, only=None, **known):
@@ -130,6 +158,25 @@ def test_a_stream_that_breaks_off_is_an_error():
         pytest.raises(ServerError, match="before the answer"),
     ):
         Client(http).stream(markers.recall_prompt("ABCD123"), 8)
+
+
+def client_that_gets(status, body):
+    transport = httpx.MockTransport(lambda _: httpx.Response(status, content=body))
+    return Client(httpx.Client(transport=transport, base_url="http://toy"))
+
+
+def test_events_are_read_with_any_line_end_and_without_the_last_empty_line():
+    client = client_that_gets(200, b': ping\r\n\r\ndata: {"n": 1}\r\n\r\ndata: [DONE]\n\ndata:{"n": 2}\n')
+    assert list(client.events("/completion", {})) == [{"n": 1}, {"n": 2}]
+
+
+@pytest.mark.parametrize(
+    ("body", "said"), [(b'{"error": {"message": "No\\nway"}}', "No way"), (b"<" * 500, "<" * 120)]
+)
+def test_an_error_is_quoted_briefly_and_on_one_line(body, said):
+    with pytest.raises(ServerError) as caught:
+        client_that_gets(502, body).get("/props")
+    assert caught.value.message == f"/props answered 502: {said}"
 
 
 def test_a_stream_that_trickles_meets_its_deadline():

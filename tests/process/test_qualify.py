@@ -160,7 +160,8 @@ def test_an_engine_that_does_not_start_again_fails_recovery(stack, tmp_path):
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_a_running_server_is_paused_and_restored_on_an_interrupt(engines, tiny, ending):
-    command = [ONEBIT, *map(str, ("qualify", "new", tiny, *SMALL, "--yes"))]
+    """With so many repeats, it is still at work however late the signal comes."""
+    command = [ONEBIT, *map(str, ("qualify", "new", tiny, *SMALL, "--yes", "--repeats", 100))]
     with (
         serving(tiny, *SMALL) as server,
         subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process,

@@ -1,13 +1,12 @@
 """`onebit verify`, on the real engine wherever that can show the behaviour."""
 
-import socket
 import subprocess
-import time
 from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
 import httpx
+import psutil
 import pytest
 
 from onebit.config.files import sha256_file
@@ -20,6 +19,7 @@ from onebit.verify.target import discover
 from tests.support import faulty_models, tiny_models
 from tests.support.cli import onebit_json
 from tests.support.planning import call
+from tests.support.serving import until
 
 pytestmark = pytest.mark.usefixtures("seeded")
 TOOL_TEMPLATE = """\
@@ -39,18 +39,19 @@ Tools: {{ tools | tojson }}<|im_end|>
 @pytest.fixture
 def bare(engine, model):
     """A llama-server without onebit."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    argv = [engine, "-m", model, "-t", "1", "-c", "512", "--port", str(port), "--api-key", "s3cret"]
-    with subprocess.Popen(argv, stderr=subprocess.DEVNULL) as process, connect(f"127.0.0.1:{port}") as http:
+    argv = [engine, "-m", model, "-t", "1", "-c", "512", "--port", "0", "--api-key", "s3cret"]
+    with psutil.Popen(argv, stderr=subprocess.DEVNULL) as process:
+
+        def url_once_healthy():
+            assert process.poll() is None
+            for each in process.net_connections():
+                if each.status == psutil.CONN_LISTEN:
+                    with connect(f"127.0.0.1:{each.laddr.port}") as http, suppress(httpx.TransportError):
+                        return http.get("/health").is_success and str(http.base_url)
+            return None
+
         try:
-            while process.poll() is None:
-                with suppress(httpx.TransportError):
-                    if http.get("/health").status_code == 200:
-                        break
-                time.sleep(0.1)
-            yield SimpleNamespace(url=str(http.base_url), key=argv[-1])
+            yield SimpleNamespace(url=until(url_once_healthy, 240), key=argv[-1])
         finally:
             process.kill()
 

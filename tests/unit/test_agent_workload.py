@@ -1,6 +1,7 @@
 """The agents workload: its conversations, and the sums behind "computed over least"."""
 
 import json
+import threading
 import zlib
 
 import httpx
@@ -22,6 +23,7 @@ class WordServer:
     def __init__(self, remembers, native=True, says_cached=True):
         self.remembers, self.native, self.says_cached = remembers, native, says_cached
         self.held, self.computed, self.asked, self.own_work = [], 0, [], 0
+        self.one_at_a_time = threading.Lock()
         self.client = Client(
             httpx.Client(transport=httpx.MockTransport(self.answer), base_url="http://toy"), native=native
         )
@@ -32,7 +34,8 @@ class WordServer:
     def answer(self, request):
         path, body = request.url.path, json.loads(request.content or "{}")
         if path == "/v1/chat/completions":
-            return self.chat(body)
+            with self.one_at_a_time:
+                return self.chat(body)
         if not self.native:
             return httpx.Response(404)
         if path == "/metrics":

@@ -46,6 +46,40 @@ def test_verdicts(lanes, rule, busy, verdict):
     assert judge(rule, BASELINE, BASELINE | lanes, busy=busy)[0] == verdict
 
 
-@given(st.fixed_dictionaries({lane: st.lists(st.floats(1, 1000), min_size=3, max_size=3) for lane in LANES}))
-def test_an_engine_against_itself_is_never_better(noise):
-    assert judge(SpeedRule(min_gain=0), BASELINE, noise, identical=True)[0] == "no-gain"
+def test_the_same_files_are_no_gain_whatever_was_measured():
+    assert judge(SpeedRule(), BASELINE, BASELINE | {"decode": [150] * 3}, identical=True)[0] == "no-gain"
+
+
+def test_each_repeat_is_compared_with_its_own_neighbour():
+    assert judge(SpeedRule(), {"decode": [100, 110, 120]}, {"decode": [130, 118, 108]})[0] == "inconclusive"
+
+
+def for_each_lane(repeats):
+    return st.fixed_dictionaries(dict.fromkeys(LANES, repeats))
+
+
+def three(values):
+    return st.lists(values, min_size=3, max_size=3)
+
+
+SPEEDS = for_each_lane(three(st.floats(1, 1000)) | three(st.integers(100, 104)))
+# Whole percentages, so that many fall on a limit. A lane's repeats lie near each other, as real ones do.
+CHANGES = for_each_lane(st.integers(-5, 10).flatmap(lambda least: three(st.integers(least, least + 4))))
+
+
+@given(SPEEDS)
+def test_an_engine_against_its_own_speeds_is_no_gain(speeds):
+    assert judge(SpeedRule(min_gain=0, max_loss=0), speeds, speeds)[0] == "no-gain"
+
+
+@given(SPEEDS, CHANGES, st.lists(st.sampled_from(LANES), min_size=1, unique=True))
+def test_the_verdict_follows_each_repeats_change_whatever_the_speeds(baseline, changes, targets):
+    candidate = {
+        lane: [speed * (1 + percent / 100) for speed, percent in zip(speeds, changes[lane], strict=True)]
+        for lane, speeds in baseline.items()
+    }
+    verdict, _ = judge(SpeedRule(targets=tuple(targets)), baseline, candidate)
+    always_down = any(all(percent < -2 for percent in changes[lane]) for lane in LANES)
+    always_up = any(all(percent > 5 for percent in changes[lane]) for lane in targets)
+    assert (verdict == "slower") == always_down
+    assert (verdict == "better") == (always_up and not always_down)

@@ -22,11 +22,9 @@ def check_isolation(target: Target, ability: Ability, *, cached: bool) -> Check:
     client, streams = ability.client, min(target.slots or 4, _MOST_STREAMS)
     every = markers.new_markers(streams * 2)
     # Cached prompts share their start, as a system prompt does, and come back in another order.
-    shared = (
-        PromptWriter(client).fill(random.Random(), target.longest_prompt(32, 96)).strip() + "\n"
-        if cached
-        else ""
-    )
+    shared = ""
+    if cached:
+        shared = PromptWriter(client).fill(random.Random(), target.longest_prompt(32, 96)).strip() + "\n"
     first = every[:streams]
     rounds = (first, first[::-1] if cached else every[streams:])
 
