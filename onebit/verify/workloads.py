@@ -6,16 +6,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from onebit.engines.generation import Prompt
+from onebit.server.markers import ADJECTIVES, PEOPLE, PLACES, sentence
 from onebit.verify.client import Client
 
 TASKS = {"prose": ("essay",), "code-edit": ("change-constant", "rename", "add-docstrings", "add-function")}
 """The tasks of each workload. One measurement runs every one of them, so no task is picked for its result."""
 
-_PEOPLE = "farmer teacher sailor baker doctor painter miller hunter driver singer judge nurse".split()
-_DEEDS = "watched passed painted found visited reached left measured described repaired crossed".split()
-_KINDS = "old quiet narrow green distant broken busy small cold famous empty bright".split()
-_PLACES = "river mill garden bridge market harbour forest tower road valley station island".split()
-_TIMES = "morning evening winter summer spring autumn night afternoon".split()
 _THINGS = "order user item price record event file task account report message invoice".split()
 _FIELDS = "size weight count level score amount length rank".split()
 _BODIES = (
@@ -28,18 +24,6 @@ _BODIES = (
 _SAMPLE_CHARACTERS = 500
 _EDIT_FRAME_TOKENS = 76
 _SHINGLE = 40
-
-
-def sentence(rng: random.Random) -> str:
-    who, deed, kind, place, when = map(rng.choice, (_PEOPLE, _DEEDS, _KINDS, _PLACES, _TIMES))
-    return rng.choice(
-        (
-            f" The {who} {deed} the {kind} {place}.",
-            f" One {when} a {who} {deed} the {place}.",
-            f" In the {when} the {place} was {kind}.",
-            f" A {kind} {place} was {deed} by the {who}.",
-        )
-    )
 
 
 def function(rng: random.Random, b: str = "event") -> str:
@@ -67,7 +51,8 @@ class PromptWriter:
     """Writes to a size in the server's own tokens."""
 
     client: Client
-    _rates: dict[str, float] = field(default_factory=dict)
+    _rates: dict[str, float] = field(default_factory=dict, init=False)
+    """Tokens a character, by kind of text, for a server that has no tokenizer route."""
 
     def _count(self, text: str, kind: str) -> int:
         if self.client.native:
@@ -75,26 +60,25 @@ class PromptWriter:
         if kind not in self._rates:
             # Two requests, so that the chat template's own tokens cancel out.
             sample = (text * _SAMPLE_CHARACTERS)[:_SAMPLE_CHARACTERS]
-            short, long = (self.client.ask(Prompt(each), 1).prompt_tokens for each in ("a", sample))
-            known = short and long and long > short
-            self._rates[kind] = ((long or 0) - (short or 0)) / len(sample) if known else 0.3
+            short, long = (self.client.ask(Prompt(each), 1).prompt_tokens or 0 for each in ("a", sample))
+            self._rates[kind] = (long - short) / len(sample) if short and long > short else 0.3
         return round(len(text) * self._rates[kind])
 
     def fill(self, rng: random.Random, tokens: int, unit: Callable[[random.Random], str] = sentence) -> str:
         """Writes whole lines or words, up to that many tokens and close to it."""
         if tokens < 4:
             return ""
-        source, length = "", tokens * 4
-        best = ""
+        kind, separator, slack = ("prose", " ", 2) if unit is sentence else ("code", "\n", 12)
+        source, best, length = "", "", tokens * 4
         for _ in range(8):
             while len(source) <= max(length, _SAMPLE_CHARACTERS):
                 source += unit(rng)
-            end = source.rfind(" " if unit is sentence else "\n", 0, length)
+            end = source.rfind(separator, 0, length)
             text = source[: max(end, 0)]
-            counted = self._count(text or source[:length], "prose" if unit is sentence else "code")
+            counted = self._count(text or source[:length], kind)
             if counted <= tokens:
                 best = max(best, text, key=len)
-                if counted >= tokens * 0.98 - (2 if unit is sentence else 12):
+                if counted >= tokens * 0.98 - slack:
                     break
             scaled = len(text or source[:length]) * tokens // max(counted, 1)
             length = max(min(scaled, tokens * 16), 1)
@@ -105,7 +89,7 @@ class PromptWriter:
         label = rng.randrange(10**5, 10**6)
         if task == "essay":
             notes = self.fill(rng, tokens - 28)
-            topic = f"the {rng.choice(_KINDS)} {rng.choice(_PLACES)} and its {rng.choice(_PEOPLE)}"
+            topic = f"the {rng.choice(ADJECTIVES)} {rng.choice(PLACES)} and its {rng.choice(PEOPLE)}"
             return Prompt(
                 f"{label}. Notes:{notes}\n\n",
                 f"An essay on the history of {topic}:\n\nTo understand why",

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from onebit.bench.contention import LoadWatch
 from onebit.bench.qualify.gates import QualifyOptions, qualify
 from onebit.bench.qualify.rig import QualifyRig, Timing
 from onebit.bench.verdict import SpeedRule
@@ -16,7 +17,6 @@ from onebit.config.layers import Stack, derived
 from onebit.config.values import MIB
 from onebit.engines.generation import Generation
 from onebit.errors import EngineError, UsageError
-from onebit.verify.contention import LoadWatch
 from onebit.verify.results import Check
 from onebit.verify.timing import Batch
 from tests.support import faulty, machines
@@ -160,7 +160,8 @@ def test_an_engine_that_does_not_start_again_fails_recovery(stack, tmp_path):
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_a_running_server_is_paused_and_restored_on_an_interrupt(engines, tiny, ending):
-    command = [ONEBIT, *map(str, ("qualify", "new", tiny, *SMALL, "--yes"))]
+    """With so many repeats, it is still at work however late the signal comes."""
+    command = [ONEBIT, *map(str, ("qualify", "new", tiny, *SMALL, "--yes", "--repeats", 100))]
     with (
         serving(tiny, *SMALL) as server,
         subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process,
