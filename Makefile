@@ -21,7 +21,7 @@ test: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m scripts.reference --check
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 quick: $(VENV)/.has-dev
 	$(BIN)/python -m pytest tests/unit $(ARGS)

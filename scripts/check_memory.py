@@ -31,7 +31,8 @@ from onebit.config.layers import Layer, Stack, derived
 from onebit.config.values import MIB
 from onebit.engines.registry import make_plan
 from onebit.host.machine import read_machine
-from onebit.plan.values import Plan, applied
+from onebit.plan.environment import applied
+from onebit.plan.values import Plan
 from scripts import hollow_model, shapes, testbed
 from scripts.hollow_model import Type
 from scripts.shapes import Shape

@@ -15,11 +15,12 @@ from onebit.cli import output
 from onebit.cli.build import build_with_progress
 from onebit.cli.options import AllFlag, Given, YesFlag, with_settings
 from onebit.cli.pull import pull_with_progress
-from onebit.config import editing, folders, profiles
+from onebit.config import folders, profiles
 from onebit.config.devices import device_profile
 from onebit.config.schema import Settings
 from onebit.errors import OnebitError
 from onebit.models import library, names
+from onebit.models.facts import SERVABLE
 
 STARTER = str(library.NoModelError.STARTER)
 
@@ -62,10 +63,10 @@ def get_starter() -> str:
 def ensure_model(settings: Settings) -> None:
     if settings.model or settings.default_model:
         return
-    servable = [entry for entry in library.scan(settings.model_dirs) if entry.role in library.SERVABLE]
+    servable = [entry for entry in library.scan(settings.model_dirs) if entry.role in SERVABLE]
     if [entry.role for entry in servable] != ["chat"]:
         name = get_starter()
-        editing.set_key("default_model", name)
+        profiles.set_key("default_model", name)
         output.note(f"{name} is now the default model. `onebit config set default_model NAME` changes that.")
 
 

@@ -8,20 +8,19 @@ import typer
 from onebit.cli import output
 from onebit.cli.options import ProfileOption
 from onebit.errors import OnebitError
+from onebit.host import instances
 
 if TYPE_CHECKING:
-    from onebit.host.instances import Instance
     from onebit.manage.agents import Server
 
 
-def _describe_server(instance: "Instance", model: str | None, profile: str | None) -> "Server":
-    from onebit.cli.requests import ask
+def _describe_server(instance: instances.Instance, model: str | None, profile: str | None) -> "Server":
     from onebit.cli.served_models import pick_chat_model
     from onebit.config import folders, secrets
     from onebit.manage.agents import ModelInfo, Server
 
-    key = ask(instance, "/onebit/key", key=next(iter(secrets.load(None)), None))["key"]
-    served = [ModelInfo.of(card) for card in ask(instance, "/v1/models")["data"] if card["mode"] == "chat"]
+    key = instance.get("/onebit/key", key=next(iter(secrets.load(None)), None))["key"]
+    served = [ModelInfo.of(card) for card in instance.get("/v1/models")["data"] if card["mode"] == "chat"]
     by_name = {each.name.lower(): each for each in served}
     chosen = by_name[pick_chat_model(instance.status(), model, profile).lower()]
     folder = folders.state_dir() / "agents" / str(instance.port)
@@ -30,7 +29,7 @@ def _describe_server(instance: "Instance", model: str | None, profile: str | Non
 
 def _offer_server(
     missing: OnebitError, port: int | None, profile: str | None, model: str | None, yes: bool
-) -> "Instance":
+) -> instances.Instance:
     from onebit.server.background import serve_arguments, start_server
 
     arguments = serve_arguments(model, profile, port)
@@ -66,7 +65,6 @@ def agent(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="If no server runs, start one unasked.")] = False,
 ) -> None:
     """Start a coding agent against the running server, with its address, key, model and real context."""
-    from onebit.host import instances
     from onebit.manage import agents
 
     chosen = agents.agent_named(name)

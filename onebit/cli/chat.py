@@ -12,6 +12,7 @@ import typer
 from onebit.cli import output
 from onebit.cli.options import PortOption, ProfileOption
 from onebit.errors import OnebitError, UsageError
+from onebit.host import instances
 
 if TYPE_CHECKING:
     from onebit.cli.chat_session import Answer, ChatSession
@@ -105,7 +106,6 @@ def chat(
     """Chat with the running server, or ask it one thing."""
     from onebit.cli.chat_session import ChatSession
     from onebit.cli.served_models import pick_chat_model
-    from onebit.host import instances
 
     if temperature is not None and not math.isfinite(temperature):
         raise UsageError(f"--temperature cannot be {temperature}.", "Give a number such as 0.7.")

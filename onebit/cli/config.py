@@ -66,8 +66,8 @@ def set_(
     values: Annotated[list[str], typer.Argument(metavar="VALUE", help="The value; several for a list.")],
 ) -> None:
     """Store a setting. The file's other lines and comments stay as they are."""
-    from onebit.config.editing import set_key
     from onebit.config.layers import from_command_line, known_key
+    from onebit.config.profiles import set_key
 
     key = known_key(key)
     if len(values) > 1 and not (OPTIONS[key].type.repeats or key == "args"):
@@ -80,8 +80,8 @@ def set_(
 @app.command()
 def unset(key: Annotated[str, _KEY]) -> None:
     """Remove a setting, so that its default applies."""
-    from onebit.config.editing import set_key
     from onebit.config.layers import known_key
+    from onebit.config.profiles import set_key
 
     set_key(known_key(key), None)
 

@@ -1,7 +1,7 @@
 """`onebit load`, `unload`, `reload` and `stop`: changing a running instance."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -9,9 +9,7 @@ from onebit.cli import output
 from onebit.cli.options import PortOption, ProfileOption
 from onebit.cli.output import JsonFlag
 from onebit.errors import UsageError
-
-if TYPE_CHECKING:
-    from onebit.host.instances import Instance
+from onebit.host import instances
 
 ModelsArgument = Annotated[
     list[str] | None,
@@ -20,7 +18,7 @@ ModelsArgument = Annotated[
 
 
 def _apply(
-    instance: "Instance", action: str, typed: Sequence[str], everything: bool = False
+    instance: instances.Instance, action: str, typed: Sequence[str], everything: bool = False
 ) -> dict[str, list[str]]:
     """Loads or unloads models, and gives the names of all that were loaded and unloaded by it."""
     from onebit.cli.served_models import named_models
@@ -54,9 +52,7 @@ def load(
     as_json: JsonFlag = False,
 ) -> None:
     """Load models of the running server now, and wait until they answer. Others may leave to make room."""
-    from onebit.host.instances import find
-
-    _show_changes(_apply(find(port, profile), "load", names or ()), as_json, "Already loaded.")
+    _show_changes(_apply(instances.find(port, profile), "load", names or ()), as_json, "Already loaded.")
 
 
 def unload(
@@ -67,9 +63,7 @@ def unload(
     as_json: JsonFlag = False,
 ) -> None:
     """Let a model's requests finish, then free its memory. Its next request loads it again."""
-    from onebit.host.instances import find
-
-    instance = find(port, profile)
+    instance = instances.find(port, profile)
     if names and everything:
         raise UsageError("Both --all and a model are given.", "Give one of the two.")
     _show_changes(_apply(instance, "unload", names or (), everything), as_json, "Nothing to unload.")
@@ -82,9 +76,7 @@ def reload(
     as_json: JsonFlag = False,
 ) -> None:
     """Plan again from config.yaml, profiles and engines, and restart what changed. All of it applies, or none."""
-    from onebit.host.instances import find
-
-    changes = find(port, profile, pid).post("/onebit/reload")
+    changes = instances.find(port, profile, pid).post("/onebit/reload")
     cut = [] if as_json else changes.pop("cut")
     _show_changes(changes, as_json, "Reloaded. No engine needed a restart.")
     if cut:
@@ -97,8 +89,6 @@ def stop(
     force: Annotated[bool, typer.Option("--force", help="Do not wait for running requests.")] = False,
 ) -> None:
     """Let running requests finish, then stop."""
-    from onebit.host.instances import find
-
-    instance = find(port, profile)
+    instance = instances.find(port, profile)
     instance.stop(force)
     output.say(f"Stopped onebit on port {instance.port}.")

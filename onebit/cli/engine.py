@@ -139,7 +139,7 @@ def add(
     as_json: output.JsonFlag = False,
 ) -> None:
     """Register a server that was built or installed elsewhere. It stays where it is."""
-    from onebit.engines.base import EngineToAdd
+    from onebit.engines.kind import EngineToAdd
     from onebit.engines.registry import add_engine
 
     engine = add_engine(kind, EngineToAdd(name, binary, command, parse_family(family)))

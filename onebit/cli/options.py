@@ -158,7 +158,7 @@ def refuse_engine_flags(command: Any, args: list[str], engine_args: list[str]) -
         if name in takes_value or not word.startswith("-") or re.fullmatch(r"-[cp]\d+k?", word):
             goes_to, arity = kept, 1 if name.startswith("-") and takes_value.get(name) else 0
         else:
-            from onebit.engines.llama.planning.vocabulary import BUILT_IN
+            from onebit.engines.llama.planning.flag_table import BUILT_IN
 
             spec = BUILT_IN.find(name)
             # Typer suggests the right spelling of one of onebit's own options.

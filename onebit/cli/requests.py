@@ -3,16 +3,14 @@
 import json
 import time
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from onebit.cli import output
 from onebit.cli.options import PortOption, ProfileOption
-from onebit.errors import NotNowError, OnebitError
-
-if TYPE_CHECKING:
-    from onebit.host.instances import Instance
+from onebit.errors import NotNowError
+from onebit.host import instances
 
 _POLL_SECONDS = 0.5
 _TOKENS = ("computed", "reused", "written")
@@ -22,28 +20,9 @@ _HEADINGS = [name.capitalize() for name in ("time", "id", "status", *_TOKENS, *_
 _LAYOUT = "{:8}  {:10} {:>7} {:>8} {:>7} {:>7} {:>6} {:>7} {:>6} {:>7} {:>6} {:>6}"
 
 
-def ask(instance: "Instance", path: str, key: str | None = None) -> dict[str, Any]:
-    import httpx
-
-    try:
-        with instance.client() as client:
-            response = client.get(path, headers={"X-Api-Key": key} if key else {})
-    except httpx.TransportError:
-        raise NotNowError(
-            f"onebit on port {instance.port} (pid {instance.pid}) does not answer.",
-            f"See `onebit logs --port {instance.port}`.",
-        ) from None
-    answer: dict[str, Any] = response.json()
-    if response.is_error:
-        raise OnebitError(answer["error"]["message"], "See `onebit logs`.")
-    return answer
-
-
-def _follow(instance: "Instance", count: int) -> Iterator[dict[str, Any]]:
+def _follow(instance: instances.Instance, count: int) -> Iterator[dict[str, Any]]:
     """Gives the last requests, and then each one as it ends, also across a restart of the server."""
-    from onebit.host import instances
-
-    entries = ask(instance, f"/onebit/requests?limit={max(count, 1)}")["requests"]
+    entries = instance.get(f"/onebit/requests?limit={max(count, 1)}")["requests"]
     yield from entries[-count:] if count else ()
     seen = 0
     while True:
@@ -52,7 +31,7 @@ def _follow(instance: "Instance", count: int) -> Iterator[dict[str, Any]]:
         try:
             if not instance.alive:
                 instance, seen = instances.find(instance.port), 0
-            entries = ask(instance, f"/onebit/requests?after={seen}")["requests"]
+            entries = instance.get(f"/onebit/requests?after={seen}")["requests"]
         except (instances.NotRunningError, NotNowError):
             entries = []
         yield from entries
@@ -113,15 +92,13 @@ def requests(
     ] = False,
 ) -> None:
     """Show recent requests: who sent each, its tokens, and its seconds in load, queue, prefill and decode."""
-    from onebit.host.instances import find
-
-    instance = find(port, profile)
+    instance = instances.find(port, profile)
     if count is None:
         count = 1000 if as_json and not follow else 20
     if follow:
         entries = _follow(instance, count)
     else:
-        found = ask(instance, f"/onebit/requests?limit={count}")
+        found = instance.get(f"/onebit/requests?limit={count}")
         if as_json:
             output.print_json(found)
             return

@@ -37,7 +37,7 @@ def _plan_or_fetch(stack: "Stack", yes: bool) -> "Plan":
             what = (
                 f"Build it for {error.device}"
                 if isinstance(error, NotBuiltError)
-                else f"Download {error.reference}"
+                else f"Download {error.hub_reference}"
             )
             if what in offered or not output.confirm(f"{error.message} {what} now?", yes):
                 raise
@@ -49,7 +49,7 @@ def _plan_or_fetch(stack: "Stack", yes: bool) -> "Plan":
             else:
                 from onebit.cli.pull import pull_with_progress
 
-                pull_with_progress(error.reference)
+                pull_with_progress(str(error.hub_reference))
             forget_listings()
 
 

@@ -17,6 +17,7 @@ from onebit.cli.options import PortOption, ProfileOption
 from onebit.cli.output import JsonFlag
 from onebit.config.values import show_bytes
 from onebit.errors import OnebitError
+from onebit.host import instances
 
 
 def _recent_median(model: dict[str, Any], key: str, layout: str) -> str:
@@ -87,15 +88,13 @@ def status(
     as_json: JsonFlag = False,
 ) -> None:
     """Show each model's state, slots, queue, speed, failures and warnings."""
-    from onebit.host.instances import find
-
     show = output.print_json if as_json else _render
-    instance = find(port, profile)
+    instance = instances.find(port, profile)
     if not watch:
         show(instance.status())
     while watch:
         try:
-            current: dict[str, Any] | str = find(instance.port).status()
+            current: dict[str, Any] | str = instances.find(instance.port).status()
         except OnebitError as error:
             if as_json:
                 raise
@@ -111,8 +110,6 @@ def status(
 
 def _find_log(port: int | None, profile: str | None) -> Path:
     """With nothing running, the last log written: that is where the reason is."""
-    from onebit.host import instances
-
     try:
         return instances.find(port, profile).log
     except instances.NotRunningError:

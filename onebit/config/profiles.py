@@ -1,4 +1,4 @@
-"""Named profiles: finding them, following `extends`, and storing them."""
+"""Named profiles and config.yaml: finding them, following `extends`, and storing and editing them."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -6,8 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from onebit.config import folders, yamlfile
-from onebit.config.files import FORMAT, check_name, locked, write_atomic
-from onebit.config.layers import DEFAULT, Layer, Origin, Source, Stack, from_entries, from_file, normal_key
+from onebit.config.files import FORMAT, check_name, locked, read_text, write_atomic
+from onebit.config.layers import (
+    DEFAULT,
+    Layer,
+    Origin,
+    Source,
+    Stack,
+    displaced_by,
+    from_entries,
+    from_file,
+    normal_key,
+)
 from onebit.config.listings import listing
 from onebit.errors import OnebitError, UsageError, did_you_mean
 
@@ -168,3 +178,37 @@ def _extends(path: Path, name: str) -> bool:
         return path.stem != name and name in (from_file(path).values.get("extends") or ())
     except UsageError:
         return False
+
+
+def set_key(key: str, value: Any) -> None:
+    """Store a parsed value; None removes the key."""
+    path = folders.config_file()
+    if key == "extends":
+        raise UsageError(
+            "config.yaml cannot extend a profile.", "Use `onebit profile save NAME --profile BASE`."
+        )
+    with locked(folders.state_dir() / "config.lock"):
+        text = read_text(path) if path.exists() else f"format: {FORMAT}\n"
+        entries = yamlfile.parse(text, path)
+        replaced_keys = (key, displaced_by(key, value) or f"no_{key}")
+        replaced = [entry for entry in entries if normal_key(entry.key) in replaced_keys]
+        expected = dict(from_entries([e for e in entries if e not in replaced], path).values)
+
+        lines = text.removesuffix("\n").split("\n") if text else []
+        for entry in reversed(replaced):
+            del lines[entry.line - 1 : entry.last_line]
+        if value is not None:
+            expected[key] = value
+            at = replaced[0].line - 1 if replaced else len(lines)
+            lines[at:at] = yamlfile.dump({key: value}).removesuffix("\n").split("\n")
+        edited = "".join(f"{line}\n" for line in lines)
+
+        try:
+            intact = from_entries(yamlfile.parse(edited, path), path).values == expected
+        except UsageError:
+            intact = False
+        if not intact:
+            raise UsageError(
+                f"{path} is laid out in a way that onebit cannot edit safely.", "Edit it by hand."
+            )
+        write_atomic(path, edited, Layer(DEFAULT, expected).file_mode)

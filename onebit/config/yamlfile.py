@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from onebit.config.files import read_text as read_text
+from onebit.config.files import read_text
 from onebit.config.values import Quoted
 from onebit.errors import UsageError
 

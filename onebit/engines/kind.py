@@ -2,23 +2,33 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from onebit.builds.store import EngineRecord
 from onebit.config.layers import Stack
-from onebit.engines.base import Address, EngineRequest, EngineToAdd, RunningEngine, SlotProgress
 from onebit.engines.capabilities import Capabilities, Template
 from onebit.engines.faults import Failure, Refusal
+from onebit.engines.running import Address, EngineRequest, RunningEngine, SlotProgress
 from onebit.models.chosen import Chooser
 from onebit.plan.values import Notice, Plan
+
+
+@dataclass(frozen=True)
+class EngineToAdd:
+    """What `onebit engine add` was given."""
+
+    name: str
+    binary: str | None = None
+    command: str | None = None
+    family: str | None = None
 
 
 class Kind(ABC):
     """Holds no state: one object serves every engine of its kind."""
 
     name: str
-    slots: Any = None  # MERGE
 
     @abstractmethod
     def inspect(self, asked: EngineToAdd) -> EngineRecord:

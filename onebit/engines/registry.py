@@ -7,8 +7,7 @@ from importlib import import_module
 
 from onebit.builds import store
 from onebit.config.layers import Stack
-from onebit.engines.base import EngineToAdd
-from onebit.engines.kind import Kind
+from onebit.engines.kind import EngineToAdd, Kind
 from onebit.errors import UsageError, did_you_mean
 from onebit.plan.values import Plan
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onebit.engines.base import EngineRequest, RunningEngine
+from onebit.engines.running import EngineRequest, RunningEngine
 from onebit.plan.values import Plan
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from aiohttp import web
 
-from onebit.engines.base import EngineRequest
+from onebit.engines.running import EngineRequest
 from onebit.gateway.apis.base import Api
 from onebit.gateway.apis.editor import RequestEditor
 from onebit.gateway.records import Record

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onebit.engines.base import UnservableError
+from onebit.engines.running import UnservableError
 from onebit.errors import OnebitError
 from onebit.wire import error_fields, json_or_text
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from onebit.engines.base import context_exceeded
+from onebit.engines.running import context_exceeded
 from onebit.gateway.call import Call
 from onebit.gateway.errors import ApiError
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
-from onebit.engines.base import EngineRequest, NoAnswerError
+from onebit.engines.running import EngineRequest, NoAnswerError
 from onebit.gateway.body import check_engine_headers
 from onebit.gateway.call import Call
 from onebit.gateway.errors import ApiError, EngineGoneError

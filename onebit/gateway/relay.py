@@ -6,7 +6,7 @@ import time
 from aiohttp import web
 
 from onebit import wire
-from onebit.engines.base import EngineRequest
+from onebit.engines.running import EngineRequest
 from onebit.gateway.apis.base import UNCHANGED
 from onebit.gateway.call import Call
 from onebit.gateway.errors import ApiError, EngineGoneError

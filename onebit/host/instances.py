@@ -83,14 +83,12 @@ class Instance:
             transport=transport, base_url="http://localhost", timeout=_ANSWER_SECONDS, trust_env=False
         )
 
-    def _call(
-        self, method: str, path: str, body: Any = None, timeout: float = _ANSWER_SECONDS
-    ) -> dict[str, Any]:
+    def _call(self, method: str, path: str, **options: Any) -> dict[str, Any]:
         import httpx
 
         try:
             with self.client() as client:
-                response = client.request(method, path, json=body, timeout=timeout)
+                response = client.request(method, path, **options)
         except httpx.TransportError:
             raise NotNowError(
                 f"onebit on port {self.port} (pid {self.pid}) does not answer.",
@@ -102,11 +100,14 @@ class Instance:
             raise error_for_exit(error.get("exit_code", 1))(error["message"], error.get("hint", ""))
         return answer
 
-    def status(self) -> dict[str, Any]:
-        return self._call("GET", "/onebit/status")
+    def get(self, path: str, key: str | None = None) -> dict[str, Any]:
+        return self._call("GET", path, headers={"X-Api-Key": key} if key else {})
 
     def post(self, path: str, body: Any = None) -> dict[str, Any]:
-        return self._call("POST", path, body or {}, _LONGEST_CONTROL_SECONDS)
+        return self._call("POST", path, json=body or {}, timeout=_LONGEST_CONTROL_SECONDS)
+
+    def status(self) -> dict[str, Any]:
+        return self.get("/onebit/status")
 
     def is_ready(self) -> bool:
         try:

@@ -32,7 +32,7 @@ from onebit.host.machine import (
     read_machine,
     sysroot,
 )
-from onebit.plan.values import applied
+from onebit.plan.environment import applied
 from onebit.server import start
 
 _DEVICE_FILES = (

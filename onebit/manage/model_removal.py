@@ -98,7 +98,10 @@ def _settings_that_name(removal: Removal) -> Iterator[str]:
         for key in ("model", "default_model", "draft", "mmproj"):
             if reference := getattr(stack.settings, key):
                 with suppress(OnebitError):
-                    if library.locate(reference, stack.settings.model_dirs, True)[1] in removal.files:
+                    if (
+                        library.locate(reference, stack.settings.model_dirs, companion=True)[1]
+                        in removal.files
+                    ):
                         yield f"{key} in {stack.source(key)}"
 
 

@@ -13,8 +13,8 @@ from onebit.engines.llama.planning.memory import Estimator
 from onebit.errors import OnebitError
 from onebit.host.machine import Machine, read_machine
 from onebit.models import library
-from onebit.models.facts import ModelFacts, read_model
-from onebit.plan.gpus import supposed
+from onebit.models.facts import SERVABLE, ModelFacts, read_model
+from onebit.plan.gpus import gpus_from_sysfs
 
 _FIT_CONTEXT = 4096
 
@@ -22,7 +22,7 @@ _FIT_CONTEXT = 4096
 def _fits_whole(model: ModelFacts, machine: Machine) -> bool | None:
     """Whole, with one short slot, on the best GPU; or in RAM on a machine without one."""
     device = device_profile("vulkan")
-    best = tuple(each for each in supposed(device, machine)[:1] if each.capacity)
+    best = tuple(each for each in gpus_from_sysfs(device, machine)[:1] if each.capacity)
     if not best and machine.ram_total is None:
         return None
     facts = Facts("", Stack(()), device, "", EngineFacts(model.path), machine, model, best)
@@ -32,7 +32,7 @@ def _fits_whole(model: ModelFacts, machine: Machine) -> bool | None:
 
 def _fits(entry: library.LibraryEntry, stack: Stack, machine: Machine) -> bool | None:
     """A quick estimate settles most models. The others are planned: they may fit several GPUs, or experts in RAM."""
-    if entry.outline is None or entry.role not in library.SERVABLE:
+    if entry.outline is None or entry.role not in SERVABLE:
         return None
     whole = _fits_whole(entry.outline, machine)
     if whole is not False or not machine.gpus:

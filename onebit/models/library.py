@@ -13,8 +13,7 @@ from onebit.config.folders import cache_dir
 from onebit.config.listings import listing
 from onebit.errors import UsageError, did_you_mean
 from onebit.models import folders, names, ollama
-from onebit.models.facts import SERVABLE as SERVABLE
-from onebit.models.facts import ModelFacts, layer_of, read_model
+from onebit.models.facts import SERVABLE, ModelFacts, layer_of, read_model
 from onebit.models.gguf import ModelFileError, Tensor
 
 _MAX_NAME_DEPTH = 32
@@ -27,7 +26,7 @@ class NotDownloadedError(UsageError):
         super().__init__(
             f"{reference} is not on this machine.", f"Run `onebit pull {reference}`, or add --yes."
         )
-        self.reference, self.hub_reference = str(reference), reference
+        self.hub_reference = reference
 
 
 class NoModelError(NotDownloadedError):

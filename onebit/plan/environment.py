@@ -8,6 +8,11 @@ from onebit.host.rocm import can_run, overridden_gfx
 from onebit.plan.values import Notice, Reason
 
 
+def applied(changes: Mapping[str, str | None], inherited: Mapping[str, str]) -> dict[str, str]:
+    """The inherited environment with a plan's changes. None unsets."""
+    return {name: value for name, value in {**inherited, **changes}.items() if value is not None}
+
+
 def harmful_exports(
     rules: Iterable[Rule], stack: Stack, inherited: Mapping[str, str], gfx: str | None
 ) -> Iterator[tuple[Reason, Notice]]:

@@ -120,7 +120,7 @@ def matched(listed: Sequence[ListedDevice], machine: Machine, profile: DevicePro
     return [_as_reached_by(profile, each) for _, each in found]
 
 
-def supposed(profile: DeviceProfile, machine: Machine) -> list[Accelerator]:
+def gpus_from_sysfs(profile: DeviceProfile, machine: Machine) -> list[Accelerator]:
     """For a plan that no engine can confirm: the GPUs in sysfs, best first, numbered in PCI order."""
     gpus = [gpu for gpu in machine.gpus if gpu.vendor == AMD or "kfd" not in profile.nodes]
     order = sorted(gpus, key=lambda gpu: gpu.pci or gpu.card)

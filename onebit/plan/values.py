@@ -16,11 +16,6 @@ from onebit.plan.placement import Placement
 from onebit.plan.pools import Accelerator, Memory
 
 
-def applied(changes: Mapping[str, str | None], inherited: Mapping[str, str]) -> dict[str, str]:
-    """The inherited environment with a plan's changes. None unsets."""
-    return {name: value for name, value in {**inherited, **changes}.items() if value is not None}
-
-
 def public_names(file_name: str) -> tuple[str, ...]:
     """Gives the name for answers and metrics, then any other to which the model answers.
 
@@ -126,7 +121,6 @@ class Plan:
     placement: Placement | None = None
     """None for an engine that places the model by rules of its own."""
     ram_total: int | None = None
-    kv_types: tuple[str, str] = ("f16", "f16")
     speculation: str | None = None
     repeatable: bool = True
     """False where identical requests may get different answers."""

@@ -13,11 +13,11 @@ from weakref import WeakSet
 
 import aiohttp
 
-from onebit.engines.base import NO_ANSWER, NOT_ASKED, Address, EngineRequest, Port, UnservableError
 from onebit.engines.capabilities import Capabilities, Template
 from onebit.engines.faults import Failure
 from onebit.engines.kind import Kind
 from onebit.engines.registry import kind_of
+from onebit.engines.running import NO_ANSWER, NOT_ASKED, Address, EngineRequest, Port, UnservableError
 from onebit.errors import NotNowError, from_os_error, is_own_shortage
 from onebit.plan.values import Notice, Plan
 from onebit.runtime.child import Child

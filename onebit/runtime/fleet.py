@@ -17,7 +17,7 @@ from onebit.plan.values import Plan
 from onebit.runtime.engine import ActiveRequest
 from onebit.runtime.log import Log
 from onebit.runtime.memory_arbiter import MemoryArbiter
-from onebit.runtime.served_model import ServedModel as ServedModel
+from onebit.runtime.served_model import ServedModel
 from onebit.runtime.supervisor import ModelState, Supervisor
 from onebit.runtime.tasks import Tasks, as_onebit_error
 

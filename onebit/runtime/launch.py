@@ -12,7 +12,8 @@ from typing import Any
 from onebit.config.files import stamp_of
 from onebit.engines.registry import kind_of
 from onebit.errors import NotNowError
-from onebit.plan.values import Plan, applied
+from onebit.plan.environment import applied
+from onebit.plan.values import Plan
 
 _WRITES_A_FILE = re.compile(r"-lcd|--.*(\blog|\bpid|dynamic).*")
 _ENGINE_VARIABLES = ("GGML_", "LLAMA_", "MTMD_", "HSA_")

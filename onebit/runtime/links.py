@@ -15,7 +15,7 @@ from typing import cast
 
 import httptools
 
-from onebit.engines.base import LOOPBACK, Address, Port
+from onebit.engines.running import LOOPBACK, Address, Port
 
 # The engine closes an idle connection after 5 s. A request on one that it is closing could not be retried safely.
 _KEEP_ALIVE_SECONDS = 2

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onebit.engines.base import SlotProgress
+from onebit.engines.running import SlotProgress
 from onebit.runtime.engine import ActiveRequest, Engine
 
 _SLOWDOWN = 4

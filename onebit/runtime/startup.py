@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import psutil
 
 from onebit.config.values import is_loopback
-from onebit.engines.base import NO_ANSWER, NOT_ASKED, NoAnswerError, Port
 from onebit.engines.faults import EngineFaultError, Failure
+from onebit.engines.running import NO_ANSWER, NOT_ASKED, NoAnswerError, Port
 from onebit.errors import NotNowError
 from onebit.plan.values import Notice
 from onebit.runtime.engine import Engine

@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from onebit.config.secrets import hide_known, secrets_in
-from onebit.engines.base import EngineRequest
 from onebit.engines.faults import EngineFaultError, Failure, needs_gpu_to_drain
 from onebit.engines.registry import kind_of
+from onebit.engines.running import EngineRequest
 from onebit.errors import NotNowError, OnebitError, RefusedError
-from onebit.plan.values import Plan, applied
+from onebit.plan.environment import applied
+from onebit.plan.values import Plan
 from onebit.runtime import startup
 from onebit.runtime.child import Child, Restarts
 from onebit.runtime.engine import Engine

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import AsyncIterator, Callable
 
-from onebit.engines.base import EngineAnswer, NoAnswerError, Translator
+from onebit.engines.running import EngineAnswer, NoAnswerError, Translator
 from onebit.runtime.links import Connection, Link, LinkBrokenError, Links
 
 # The body is always JSON, and the translator must be able to read the answer.

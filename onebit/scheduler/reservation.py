@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from onebit.engines.base import EngineRequest, UnservableError, context_exceeded, prompts_in
+from onebit.engines.running import EngineRequest, UnservableError, context_exceeded, prompts_in
 from onebit.runtime.engine import Engine
 from onebit.scheduler.request import RequestForm, Task
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from onebit.engines.base import UnservableError
+from onebit.engines.running import UnservableError
 from onebit.engines.slots import SlotAction
 from onebit.runtime.engine import ActiveRequest, Engine
 from onebit.runtime.log import Log

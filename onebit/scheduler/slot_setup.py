@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any
 
-from onebit.engines.base import EngineRequest
+from onebit.engines.running import EngineRequest
 from onebit.engines.slots import SlotApi
 from onebit.engines.usage import Usage
 from onebit.scheduler.copier import SlotCopier

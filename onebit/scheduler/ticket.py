@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
-from onebit.engines.base import EngineRequest
+from onebit.engines.running import EngineRequest
 from onebit.runtime.engine import ActiveRequest, Engine
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.served_model import ServedModel

@@ -18,7 +18,7 @@ from onebit.errors import OnebitError, error_for_exit
 from onebit.host import instances
 
 _TRIAL = {"port": 0, "drain_timeout": 2.0, "keep_cache": False, "idle_unload": 0.0}
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.05
 _T = TypeVar("_T")
 
 

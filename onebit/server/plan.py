@@ -14,6 +14,7 @@ from onebit.config.values import MIB, is_loopback, show_bytes
 from onebit.engines.registry import make_plan
 from onebit.errors import NotNowError, OnebitError, RefusedError, UsageError, did_you_mean
 from onebit.models import library
+from onebit.models.facts import SERVABLE
 from onebit.plan.pools import fit_together
 from onebit.plan.values import Plan, public_names
 
@@ -65,7 +66,7 @@ def _rest_of_library(layer: Layer, others: Sequence[Stack]) -> Iterator[Stack]:
             files.add(library.locate(str(stack.settings.model), stack.settings.model_dirs)[1].resolve())
     base = profiles.stack(None, layer)
     for entry in library.scan(base.settings.model_dirs):
-        if entry.role in library.SERVABLE and entry.path.resolve() not in files:
+        if entry.role in SERVABLE and entry.path.resolve() not in files:
             aliases = public_names(entry.name)
             if not names.isdisjoint(map(str.lower, aliases)):
                 aliases = public_names(f"{entry.path.parent.name}/{entry.name}")

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from onebit.config.values import MIB, show_bytes
+from onebit.engines.llama.planning.flag_table import BUILT_IN
 from onebit.engines.llama.planning.settings_table import FIELD_LIKE_FLAG, FIELD_OF_FLAG
-from onebit.engines.llama.planning.vocabulary import BUILT_IN
 from onebit.plan.pools import fill_pools
 from onebit.plan.values import Notice, Plan
 
@@ -26,7 +26,7 @@ def swap_notices(plans: Sequence[Plan], budget_mib: int | None) -> Iterator[Noti
         users[None].append(plan.name)
         for device, _ in plan.memory.demand.devices:
             users[device.identity].append(plan.name)
-        for worker in {device.worker for device, _ in plan.memory.demand.devices if device.worker}:
+        for worker in sorted({device.worker for device, _ in plan.memory.demand.devices if device.worker}):
             on_worker[worker].append(plan.name)
 
     said = set()

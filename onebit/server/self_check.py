@@ -147,7 +147,7 @@ async def run_self_check(engine: Engine) -> None:
     if (limits.slots < 2 and not rule) or plan.mode != "chat" or not plan.settings.self_check:
         return
     seconds = max(_LEAST_SECONDS, _STALLS_TO_WAIT * plan.settings.stall_timeout)
-    copy = partial(engine.kind.slots.copy, engine) if engine.kind.slots else None
+    copy = partial(engine.capabilities.slots.copy, engine) if engine.capabilities.slots else None
     await self_check(partial(engine.ask, timeout=seconds), limits.slots, limits.ctx_per_slot, copy)
     if rule:
         post = partial(engine.ask, timeout=seconds + prefill_allowance(limits.ubatch_size, ()))

@@ -22,7 +22,8 @@ from onebit.engines.llama.planning.environment import Environment
 from onebit.errors import EngineError, RefusedError, UsageError
 from onebit.host import instances
 from onebit.host.machine import read_machine
-from onebit.plan.values import Notice, applied
+from onebit.plan.environment import applied
+from onebit.plan.values import Notice
 from onebit.runtime.child import Child, Restarts
 from onebit.runtime.log import Log
 from onebit.server import start, start_checks

@@ -2,9 +2,7 @@
 
 import signal
 import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -19,7 +17,7 @@ from onebit.errors import OnebitError, UsageError
 from onebit.host import instances
 from onebit.plan.values import Plan
 from onebit.runtime.child import die_with_parent
-from onebit.server.background import read_failure, write_handover
+from onebit.server.background import onebit_command, read_failure, spawn, wait_until_ready, write_handover
 from onebit.verify.client import connect
 from onebit.verify.target import Target, discover
 
@@ -62,14 +60,7 @@ def _running(*words: str) -> Iterator[subprocess.Popen[bytes]]:
     with ExitStack() as cleanup:
         usual = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
         try:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "onebit", *words],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-                preexec_fn=in_child,
-            )
+            process = spawn(onebit_command(*words), preexec_fn=in_child)
             cleanup.callback(_stop, process)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, usual)
@@ -87,23 +78,16 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 @contextmanager
 def trial(stack: Stack) -> Iterator[Trial]:
-    """Yields once the setup serves, and raises the error that `serve` gave if it does not.
-
-    `serve` bounds every step of its own start, so waiting for its verdict cannot hang.
-    """
+    """Yields once the setup serves, and raises the error that `serve` gave if it does not."""
     with tempfile.TemporaryDirectory(prefix="onebit-trial-") as scratch:
         handover, failure = Path(scratch, "handover.json"), Path(scratch, "failure.json")
         write_handover(handover, stack)
         with _running("serve", "--handover", str(handover), "--failure-file", str(failure)) as process:
-            instance = None
-            while not (instance and instance.is_ready()):
-                if process.poll() is not None:
-                    raise read_failure(failure) or OnebitError(
-                        f"The trial server ended with status {process.returncode}.",
-                        "Try the options with `onebit serve`.",
-                    )
-                time.sleep(0.05)
-                instance = instance or next((i for i in instances.running() if i.pid == process.pid), None)
+            if not (instance := wait_until_ready(process)):
+                raise read_failure(failure) or OnebitError(
+                    f"The trial server ended with status {process.returncode}.",
+                    "Try the options with `onebit serve`.",
+                )
             yield Trial(instance)
 
 

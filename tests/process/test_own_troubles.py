@@ -17,9 +17,9 @@ from tests.support.standin import journal, standin
 _UNLIMITED = resource.RLIM_INFINITY
 _WITH_A_BROKEN_CHORE = """
 from onebit.cli.main import main
-from onebit.gateway.front import Front
+from onebit.gateway.app import Gateway
 async def broken(self): raise LookupError
-Front.tend = broken
+Gateway.tick = broken
 main()
 """
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from onebit.gateway import call
+from onebit.gateway import body as bodies
 from tests.support.serving import chat_body, serving, until
 from tests.support.standin import journal, standin
 
@@ -161,10 +161,10 @@ def test_a_stop_lets_a_slow_reader_finish_a_whole_answer(tiny, tmp_path):
 def test_a_waiting_body_is_counted_at_no_less_than_it_takes(item):
     body = ('{"a":[' + ",".join([item] * 5000) + "]}").encode()
     tracemalloc.start()
-    document = call.parse_object(body, required=True)
+    document = bodies.parse_object(body, required=True)
     taken = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert document and 2 * len(body) + taken <= call.size_when_held(body)
+    assert document and 2 * len(body) + taken <= bodies.size_when_held(body)
 
 
 def test_waiting_bodies_of_many_small_objects_stay_within_the_limit(tiny, tmp_path):

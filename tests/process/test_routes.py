@@ -2,9 +2,9 @@
 
 import pytest
 
+from onebit.config.schema import Settings
 from onebit.gateway.auth import Guard, end_user_in
 from onebit.gateway.routes import ROUTES, route_of
-from onebit.config.schema import Settings
 from onebit.scheduler.request import Caller, Role
 from tests.support.serving import serving
 from tests.support.standin import journal, standin
@@ -54,7 +54,9 @@ def test_who_a_caller_is(keys, offered, private, caller):
 def test_the_end_user_is_read_in_each_api_and_never_recorded(tiny, tmp_path):
     named = [{"user": "ann"}, {"safety_identifier": "ann"}, {"metadata": {"user_id": "ann"}}]
     assert [end_user_in(each) for each in (*named, {"user": 5, "metadata": []})] == ["ann"] * 3 + [None]
-    with serving(tiny, "--llama-server", standin(tmp_path / "engine"), "--device", "cpu", "-np", "1") as server:
+    with serving(
+        tiny, "--llama-server", standin(tmp_path / "engine"), "--device", "cpu", "-np", "1"
+    ) as server:
         assert server.chat(user="ann@example.org").status_code == 200
         assert "example.org" not in server.http.get("/onebit/requests").text
     assert "example.org" not in server.instance.log.read_text()

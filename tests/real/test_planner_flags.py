@@ -7,7 +7,7 @@ import pytest
 
 from onebit.builds import probe
 from onebit.config.presets import KNOWN_FIELDS
-from onebit.engines.llama.planning.vocabulary import BUILT_IN, parse_help
+from onebit.engines.llama.planning.flag_table import BUILT_IN, parse_help
 from tests.support import machines, tiny_models
 from tests.support.cli import onebit
 from tests.support.planning import plan, refusal, value, write_profile

@@ -17,7 +17,6 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from onebit.cli.requests import ask
 from scripts import testbed
 from tests.support import scripted_model
 from tests.support.cli import ONEBIT
@@ -110,14 +109,14 @@ def write_other_settings(home, url):
 
 def converse(server, agent, question, project, env):
     """Gives the records of one conversation's requests, and what went wrong, if anything."""
-    before = ask(server.instance, "/onebit/requests?limit=1")["requests"]
+    before = server.instance.get("/onebit/requests?limit=1")["requests"]
     command = [ONEBIT, "agent", agent, "--", *ARGUMENTS[agent](question)]
     options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
     try:
         done = subprocess.run(command, cwd=project, env=env, timeout=CONVERSATION_SECONDS, **options)
     except subprocess.TimeoutExpired:
         done = subprocess.CompletedProcess(command, -1, "", f"It took over {CONVERSATION_SECONDS} s.")
-    found = ask(server.instance, f"/onebit/requests?after={before[0]['number'] if before else 0}")["requests"]
+    found = server.instance.get(f"/onebit/requests?after={before[0]['number'] if before else 0}")["requests"]
     turns = [each for each in found if each["computed_tokens"]]
     if failed := next((each for each in found if each["outcome"] in ("failed", "rejected")), None):
         return turns, f"{failed['route']}: {failed['status']} {failed['cause']}"

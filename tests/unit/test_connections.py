@@ -10,8 +10,8 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onebit.engines.base import EngineRequest, UnservableError
 from onebit.engines.llama.kind import Llama
+from onebit.engines.running import EngineRequest, UnservableError
 from onebit.gateway import body as bodies
 from onebit.gateway import connections
 from onebit.gateway.errors import ApiError

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onebit.builds import probe
-from onebit.engines.llama.planning.vocabulary import FlagSpec, parse_help
+from onebit.engines.llama.planning.flag_table import FlagSpec, parse_help
 from onebit.errors import NotNowError
 
 HELP_COLUMN = 40

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onebit.engines.base import EngineRequest
 from onebit.engines.capabilities import Capabilities
+from onebit.engines.running import EngineRequest
 from onebit.engines.slots import Copied
 from onebit.plan.values import Limits
 from onebit.runtime.engine import ActiveRequest

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onebit.config import profiles
-from onebit.engines.llama.planning.vocabulary import BUILT_IN
+from onebit.engines.llama.planning.flag_table import BUILT_IN
 from onebit.errors import UsageError
 from onebit.manage.importers import importing, llama_swap, router_preset, script, shell
 from onebit.manage.importers.arguments import convert

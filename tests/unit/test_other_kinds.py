@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onebit.builds import store
-from onebit.engines import base
+from onebit.engines import running
 from onebit.engines.lucebox import planning
 from onebit.engines.lucebox.planning import parse_usage
 from tests.support import headers, lucebox, machines
@@ -72,8 +72,8 @@ def test_a_command_may_be_pasted_with_its_continued_lines(tiny):
 
 
 def test_two_engines_never_get_one_port_although_the_first_has_not_opened_it_yet(monkeypatch):
-    monkeypatch.setattr(base, "_unused_number", iter([1, 1, 2]).__next__)
-    assert [base.free_port().number for _ in range(2)] == [1, 2]
+    monkeypatch.setattr(running, "_unused_number", iter([1, 1, 2]).__next__)
+    assert [running.free_port().number for _ in range(2)] == [1, 2]
 
 
 def test_what_a_kind_cannot_do_is_refused_or_warned_of(tiny):

@@ -10,8 +10,8 @@ import pytest
 
 from onebit.config.schema import Settings
 from onebit.config.values import MIB
-from onebit.engines.base import NOT_ASKED
 from onebit.engines.llama.slots import LlamaSlots
+from onebit.engines.running import NOT_ASKED
 from onebit.engines.slots import Copied, CopyError
 from onebit.plan.values import Parking
 from onebit.runtime.launch import cache_key

@@ -13,8 +13,8 @@ from onebit.errors import OnebitError
 from onebit.host.machine import Machine
 from onebit.models.facts import ModelFacts
 from onebit.models.gguf import Tensor
+from onebit.plan.environment import applied
 from onebit.plan.pools import Accelerator
-from onebit.plan.values import applied
 from tests.support.planning import value
 
 DISPATCH = "GGML_HRX_DISABLE_DISPATCH"

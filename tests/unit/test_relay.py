@@ -5,7 +5,7 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from onebit.engines.base import EngineRequest
+from onebit.engines.running import EngineRequest
 from onebit.gateway.relay import Relay
 from onebit.runtime.engine import ActiveRequest
 from tests.support.apis import call_to

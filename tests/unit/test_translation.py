@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onebit.engines.base import EngineAnswer, EngineRequest, NoAnswerError
 from onebit.engines.chat_server.translation import CHAT, Habits, Translation, read_events
+from onebit.engines.running import EngineAnswer, EngineRequest, NoAnswerError
 from onebit.plan.values import Limits
 from onebit.wire import Event
 from tests.support.serving import events

@@ -11,9 +11,9 @@ from unittest.mock import AsyncMock, patch
 import pytest
 
 from onebit.config.schema import Settings
-from onebit.engines.base import NO_ANSWER, NOT_ASKED, EngineRequest, Port
 from onebit.engines.capabilities import Capabilities
 from onebit.engines.faults import EngineFaultError, Failure
+from onebit.engines.running import NO_ANSWER, NOT_ASKED, EngineRequest, Port
 from onebit.errors import NotNowError
 from onebit.plan.values import Limits
 from onebit.runtime import startup

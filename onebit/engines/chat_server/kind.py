@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from onebit.engines.base import Address, EngineRequest, RunningEngine, UnservableError, free_port
 from onebit.engines.chat_server.translation import CHAT, Habits, Translation
 from onebit.engines.faults import KILLED, Failure, Sign, first_match, how_it_ended
 from onebit.engines.kind import Kind
+from onebit.engines.running import Address, EngineRequest, RunningEngine, UnservableError, free_port
 from onebit.plan.values import Plan
 
 _COMMON_SIGNS: tuple[Sign, ...] = (

@@ -87,7 +87,7 @@ class PlanBuilder:
 
     def choose_gpu(self, device: str) -> list[Accelerator]:
         """Sets `gpu`, and gives all that there are."""
-        found, wanted = gpus.supposed(device_profile(device), self.machine), self.settings.gpu
+        found, wanted = gpus.gpus_from_sysfs(device_profile(device), self.machine), self.settings.gpu
         if wanted and (wanted.lower() == "all" or "," in wanted):
             raise UsageError(
                 f"onebit plans engine {self.record.name} for one GPU.",

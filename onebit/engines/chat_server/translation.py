@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import orjson
 
-from onebit.engines.base import EngineAnswer, EngineRequest, Exchange, NoAnswerError
 from onebit.engines.chat_server import chunks
 from onebit.engines.chat_server.chunks import Document
+from onebit.engines.running import EngineAnswer, EngineRequest, Exchange, NoAnswerError
 from onebit.plan.values import Plan
 from onebit.wire import DONE, Event, EventReader, EventTooLongError, error_fields, json_object, json_or_text
 

@@ -12,17 +12,18 @@ from onebit.config.devices import DeviceProfile
 from onebit.config.layers import Stack
 from onebit.engines.llama.planning.environment import Environment
 from onebit.engines.llama.planning.facts import EngineFacts
+from onebit.engines.llama.planning.flag_table import parse_help
 from onebit.engines.llama.planning.layout import given_shares, picks_devices_by_position
 from onebit.engines.llama.planning.request import requested_flags
-from onebit.engines.llama.planning.vocabulary import parse_help
 from onebit.errors import EngineError, OnebitError, RefusedError, UsageError
 from onebit.host import instances
 from onebit.host.machine import Machine
 from onebit.host.rocm import find_libhsa
 from onebit.plan import gpus
+from onebit.plan.environment import applied
 from onebit.plan.gpu_choice import Candidates, GpuNotUpError, candidates
 from onebit.plan.pools import Accelerator
-from onebit.plan.values import Notice, applied
+from onebit.plan.values import Notice
 
 
 class NotBuiltError(EngineError):
@@ -70,11 +71,11 @@ def _engine_facts(
     stack: Stack, binary: Path, record: store.EngineRecord | None, env: Mapping[str, str]
 ) -> EngineFacts:
     name, family, pin = (record.name, record.family, record.pin) if record else (None, None, None)
-    vocabulary = parse_help(probe.help_text(binary, env))
+    flag_table = parse_help(probe.help_text(binary, env))
     backends = record.devices if record else probe.backends_beside(binary) or ()
     # A script may start another build than it did when a cache was kept.
     identity = probe.identity(binary) or (probe.version(binary) if stack.settings.keep_cache else None)
-    return EngineFacts(binary, name, family, pin, identity, vocabulary=vocabulary, backends=backends)
+    return EngineFacts(binary, name, family, pin, identity, flag_table=flag_table, backends=backends)
 
 
 def _family_problem(stack: Stack, record: store.EngineRecord | None) -> RefusedError:
@@ -122,7 +123,7 @@ def find_devices(stack: Stack, profile: DeviceProfile, machine: Machine, strict:
         engine = EngineFacts(Path("llama-server"), family=family)
 
     # Before the engine lists its GPUs, since a harmful variable can leave none.
-    in_sysfs = gpus.supposed(profile, machine) if profile.nodes else []
+    in_sysfs = gpus.gpus_from_sysfs(profile, machine) if profile.nodes else []
     best = in_sysfs[0].gpu if in_sysfs else None
     environment.drop_harmful(engine.rules_on(profile, stack), stack, best.gfx if best else None)
     env = applied(environment.changes, os.environ)
@@ -160,7 +161,7 @@ def _listed_gpus(
             f"Run `onebit build --device {device}` and use that engine, or use --device cpu.",
         )
     listed = [each for each in probe.list_devices(binary, env) if each.id.startswith(profile.prefix)]
-    in_sysfs = gpus.supposed(profile, machine)
+    in_sysfs = gpus.gpus_from_sysfs(profile, machine)
     if not listed or (all(each.software for each in listed) and (in_sysfs or settings.device == "auto")):
         gpus.check_access(profile, machine, in_sysfs[0].gpu if in_sysfs else None)
         if not listed or settings.device == "auto":

@@ -11,8 +11,8 @@ from typing import TypeVar
 from onebit.builds.store import current_engine
 from onebit.config import folders
 from onebit.config.devices import device_profile
+from onebit.config.files import read_text
 from onebit.config.layers import Stack, derived
-from onebit.config.yamlfile import read_text
 from onebit.engines.llama.devices import NotBuiltError, find_devices
 from onebit.engines.llama.planning.facts import Facts
 from onebit.engines.llama.planning.planner import plan
@@ -87,7 +87,7 @@ def _with_extra_shards(model: ModelFacts, stack: Stack) -> ModelFacts:
     return replace(model, tensors=tuple(tensors.values()))
 
 
-def plan_again(old: Plan) -> Plan:
+def replan(old: Plan) -> Plan:
     """Asks the same binary for the numbers that the same GPUs have now."""
     stack, passed = old.stack, requested_flags(old.stack, None)
     same = {"device": old.device} if old.settings.device == "auto" else {}

@@ -8,24 +8,23 @@ from typing import Any
 from onebit.builds import registering
 from onebit.builds.store import EngineRecord
 from onebit.config.layers import Stack
-from onebit.engines.base import (
+from onebit.engines.capabilities import Capabilities, Template
+from onebit.engines.faults import Failure, Refusal
+from onebit.engines.kind import EngineToAdd, Kind
+from onebit.engines.llama import errors, failures, gather
+from onebit.engines.llama.errors import QuoteFilter
+from onebit.engines.llama.planning.flags import without
+from onebit.engines.llama.slots import LlamaSlots, launch_flags
+from onebit.engines.llama.template import TemplateProber, template_source
+from onebit.engines.running import (
     Address,
     EngineRequest,
-    EngineToAdd,
     RunningEngine,
     SlotProgress,
     UnservableError,
     ask_json,
     prompts_in,
 )
-from onebit.engines.capabilities import Capabilities, Template
-from onebit.engines.faults import Failure, Refusal
-from onebit.engines.kind import Kind
-from onebit.engines.llama import errors, failures, gather
-from onebit.engines.llama.errors import QuoteFilter
-from onebit.engines.llama.planning.flags import without
-from onebit.engines.llama.slots import LlamaSlots, launch_flags
-from onebit.engines.llama.template import TemplateProber, template_source
 from onebit.errors import UsageError
 from onebit.models.chosen import Chooser
 from onebit.plan.values import Plan
@@ -81,7 +80,6 @@ def _progress(slot: dict[str, Any]) -> SlotProgress:
 
 class Llama(Kind):
     name = "llama"
-    slots = LlamaSlots()
 
     def inspect(self, asked: EngineToAdd) -> EngineRecord:
         if asked.command or asked.binary is None:
@@ -97,7 +95,7 @@ class Llama(Kind):
         return gather.plan_model(stack, strict=False, choose=choose)
 
     def replan(self, plan: Plan) -> Plan:
-        return gather.plan_again(plan)
+        return gather.replan(plan)
 
     def command(self, plan: Plan, address: Address) -> list[str]:
         assert isinstance(address, Path)

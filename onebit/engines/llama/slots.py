@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from onebit.config import folders
-from onebit.engines.base import NOT_ASKED, EngineRequest, RunningEngine
+from onebit.engines.running import NOT_ASKED, EngineRequest, RunningEngine
 from onebit.engines.slots import Copied, CopyError, CopyNotTriedError, SlotAction, SlotApi, SlotOptions
 from onebit.plan.values import Plan
 from onebit.wire import dumps, error_message

@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from onebit.engines.base import RunningEngine, ask_json
 from onebit.engines.capabilities import Template
+from onebit.engines.running import RunningEngine, ask_json
 from onebit.plan.values import Plan
 
 Message = dict[str, Any]

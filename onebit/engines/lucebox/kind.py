@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from onebit.builds import registering, trees
 from onebit.builds.store import EngineRecord
 from onebit.config.layers import Stack
-from onebit.engines.base import LOOPBACK, Address, EngineToAdd, Port, RunningEngine
 from onebit.engines.chat_server.kind import ChatServer
 from onebit.engines.chat_server.translation import CHAT, Habits
 from onebit.engines.faults import Sign
+from onebit.engines.kind import EngineToAdd
 from onebit.engines.lucebox.planning import plan_lucebox, read_usage
+from onebit.engines.running import LOOPBACK, Address, Port, RunningEngine
 from onebit.errors import UsageError
 from onebit.plan.values import Notice, Plan
 

@@ -16,7 +16,8 @@ from onebit.errors import EngineError, NotNowError, UsageError, did_you_mean
 from onebit.models.chosen import choose_models
 from onebit.models.facts import ModelFacts
 from onebit.plan import gpus
-from onebit.plan.values import Limits, Plan, Reason, applied
+from onebit.plan.environment import applied
+from onebit.plan.values import Limits, Plan, Reason
 
 _HELP_SECONDS = 20
 _FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
@@ -248,6 +249,5 @@ def plan_lucebox(stack: Stack, strict: bool) -> Plan:
         mode="chat",
         limits=limits,
         memory=memory,
-        kv_types=(kv_type, kv_type),
         speculation=speculation,
     )

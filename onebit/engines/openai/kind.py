@@ -4,10 +4,11 @@ from pathlib import Path
 
 from onebit.builds.store import EngineRecord
 from onebit.config.layers import Stack
-from onebit.engines.base import Address, EngineToAdd, Port
 from onebit.engines.chat_server.kind import ChatServer
+from onebit.engines.kind import EngineToAdd
 from onebit.engines.openai import planning
 from onebit.engines.openai.planning import CommandPlan, plan_command
+from onebit.engines.running import Address, Port
 from onebit.errors import UsageError
 from onebit.plan.values import Plan
 

@@ -12,8 +12,8 @@ from onebit.builds import store
 from onebit.config.layers import ONEBIT, Stack, derived
 from onebit.config.schema import Settings
 from onebit.config.secrets import hide_secrets
-from onebit.engines.base import LOOPBACK
 from onebit.engines.chat_server.planning import PlanBuilder
+from onebit.engines.running import LOOPBACK
 from onebit.errors import UsageError, did_you_mean
 from onebit.models import library, ollama
 from onebit.models.facts import ModelFacts, read_model

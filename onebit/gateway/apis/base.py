@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from onebit import wire
-from onebit.engines.base import EngineRequest
+from onebit.engines.running import EngineRequest
 from onebit.gateway.apis import template_fitting
 from onebit.gateway.apis.editor import Json, RequestEditor
 from onebit.gateway.apis.fields import EXTRA, Fields, apply_preset

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from onebit import wire
-from onebit.engines.base import EngineRequest
+from onebit.engines.running import EngineRequest
 from onebit.gateway.apis import openai
 from onebit.gateway.apis.base import AnswerRewriter
 from onebit.gateway.apis.editor import Json, RequestEditor

@@ -14,17 +14,17 @@ from onebit.config import types
 from onebit.config.devices import device_profile
 from onebit.config.layers import Layer, Stack, derived, read_value
 from onebit.config.secrets import names_a_key, secrets_in
-from onebit.engines.llama.planning.environment import harmful_exports
+from onebit.engines.llama.planning.flag_table import FlagTable
 from onebit.engines.llama.planning.flags import LOOKS_LIKE_FLAG, Flag, Flags, lookup, parse
 from onebit.engines.llama.planning.request import lift, variable_as_words
 from onebit.engines.llama.planning.settings_table import FIELD_OF_FLAG, SETTING_OF_FLAG
 from onebit.engines.llama.planning.spelling import as_load_mode, spell
-from onebit.engines.llama.planning.vocabulary import Vocabulary
 from onebit.errors import UsageError
 from onebit.host.machine import read_machine
 from onebit.manage.importers.commands import LlamaCommand
 from onebit.manage.importers.entries import KEY_FLAGS, UNKNOWN, Difference, UnreadableError
 from onebit.models import names
+from onebit.plan.environment import harmful_exports
 
 _SOURCE = derived("the file")
 _NO_KEYS = "Left out: keys are never copied."
@@ -105,7 +105,7 @@ def _located(path: str, folder: Path) -> str:
 
 
 class _Converter:
-    def __init__(self, folder: Path, engine: Vocabulary | None, own_binary: bool) -> None:
+    def __init__(self, folder: Path, engine: FlagTable | None, own_binary: bool) -> None:
         self._folder, self._engine, self._own_binary = folder, engine, own_binary
         self._hub_file: str | None = None
         self.result = Converted()
@@ -244,7 +244,7 @@ class _Converter:
 
 
 def convert(
-    command: LlamaCommand, folder: Path, engine: Vocabulary | None, own_binary: bool = False
+    command: LlamaCommand, folder: Path, engine: FlagTable | None, own_binary: bool = False
 ) -> Converted:
     """With `own_binary` the profile runs the command's own llama-server, and so keeps what only that one needs."""
     converter = _Converter(folder, engine, own_binary)

@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 from onebit.builds import probe, store
 from onebit.config import profiles, yamlfile
-from onebit.config.files import FORMAT
+from onebit.config.files import FORMAT, read_text
 from onebit.config.layers import Layer, Origin, Source, from_entries
 from onebit.config.listings import shared_listings
 from onebit.config.values import is_loopback
-from onebit.engines.llama.planning.vocabulary import Vocabulary, parse_help
+from onebit.engines.llama.planning.flag_table import FlagTable, parse_help
 from onebit.engines.registry import make_plan
 from onebit.errors import OnebitError, UsageError
 from onebit.manage.importers import llama_swap, router_preset, script
@@ -69,7 +69,7 @@ class _PendingProfile:
         return {key: values[key] for key in (*_FIRST_KEYS, *values) if key in values}
 
 
-def _our_engine() -> Vocabulary | None:
+def _our_engine() -> FlagTable | None:
     """The flags of the engine that onebit would use. No binary that the file names is ever asked."""
     current = store.current_names()
     device = store.best_device(current)
@@ -79,8 +79,8 @@ def _our_engine() -> Vocabulary | None:
         return None
 
 
-def _read(path: Path, engine: Vocabulary | None) -> Contents:
-    text, suffix = yamlfile.read_text(path), path.suffix.lower()
+def _read(path: Path, engine: FlagTable | None) -> Contents:
+    text, suffix = read_text(path), path.suffix.lower()
     by_content = suffix not in (".ini", ".sh", ".service") and not text.startswith("#!")
     if suffix in (".yaml", ".yml") or (
         by_content and re.search(r'^\{?\s{0,4}"?models"?:', text, re.MULTILINE)
@@ -140,7 +140,7 @@ def _binary_to_keep(
 
 
 def _convert_entry(
-    entry: ImportEntry, outcome: ImportOutcome, engine: Vocabulary | None, unique: _UniqueNames
+    entry: ImportEntry, outcome: ImportOutcome, engine: FlagTable | None, unique: _UniqueNames
 ) -> _PendingProfile:
     if entry.problem:
         raise UnreadableError(entry.problem)

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from onebit.config import values
+from onebit.engines.llama.planning.flag_table import FlagTable
 from onebit.engines.llama.planning.flags import lookup
 from onebit.engines.llama.planning.request import variable_as_words
-from onebit.engines.llama.planning.vocabulary import Vocabulary
 from onebit.errors import UsageError
 from onebit.manage.importers.entries import MOST_WORDS, Contents, Difference, ImportEntry
 from onebit.models import names
@@ -47,7 +47,7 @@ def _sections(text: str, path: Path) -> dict[str, dict[str, str]]:
     return sections
 
 
-def _words(key: str, value: str, engine: Vocabulary | None) -> list[str]:
+def _words(key: str, value: str, engine: FlagTable | None) -> list[str]:
     """A key is a long flag, a short one, or a variable."""
     if (words := variable_as_words(key.upper(), value, engine)) is not None:
         return words
@@ -65,7 +65,7 @@ def _words(key: str, value: str, engine: Vocabulary | None) -> list[str]:
     return [name] if value.lower() == "true" else [name, value]
 
 
-def _entry(name: str, options: list[tuple[str, str]], folder: Path, engine: Vocabulary | None) -> ImportEntry:
+def _entry(name: str, options: list[tuple[str, str]], folder: Path, engine: FlagTable | None) -> ImportEntry:
     entry, by_flag = ImportEntry([name], ["llama-server"], folder), dict[str, list[str]]()
     for key, value in options:
         plain = key.lower().replace("_", "-")
@@ -96,7 +96,7 @@ def _entry(name: str, options: list[tuple[str, str]], folder: Path, engine: Voca
     return entry
 
 
-def read(text: str, path: Path, engine: Vocabulary | None) -> Contents:
+def read(text: str, path: Path, engine: FlagTable | None) -> Contents:
     sections, contents = _sections(text, path), Contents("a router preset", shares_engines=True)
     common = list(sections.pop(_EVERY_MODEL, {}).items())
     for name, options in sections.items():

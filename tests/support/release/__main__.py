@@ -63,9 +63,7 @@ def record_home(engine, checkout):
                 text = text.replace(here, there)
             if not _SEAL.match(text):
                 return text
-            reseal = (
-                "import sys, onebit.desktop.owned as owned; print(owned.sealed(sys.stdin.read()), end='')"
-            )
+            reseal = "import sys, onebit.manage.service.owned as owned; print(owned.sealed(sys.stdin.read()), end='')"
             return python("-c", reseal, text=_SEAL.sub("", text))
 
         shutil.rmtree(FOLDER / version / "home", ignore_errors=True)

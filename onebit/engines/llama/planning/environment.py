@@ -7,11 +7,10 @@ from pathlib import Path
 from onebit.config import secrets
 from onebit.config.layers import ONEBIT, Origin, Source, Stack, derived
 from onebit.engines.llama.planning.facts import Facts
+from onebit.engines.llama.planning.flag_table import FlagTable
 from onebit.engines.llama.planning.request import variable_as_words
-from onebit.engines.llama.planning.vocabulary import Vocabulary
 from onebit.host.rocm import LIBHSA_VARIABLE, USUAL_FOLDER
 from onebit.plan.environment import EnvironmentChanges
-from onebit.plan.environment import harmful_exports as harmful_exports
 from onebit.plan.values import Notice
 
 # Split on commas only, with nothing trimmed, so every source's entries are merged and tidied.
@@ -19,7 +18,7 @@ _MERGED_VARIABLES = ("GGML_HRX_DISABLE_DISPATCH",)
 
 
 class Environment(EnvironmentChanges):
-    def __init__(self, stack: Stack, inherited: Mapping[str, str], engine: Vocabulary | None) -> None:
+    def __init__(self, stack: Stack, inherited: Mapping[str, str], engine: FlagTable | None) -> None:
         super().__init__(inherited)
         why = "Stops the engine from burying an abort under gdb's output."
         self.set("GGML_NO_BACKTRACE", "1", ONEBIT, why)
@@ -37,9 +36,7 @@ class Environment(EnvironmentChanges):
                 hint = f"To use it, give --env {name}=VALUE."
                 self.notices.append(Notice("dropped-variable", message, hint))
 
-    def _set_from_layer(
-        self, name: str, value: str | None, source: Source, engine: Vocabulary | None
-    ) -> None:
+    def _set_from_layer(self, name: str, value: str | None, source: Source, engine: FlagTable | None) -> None:
         if value is None:
             self.set(name, None, source, "Hidden from the engine as asked.")
         elif name in _MERGED_VARIABLES:
@@ -77,7 +74,7 @@ class Environment(EnvironmentChanges):
 
 
 def environment_for(facts: Facts) -> Environment:
-    env = Environment(facts.stack, facts.inherited, facts.engine.vocabulary)
+    env = Environment(facts.stack, facts.inherited, facts.engine.flag_table)
     env.drop_harmful(facts.rules, facts.stack, facts.gpu.gfx if facts.gpu else None)
     if facts.user_config:
         env.hide_config_file(facts.user_config)

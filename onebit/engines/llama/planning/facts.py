@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onebit.config.devices import STRICTEST_HRX_PIN, DeviceProfile, Rule
 from onebit.config.layers import Stack
-from onebit.engines.llama.planning.vocabulary import Vocabulary
+from onebit.engines.llama.planning.flag_table import FlagTable
 from onebit.host.machine import Gpu, Machine
 from onebit.models.facts import ModelFacts
 from onebit.plan.pools import Accelerator
@@ -15,16 +15,16 @@ from onebit.plan.values import EngineInfo, Notice
 
 @dataclass(frozen=True)
 class EngineFacts(EngineInfo):
-    vocabulary: Vocabulary | None = field(default=None, compare=False)
+    flag_table: FlagTable | None = field(default=None, compare=False)
     """None for an engine that is not built yet."""
     backends: tuple[str, ...] = ()
     """The back ends that its record or its libraries show."""
 
     def accepts(self, name: str, value: str | None = None) -> bool:
         """An engine that cannot be asked is taken to be like the pin."""
-        if self.vocabulary is None:
+        if self.flag_table is None:
             return True
-        spec = self.vocabulary.find(name)
+        spec = self.flag_table.find(name)
         return bool(spec and not spec.removed and (not value or not spec.choices or value in spec.choices))
 
     def pin_for_rules(self, device: str) -> str | None:

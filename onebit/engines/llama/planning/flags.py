@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from onebit.config import values as typed
 from onebit.config.layers import ONEBIT, Source, derived
-from onebit.engines.llama.planning.vocabulary import BUILT_IN, FlagSpec, Vocabulary, normal_name
+from onebit.engines.llama.planning.flag_table import BUILT_IN, FlagSpec, FlagTable, normal_name
 from onebit.errors import UsageError
 
 # The engine adds these up when they are repeated, and reads each as a list with commas.
@@ -141,7 +141,7 @@ def _merged_objects(old: str, new: str) -> str:
         return new
 
 
-def lookup(name: str, engine: Vocabulary | None) -> tuple[str, FlagSpec | None]:
+def lookup(name: str, engine: FlagTable | None) -> tuple[str, FlagSpec | None]:
     """A flag's key, and its description by the engine or else by onebit."""
     spec = engine.find(name) if engine else None
     spellings = (name, *(spec.spellings if spec else ()))
@@ -150,7 +150,7 @@ def lookup(name: str, engine: Vocabulary | None) -> tuple[str, FlagSpec | None]:
     return (either.names[0] if either else name), (spec if spec and not spec.removed else either)
 
 
-def parse(words: Sequence[str], source: Source, engine: Vocabulary | None) -> list[Flag]:
+def parse(words: Sequence[str], source: Source, engine: FlagTable | None) -> list[Flag]:
     flags: list[Flag] = []
     rest = list(reversed(words))
     while rest:

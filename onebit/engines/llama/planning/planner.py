@@ -10,6 +10,7 @@ from onebit.engines.llama.planning import vision
 from onebit.engines.llama.planning.device_flags import add_device_defaults, add_layout
 from onebit.engines.llama.planning.environment import environment_for
 from onebit.engines.llama.planning.facts import Facts
+from onebit.engines.llama.planning.flag_table import BUILT_IN
 from onebit.engines.llama.planning.flags import DEFAULT_BATCH, DEFAULT_UBATCH, JOINED, Flags, flag, lookup
 from onebit.engines.llama.planning.layout import given_shares, picks_devices_by_position, placed_by_engine
 from onebit.engines.llama.planning.memory import Estimator, context_of
@@ -24,11 +25,10 @@ from onebit.engines.llama.planning.rules import (
 from onebit.engines.llama.planning.sizing import Sizer
 from onebit.engines.llama.planning.speculation import add_speculation, speculation_notices
 from onebit.engines.llama.planning.spelling import spell
-from onebit.engines.llama.planning.vocabulary import BUILT_IN
 from onebit.engines.llama.planning.ways_out import WaysOut
 from onebit.errors import RefusedError, UsageError
+from onebit.models.chosen import output_width
 from onebit.models.facts import ModelFacts
-from onebit.models.projector import output_width
 from onebit.plan import architectures, kv_cache
 from onebit.plan.placement import Placement
 from onebit.plan.values import Limits, Notice, Plan, Reason, public_names
@@ -42,7 +42,7 @@ def plan(facts: Facts) -> Plan:
     check_ignored(settings.ignore_rule)
     mode = _mode(facts)
     aliases = tuple(dict.fromkeys(settings.alias or public_names(facts.name)))
-    flags = requested_flags(facts.stack, facts.engine.vocabulary)
+    flags = requested_flags(facts.stack, facts.engine.flag_table)
     _add_model(facts, flags, mode, aliases)
     if mode == "chat":
         add_speculation(facts, flags)
@@ -66,7 +66,7 @@ def plan(facts: Facts) -> Plan:
     parking, parking_reasons = add_prompt_cache(estimator, flags, mode)
     position = {key: at for at, key in enumerate(_LEADING_FLAGS)}
     ordered = sorted(flags, key=lambda each: position.get(each.key, len(position)))
-    spelled = list(spell(ordered, facts.engine.vocabulary))
+    spelled = list(spell(ordered, facts.engine.flag_table))
 
     context = context_of(flags)
     _check_context(context)
@@ -102,7 +102,6 @@ def plan(facts: Facts) -> Plan:
         accelerators=facts.accelerators,
         placement=placement,
         ram_total=facts.machine.ram_total,
-        kv_types=(context.type_k, context.type_v),
         speculation=flags.text("--spec-type") or None,
         repeatable=all(rule.repeatable for rule in unconditional_rules(facts)),
         long_prompt_rule=next((rule for rule in in_force if rule.check_long_prompt), None),
@@ -224,13 +223,13 @@ def _check_context(context: kv_cache.ContextParams) -> None:
 
 def _check_system_config(facts: Facts, flags: Flags) -> None:
     """A flag beats the file, unless the engine adds the two up. The rest would apply unseen by the rules."""
-    vocabulary = facts.engine.vocabulary or BUILT_IN
+    flag_table = facts.engine.flag_table or BUILT_IN
     stated = {"--host", "--port", *(each.key for each in flags if each.key not in JOINED)}
     for key, path in facts.system_config.items():
         spec = (
-            vocabulary.find(f"--{key}") or vocabulary.find(f"-{key}") or vocabulary.for_variable(key.upper())
+            flag_table.find(f"--{key}") or flag_table.find(f"-{key}") or flag_table.for_variable(key.upper())
         )
-        if spec and lookup(spec.names[0], vocabulary)[0] not in stated:
+        if spec and lookup(spec.names[0], flag_table)[0] not in stated:
             raise RefusedError(
                 f"{path} sets {key}, which the engine would apply behind the plan's back.",
                 "Take it out of that file. The engine's settings go under `args`, in a profile or config.yaml.",

@@ -9,10 +9,10 @@ from onebit.config import values
 from onebit.config.devices import device_profile
 from onebit.config.layers import Layer, Stack, read_value
 from onebit.config.schema import DEVICES, OPTIONS
+from onebit.engines.llama.planning.flag_table import BUILT_IN, FlagTable
 from onebit.engines.llama.planning.flags import Flag, Flags, flag, parse
 from onebit.engines.llama.planning.settings_table import LIFTED_FLAGS, PLAIN_FLAGS, flags_decided_by
 from onebit.engines.llama.planning.spelling import as_load_mode
-from onebit.engines.llama.planning.vocabulary import BUILT_IN, Vocabulary
 from onebit.errors import UsageError
 
 _PULL = "Fetch models with `onebit pull`, and give them as MODEL or --draft."
@@ -32,7 +32,7 @@ _OWNED = {
 }
 
 
-def variable_as_words(name: str, value: str, engine: Vocabulary | None) -> list[str] | None:
+def variable_as_words(name: str, value: str, engine: FlagTable | None) -> list[str] | None:
     """The arguments that a LLAMA_ARG_* variable stands for; None for any other variable."""
     for variable, on in ((name, True), (name.replace("LLAMA_ARG_NO_", "LLAMA_ARG_"), False)):
         if spec := BUILT_IN.for_variable(variable) or (engine and engine.for_variable(variable)):
@@ -42,7 +42,7 @@ def variable_as_words(name: str, value: str, engine: Vocabulary | None) -> list[
     return None
 
 
-def _passed(layer: Layer, engine: Vocabulary | None) -> list[Flag]:
+def _passed(layer: Layer, engine: FlagTable | None) -> list[Flag]:
     """Variables come first, since a flag beats its variable."""
     if layer.env.get("LLAMA_API_KEY"):
         raise UsageError(f"LLAMA_API_KEY in {layer.source} would lock onebit out of its own engine.", _KEYS)
@@ -84,7 +84,7 @@ def lift(stack: Stack) -> Stack:
     return replace(stack, layers=tuple(layers))
 
 
-def requested_flags(stack: Stack, engine: Vocabulary | None) -> Flags:
+def requested_flags(stack: Stack, engine: FlagTable | None) -> Flags:
     """Within a layer, `args` beat settings."""
     flags = Flags()
     for layer in stack.layers:

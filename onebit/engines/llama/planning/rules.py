@@ -102,7 +102,7 @@ def apply_rules(facts: Facts, flags: Flags, env: Environment) -> list[Notice]:
 
 def _refusal(rule: Rule, facts: Facts) -> RuleRefusalError:
     hint = rule.hint
-    if rule.pins and not facts.engine.pin and facts.engine.vocabulary:
+    if rule.pins and not facts.engine.pin and facts.engine.flag_table:
         hint += (
             " This engine was not built from a pin, so it gets the strictest rules."
             f" If it has the fix, add --ignore-rule {rule.id} and run `onebit verify`."

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from onebit.engines.llama.planning.flag_table import BUILT_IN, FlagTable
 from onebit.engines.llama.planning.flags import Flag, flag
-from onebit.engines.llama.planning.vocabulary import BUILT_IN, Vocabulary
 from onebit.errors import UsageError, did_you_mean
 
 _OLD_LOADING = ("--mmap", "--mlock", "--direct-io")
@@ -39,7 +39,7 @@ def as_load_mode(flags: list[Flag]) -> list[Flag]:
     ]
 
 
-def spell(flags: Iterable[Flag], engine: Vocabulary | None) -> Iterator[Flag]:
+def spell(flags: Iterable[Flag], engine: FlagTable | None) -> Iterator[Flag]:
     for each in flags:
         if engine is None:
             yield each
@@ -54,13 +54,13 @@ def spell(flags: Iterable[Flag], engine: Vocabulary | None) -> Iterator[Flag]:
             raise _lacking(each, engine)
 
 
-def _accepted_name(found: Flag, engine: Vocabulary) -> str | None:
+def _accepted_name(found: Flag, engine: FlagTable) -> str | None:
     known = BUILT_IN.find(found.key)
     aliases = (known.names if found.on else known.negatives) if known else ()
     return next((name for name in (found.spelling, *aliases) if engine.accepts(name)), None)
 
 
-def _check_value(found: Flag, name: str, engine: Vocabulary) -> None:
+def _check_value(found: Flag, name: str, engine: FlagTable) -> None:
     spec = engine.find(name)
     if spec and spec.choices and not set(found.value.split(",")) <= set(spec.choices):
         raise UsageError(
@@ -69,7 +69,7 @@ def _check_value(found: Flag, name: str, engine: Vocabulary) -> None:
         )
 
 
-def _lacking(found: Flag, engine: Vocabulary) -> UsageError:
+def _lacking(found: Flag, engine: FlagTable) -> UsageError:
     if spec := engine.find(found.spelling):
         advice = f"The engine says: {spec.removed}." if spec.removed else _OTHER_ENGINE
         return UsageError(f"This engine has removed {found.spelling} (from {found.source}).", advice)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from onebit.engines.base import EngineRequest
+from onebit.engines.running import EngineRequest
 from onebit.gateway.apis.base import AnswerRewriter, Api
 from onebit.gateway.apis.editor import Json, RequestEditor
 from onebit.gateway.apis.openai import CHAT, COMPLETION, NATIVE, OPENAI

@@ -163,13 +163,3 @@ class SlotProgress:
     task: object
     read: int
     decoded: int
-
-
-@dataclass(frozen=True)
-class EngineToAdd:
-    """What `onebit engine add` was given."""
-
-    name: str
-    binary: str | None = None
-    command: str | None = None
-    family: str | None = None

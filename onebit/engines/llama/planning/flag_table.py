@@ -66,7 +66,7 @@ class FlagSpec:
         return self.names + self.negatives
 
 
-class Vocabulary:
+class FlagTable:
     def __init__(self, specs: Iterable[FlagSpec]) -> None:
         self.specs = tuple(specs)
         self._by_name = {name: spec for spec in self.specs for name in spec.spellings}
@@ -95,7 +95,7 @@ def _known(text: str) -> FlagSpec:
     return FlagSpec(names, negatives, int("=" in text), f"LLAMA_ARG_{variable}" if variable else None)
 
 
-BUILT_IN = Vocabulary(_known(text) for text in re.split(r"[|\n]", _KNOWN) if text.strip())
+BUILT_IN = FlagTable(_known(text) for text in re.split(r"[|\n]", _KNOWN) if text.strip())
 
 
 def _choices(names: list[str], placeholder: str, lines: list[str]) -> list[str]:
@@ -137,7 +137,7 @@ def _from_entry(head: str, lines: list[str]) -> FlagSpec | None:
 
 
 @lru_cache(maxsize=8)
-def parse_help(text: str) -> Vocabulary | None:
+def parse_help(text: str) -> FlagTable | None:
     """None when the text is not llama-server's help, so that nothing is known about the flags."""
     entries: list[tuple[str, list[str]]] = []
     for line in text.splitlines():
@@ -145,5 +145,5 @@ def parse_help(text: str) -> Vocabulary | None:
             entries.append((line, []))
         elif entries and line.startswith(" " * (_HELP_COLUMN // 2)):
             entries[-1][1].append(line.strip())
-    vocabulary = Vocabulary(spec for head, lines in entries if (spec := _from_entry(head, lines)))
-    return vocabulary if vocabulary.accepts("--model") and vocabulary.accepts("--ctx-size") else None
+    flag_table = FlagTable(spec for head, lines in entries if (spec := _from_entry(head, lines)))
+    return flag_table if flag_table.accepts("--model") and flag_table.accepts("--ctx-size") else None
