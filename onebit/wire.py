@@ -43,14 +43,14 @@ def dig(value: Any, *path: str | int) -> Any:
 
 def error_fields(answer: Any) -> dict[str, Any]:
     """Gives OpenAI's error object, whichever of the usual shapes the answer has. `message` may be empty."""
-    found = dig(answer, "error") or dig(answer, "detail") or answer
-    fields = found if isinstance(found, dict) else {}
-    return fields | {"message": str(fields.get("message") or found or "")}
+    found = dig(answer, "error") or (answer if dig(answer, "message") else dig(answer, "detail")) or answer
+    fields = found if isinstance(found, dict) else {"message": found}
+    return fields | {"message": str(fields.get("message") or "")}
 
 
 def error_message(answer: Any) -> str:
     """The error's message on one line, and no longer than a line of a log."""
-    return " ".join(error_fields(answer)["message"].split())[:400]
+    return " ".join(str(error_fields(answer)["message"] or answer or "").split())[:400]
 
 
 @dataclass(frozen=True)

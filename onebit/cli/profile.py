@@ -71,8 +71,8 @@ def _values_to_save(name: str, path: Path, given: Given, description: str | None
     """Checks the options, and makes their paths absolute, so that the profile works from any folder."""
     from onebit.config import profiles
     from onebit.config.layers import Origin, Source, Stack
+    from onebit.engines.llama.planning.apply_rules import check_ignored
     from onebit.engines.llama.planning.request import lift
-    from onebit.engines.llama.planning.rules import check_ignored
 
     lift(Stack((given.layer,)))
     check_ignored(given.layer.values.get("ignore_rule", ()))

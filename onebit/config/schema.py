@@ -1,4 +1,7 @@
-"""Every setting, declared once. The command line, YAML files and the JSON Schema all derive from this."""
+"""Every setting, declared once. The command line, YAML files and the JSON Schema all derive from this.
+
+Run `make docs` after a change.
+"""
 
 import math
 from collections.abc import Mapping
@@ -171,8 +174,8 @@ class Settings:
     """The keys that somebody set. It is no setting itself."""
 
     @property
-    def answer_seconds(self) -> float:
-        """How long a running answer may keep its engine, when onebit itself goes on."""
+    def unload_drain_seconds(self) -> float:
+        """How long a reload, a restart or an unload waits for running answers."""
         return self.drain_timeout if "drain_timeout" in self.given else math.inf
 
 

@@ -54,7 +54,7 @@ class Kind(ABC):
     def command(self, plan: Plan, address: Address) -> list[str]:
         """The plan's argv, with the address to listen on."""
 
-    def words_shaping_cache(self, plan: Plan) -> Sequence[str]:
+    def args_affecting_kv_cache(self, plan: Plan) -> Sequence[str]:
         """The words of the command, less only those that are known to change nothing in a slot."""
         return plan.argv
 
@@ -102,7 +102,7 @@ class Kind(ABC):
         return ""
 
     @abstractmethod
-    def recognise(self, lines: Iterable[str], on_gpu: bool = True) -> Failure | None:
+    def failure_in_log(self, lines: Iterable[str], on_gpu: bool = True) -> Failure | None:
         """Names the failure that these lines of output show, if any."""
 
     @abstractmethod

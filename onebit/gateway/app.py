@@ -11,7 +11,7 @@ from onebit.gateway.call import Call
 from onebit.gateway.connections import Connections
 from onebit.gateway.errors import ApiError
 from onebit.gateway.limits import check_size
-from onebit.gateway.own_routes import Context, Controls, no_such_route
+from onebit.gateway.own_handlers import Context, Controls, no_such_route
 from onebit.gateway.proxy import Proxy
 from onebit.gateway.records import HUNG_UP, ID_HEADER, Record, clipped
 from onebit.gateway.reply import Reply, json_response

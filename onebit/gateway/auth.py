@@ -61,12 +61,12 @@ class Guard:
 
     def caller(self, headers: Mapping[str, str], is_private_socket: bool) -> Caller:
         """Every key is an administrator's, and on a server without keys so is everyone."""
-        key = self._key_number(headers)
+        key = self._check_key(headers)
         if is_private_socket:
             return Caller(Role.OWNER, key)
         return Caller(Role.ADMIN if key or not self.keys else Role.ANONYMOUS, key)
 
-    def _key_number(self, headers: Mapping[str, str]) -> int | None:
+    def _check_key(self, headers: Mapping[str, str]) -> int | None:
         """The place, from 1, of the request's key among the server's. None when it has none of them."""
         if not self._digests:
             return None

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from onebit.engines.running import EngineRequest
 from onebit.gateway.apis.base import Api
-from onebit.gateway.apis.editor import RequestEditor
+from onebit.gateway.apis.request_editor import RequestEditor
 from onebit.gateway.records import Record
 from onebit.gateway.reply import Reply
 from onebit.runtime.engine import Engine

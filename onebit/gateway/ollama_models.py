@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from onebit.engines.registry import kind_of
-from onebit.gateway.apis.editor import Json
 from onebit.gateway.apis.ollama.answers import timestamp
+from onebit.gateway.apis.request_editor import Json
 from onebit.gateway.model_cards import input_modalities
 from onebit.gateway.model_names import LATEST, preset_named, served_names
 from onebit.gateway.status import STARTED

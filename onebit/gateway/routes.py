@@ -7,30 +7,32 @@ from typing import Any
 
 from aiohttp import web
 
-from onebit.gateway import ollama_routes as ollama
-from onebit.gateway import own_routes as own
+from onebit.gateway import ollama_handlers as ollama
+from onebit.gateway import own_handlers as own
 from onebit.gateway.apis.anthropic import ANTHROPIC
 from onebit.gateway.apis.base import Api
 from onebit.gateway.apis.ollama.api import OLLAMA
 from onebit.gateway.apis.openai import CHAT, COMPLETION, NATIVE, OPENAI
 from onebit.gateway.apis.responses import RESPONSES
 from onebit.gateway.call import Call
-from onebit.gateway.own_routes import Context, relay
+from onebit.gateway.own_handlers import Context, relay
 from onebit.scheduler.request import Role, Task
 
 Handler = Callable[[Context, Call], Awaitable[web.StreamResponse | dict[str, Any]]]
 """A dict is sent as JSON."""
+_NOT_POST, _ANY = "GET OTHER", "GET POST OTHER"
+_METHODS = {"GET": "GET", "HEAD": "GET", "POST": "POST", "OPTIONS": "OPTIONS"}
 
 
 @dataclass(frozen=True)
 class Route:
     methods: str
-    """GET stands for every method but POST and OPTIONS."""
+    """Of GET, which includes HEAD, POST, OPTIONS and OTHER."""
     paths: str
     """One that ends in `*` matches all that begin so. An exact path wins, and then the earliest row."""
     handler: Handler
     role: Role
-    """The least that may call it."""
+    """The lowest role that may call it."""
     api: Api = OPENAI
     task: Task | None = None
     """None for a route that takes no slot."""
@@ -65,21 +67,21 @@ ROUTES = (
     Route("GET", "/api/ps", ollama.running, Role.USER, OLLAMA),
     Route("POST", "/api/show", ollama.show, Role.USER, OLLAMA),
     Route("POST", "/api/pull", ollama.pull, Role.USER, OLLAMA),
-    Route("GET POST", "/api/*", ollama.not_served, Role.USER, OLLAMA),
+    Route(_ANY, "/api/*", ollama.not_served, Role.USER, OLLAMA),
     Route("OPTIONS", "/api/*", own.preflight, Role.ANONYMOUS, OLLAMA),
     # onebit's own
     Route("OPTIONS", "*", own.preflight, Role.ANONYMOUS),
-    Route("GET", "/health /v1/health", own.health, Role.ANONYMOUS),
-    Route("GET", "/", own.front_page, Role.ANONYMOUS),
-    Route("GET", "/onebit", own.to_dashboard, Role.ANONYMOUS),
-    Route("GET", "/onebit/ /onebit/static/*", own.dashboard_file, Role.ANONYMOUS),
-    Route("GET", "/v1/models /models", own.model_list, Role.USER),
-    Route("GET", "/v1/models/*", own.model_card, Role.USER),
-    Route("GET", "/metrics", own.metrics, Role.ADMIN),
-    Route("GET", "/onebit/status", own.instance_status, Role.ADMIN),
-    Route("GET", "/onebit/requests", own.requests, Role.ADMIN),
-    Route("GET", "/onebit/log", own.log_lines, Role.ADMIN),
-    Route("GET", "/onebit/key", own.key_for_agent, Role.OWNER),
+    Route(_NOT_POST, "/health /v1/health", own.health, Role.ANONYMOUS),
+    Route(_NOT_POST, "/", own.front_page, Role.ANONYMOUS),
+    Route(_NOT_POST, "/onebit", own.to_dashboard, Role.ANONYMOUS),
+    Route(_NOT_POST, "/onebit/ /onebit/static/*", own.dashboard_file, Role.ANONYMOUS),
+    Route(_NOT_POST, "/v1/models /models", own.model_list, Role.USER),
+    Route(_NOT_POST, "/v1/models/*", own.model_card, Role.USER),
+    Route(_NOT_POST, "/metrics", own.metrics, Role.ADMIN),
+    Route(_NOT_POST, "/onebit/status", own.instance_status, Role.ADMIN),
+    Route(_NOT_POST, "/onebit/requests", own.requests, Role.ADMIN),
+    Route(_NOT_POST, "/onebit/log", own.log_lines, Role.ADMIN),
+    Route(_NOT_POST, "/onebit/key", own.key_for_agent, Role.OWNER),
     Route("POST", "/onebit/load", own.load, Role.ADMIN, loads_model=True),
     Route("POST", "/onebit/unload", own.unload, Role.ADMIN),
     Route("POST", "/onebit/restart", own.restart, Role.ADMIN, loads_model=True),
@@ -87,9 +89,9 @@ ROUTES = (
     Route("POST", "/onebit/pause", own.pause, Role.ADMIN),
     Route("POST", "/onebit/resume", own.resume, Role.ADMIN, loads_model=True),
     Route("POST", "/onebit/*", own.no_such_control, Role.ADMIN),
-    Route("GET", "/onebit/* /favicon.ico", own.no_such_route, Role.ADMIN),
+    Route(_NOT_POST, "/onebit/* /favicon.ico", own.no_such_route, Role.ADMIN),
     # Whatever else the engine may have.
-    Route("GET POST", "*", relay, Role.ADMIN, loads_model=True),
+    Route(_ANY, "*", relay, Role.ADMIN, loads_model=True),
 )
 _BY_PATH = {
     (method, path): row for row in ROUTES for method in row.methods.split() for path in row.paths.split()
@@ -98,7 +100,7 @@ _BY_PREFIX = [(method, path[:-1], row) for (method, path), row in _BY_PATH.items
 
 
 def route_of(method: str, path: str) -> Route:
-    method = method if method in ("POST", "OPTIONS") else "GET"
+    method = _METHODS.get(method, "OTHER")
     return _BY_PATH.get((method, path)) or next(
         row for of_row, prefix, row in _BY_PREFIX if of_row == method and path.startswith(prefix)
     )

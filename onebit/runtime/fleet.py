@@ -77,7 +77,8 @@ class Fleet:
 
     def _start_loading(self, model: ServedModel) -> None:
         if not model.arrival or model.arrival.done():
-            model.supervisor.error = None
+            if not model.departure:  # Else its last requests have yet to be told, and it waits for them.
+                model.supervisor.error = None
             model.arrival = self._tasks.spawn(self._arrive(model))
 
     async def _arrive(self, model: ServedModel) -> None:
@@ -109,8 +110,11 @@ class Fleet:
             model.release(work)
 
     async def unload(self, model: ServedModel) -> None:
+        """During a restart or a reload, it unloads the engine that comes of it."""
         while model.supervisor.held and not self.refusal:
             await model.supervisor.changes.wait()
+            if model.arrival:
+                await asyncio.wait([model.arrival])
         if self.refusal:
             raise self.refusal
         if model.resident:
@@ -153,14 +157,17 @@ class Fleet:
                     self._start_loading(model)
 
     async def restart(
-        self, model: ServedModel, why: str = "to restart it", answer_seconds: float | None = None
+        self, model: ServedModel, why: str = "to restart it", unload_drain_seconds: float | None = None
     ) -> None:
         async def work() -> None:
             if not model.staying:
                 return
             with self.holding([model]):
-                await asyncio.wait([self.arbiter.retire(model, why, answer_seconds)])
+                await asyncio.wait([self.arbiter.retire(model, why, unload_drain_seconds)])
                 model.supervisor.resume_at_next_start()
+                # With a lease, it is loading as the hold ends, and so an unload that waited will find it.
+                model.leases.add(lease := ActiveRequest(slots=0))
+                self._tasks.spawn(self.load(model)).add_done_callback(lambda _: model.release(lease))
 
         await self.change(work)
         if model in self.models.values():
@@ -171,7 +178,7 @@ class Fleet:
 
         async def work() -> list[ServedModel]:
             resident = [model for model in self.models.values() if model.staying]
-            await self._stop_all(self.server.drain_timeout, refusal, True, self.server.answer_seconds)
+            await self._stop_all(self.server.drain_timeout, refusal, True, self.server.unload_drain_seconds)
             return resident
 
         return await self.change(work)
@@ -181,9 +188,11 @@ class Fleet:
 
     async def close(self, drain: float, refusal: OnebitError, saves: bool = True) -> None:
         self._tasks.cancel()
-        await self._stop_all(drain, refusal, saves, answer_seconds=0)
+        await self._stop_all(drain, refusal, saves, unload_drain_seconds=0)
 
-    async def _stop_all(self, drain: float, refusal: OnebitError, saves: bool, answer_seconds: float) -> None:
+    async def _stop_all(
+        self, drain: float, refusal: OnebitError, saves: bool, unload_drain_seconds: float
+    ) -> None:
         self.refusal = refusal
         everyone = {*self.models.values(), *self.arbiter.residents}
         for model in everyone:
@@ -192,5 +201,5 @@ class Fleet:
                 model.departure.cancel()
                 model.departure = None
         await asyncio.gather(
-            *(model.supervisor.stop(drain, refusal, saves, answer_seconds) for model in everyone)
+            *(model.supervisor.stop(drain, refusal, saves, unload_drain_seconds) for model in everyone)
         )

@@ -69,7 +69,7 @@ def check_files(plan: Plan) -> None:
 
 def cache_key(plan: Plan) -> str:
     """Equal for two launches whose saved slots fit each other. What is not known to be harmless counts."""
-    words = kind_of(plan).words_shaping_cache(plan)
+    words = kind_of(plan).args_affecting_kv_cache(plan)
     env = applied(plan.env, os.environ)
     variables = sorted(
         each for each in env.items() if each[0] in plan.env or each[0].startswith(_ENGINE_VARIABLES)

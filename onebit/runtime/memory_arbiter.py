@@ -1,4 +1,4 @@
-"""Making room in memory for a model, and seeing out those that must leave.
+"""Making room in memory for a model, by unloading others.
 
 A model first claims its room: it picks who must leave so that it fits beside those that stay and the earlier
 claims. It then waits until enough of them have gone. Claims that make another model leave are made in order
@@ -8,6 +8,7 @@ of arrival, so nobody starves. A model that fits beside everyone who stays waits
 import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import TypeVar
 
 from onebit.config.schema import Settings
 from onebit.errors import RefusedError
@@ -18,9 +19,28 @@ from onebit.runtime.log import Log
 from onebit.runtime.served_model import ServedModel
 from onebit.runtime.tasks import Tasks
 
+T = TypeVar("T")
 
-def _by_use(model: ServedModel) -> tuple[bool, float]:
+
+def _eviction_order(model: ServedModel) -> tuple[bool, float]:
+    """Idle models go before busy ones, and the least recently used first."""
     return bool(model.leases), model.last_used
+
+
+def fewest_to_unload(candidates: list[T], fits_without: Callable[[list[T]], bool]) -> list[T] | None:
+    """Takes from the front, and spares each that need not go. None if all of them are not enough."""
+    if not fits_without(leaving := candidates):
+        return None
+    for spared in reversed(candidates):
+        if fits_without(fewer := [each for each in leaving if each is not spared]):
+            leaving = fewer
+    return leaving
+
+
+def _share_a_device(one: Demand, other: Demand) -> bool:
+    """Unloading a model frees GPU memory only for those that share a card with it."""
+    ours, theirs = ({device.identity for device, _ in each.devices} for each in (one, other))
+    return not ours.isdisjoint(theirs)
 
 
 class MemoryArbiter:
@@ -38,11 +58,17 @@ class MemoryArbiter:
     def residents(self) -> list[ServedModel]:
         """Gives every model that holds memory, also one that a reload has removed and that still drains."""
         self._started = {model for model in self._started if model.resident or model.departure}
-        return sorted(self._started, key=_by_use)
+        return sorted(self._started, key=_eviction_order)
 
     @property
     def _budget(self) -> int | None:
         return None if self.limits.memory_budget is None else self.limits.memory_budget << 20
+
+    def set_limits(self, limits: Settings) -> None:
+        """Wakes those that wait for their turn, since there may be room now."""
+        self.limits = limits
+        for model in (*self.residents, *self._claims):
+            model.supervisor.changes.notify()
 
     def _fit(self, models: Iterable[ServedModel]) -> bool:
         plans = [model.supervisor.plan for model in models]
@@ -85,13 +111,15 @@ class MemoryArbiter:
         return False
 
     def _would_free_memory(self, model: ServedModel, others: list[ServedModel]) -> list[ServedModel]:
-        """The sums are of total memory, and other programs may hold some. Gives who could make up for that."""
+        """The models to unload when other programs hold memory that the plan counted on."""
         plan = model.supervisor.plan
         demand = plan.memory.demand
-        spare = [other for other in others if not (other.keep_loaded or self._is_busy_for(other, model))]
+        spare = [
+            other for other in others if not (other.keep_loaded or self._cannot_unload_yet(other, model))
+        ]
         in_ram = replace(plan, memory=replace(plan.memory, demand=Demand(demand.host)))
         if all(device.gtt is None for device, _ in demand.devices) and self._has_room_now(in_ram):
-            return [each for each in spare if pools.share_a_device(each.plan.memory.demand, demand)]
+            return [each for each in spare if _share_a_device(each.plan.memory.demand, demand)]
         return spare
 
     async def _claim(self, model: ServedModel) -> None:
@@ -116,26 +144,21 @@ class MemoryArbiter:
         for victim in victims:
             self.retire(victim, f"to make room for {model.name}")
 
-    def _is_busy_for(self, other: ServedModel, model: ServedModel) -> bool:
-        """Whether `other` cannot be sent away just now: it has yet to start, or a reload is trying it."""
+    def _cannot_unload_yet(self, other: ServedModel, model: ServedModel) -> bool:
+        """True while `other` has yet to start, or a reload is trying it."""
         return other in self._claims or (other.supervisor.held and not model.supervisor.held)
 
     def _victims(self, model: ServedModel, wait_for_others: bool) -> list[ServedModel] | None:
         """Gives who must leave, or None if that would not be enough."""
         others = [*(each for each in self.residents if each.staying), *self._claims]
-        described = [
-            pools.Resident(
-                str(at),
-                other.supervisor.plan.memory.demand,
-                other.last_used,
-                busy=bool(other.leases),
-                pinned=other.keep_loaded or (wait_for_others and self._is_busy_for(other, model)),
-            )
-            for at, other in enumerate(others)
+        candidates = [
+            other
+            for other in sorted(others, key=_eviction_order)
+            if not (other.keep_loaded or (wait_for_others and self._cannot_unload_yet(other, model)))
         ]
-        plan = model.supervisor.plan
-        names = pools.victims(described, plan.memory.demand, plan.ram_total, self._budget)
-        return None if names is None else [others[int(name)] for name in names]
+        return fewest_to_unload(
+            candidates, lambda leaving: self._fit([model, *(each for each in others if each not in leaving)])
+        )
 
     def shrink(self) -> None:
         """Sends models away, the least recently used first, until the rest fit."""
@@ -146,17 +169,17 @@ class MemoryArbiter:
                 self.retire(model, "to keep within the memory budget")
 
     def retire(
-        self, model: ServedModel, why: str, answer_seconds: float | None = None
+        self, model: ServedModel, why: str, unload_drain_seconds: float | None = None
     ) -> "asyncio.Task[None]":
         """The model takes no new requests, finishes those that it has, and stops."""
         if not model.departure:
             self._log.info(f"[{model.name}] Unloading {why}.")
             model.departure = self._tasks.spawn(
-                self._depart(model, why, answer_seconds or self.limits.answer_seconds)
+                self._depart(model, why, unload_drain_seconds or self.limits.unload_drain_seconds)
             )
         return model.departure
 
-    async def _depart(self, model: ServedModel, why: str, answer_seconds: float) -> None:
+    async def _depart(self, model: ServedModel, why: str, unload_drain_seconds: float) -> None:
         """The watchdog bounds the wait: every request for a slot ends in an answer or a failure."""
         supervisor = model.supervisor
         try:
@@ -164,7 +187,7 @@ class MemoryArbiter:
                 requests = "1 request" if count == 1 else f"{count} requests"
                 supervisor.retire(f"Finishing {requests}, then unloading {why}.")
                 await supervisor.changes.wait()
-            await supervisor.stop(self.limits.drain_timeout, answer_seconds=answer_seconds)
+            await supervisor.stop(self.limits.drain_timeout, unload_drain_seconds=unload_drain_seconds)
             if not (supervisor.held or model.waiting):
                 model.keep_alive = None
         finally:

@@ -85,7 +85,7 @@ class _Reload:
         fleet = self._fleet
         # A request for a new model must wait for the outcome, and not go to a fallback.
         fleet.models = self._before | {model.name: model for model in self._added}
-        fleet.arbiter.limits = self._server
+        fleet.arbiter.set_limits(self._server)
         for model in fleet.models.values():
             model.keep_loaded = model in self._plans and self._plans[model].settings.keep_loaded
         await self._stop([*self._changed, *self._tried], "for a reload")
@@ -130,7 +130,8 @@ class _Reload:
             model.supervisor.refuse(NotNowError(f"{model.name} is not served: the reload failed."))
         for model in self._before.values():
             model.keep_loaded = model.settings.keep_loaded
-        fleet.models, fleet.arbiter.limits = self._before, fleet.server
+        fleet.models = self._before
+        fleet.arbiter.set_limits(fleet.server)
 
     async def _load_what_was_loaded(self) -> str:
         """Gives a sentence on how that went."""

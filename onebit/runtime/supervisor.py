@@ -18,7 +18,7 @@ from onebit.engines.running import EngineRequest
 from onebit.errors import NotNowError, OnebitError, RefusedError
 from onebit.plan.environment import applied
 from onebit.plan.values import Plan
-from onebit.runtime import startup
+from onebit.runtime import warm_up
 from onebit.runtime.child import Child, Restarts
 from onebit.runtime.engine import Engine
 from onebit.runtime.launch import Launch, cache_key, check_files, launch_of
@@ -87,7 +87,7 @@ _SERVING = (ModelState.READY, ModelState.RETIRING)
 
 @dataclass(frozen=True)
 class Hooks:
-    """What the layers above do."""
+    """The daemon's callbacks."""
 
     replan: Callable[[Plan, bool], Awaitable[Plan]]
     """Checks that a start, or a restart, can happen now, and gives its plan: a GPU's number may have changed."""
@@ -221,9 +221,13 @@ class Supervisor:
             self.engine.plan = plan
 
     async def stop(
-        self, drain: float, refusal: OnebitError | None = None, saves: bool = True, answer_seconds: float = 0
+        self,
+        drain: float,
+        refusal: OnebitError | None = None,
+        saves: bool = True,
+        unload_drain_seconds: float = 0,
     ) -> None:
-        """Gives running requests `drain` seconds, and those that are answering `answer_seconds` if that is more.
+        """Gives running requests `drain` seconds, and those that are answering `unload_drain_seconds` if that is more.
 
         Those that wait get `refusal`, or else go on waiting.
         """
@@ -232,7 +236,7 @@ class Supervisor:
             self.hold(False)
         engine, owner = self.engine, self._owner
         if engine and self.state in (*_SERVING, ModelState.DRAINING):
-            await self._drain(engine, drain, answer_seconds)
+            await self._drain(engine, drain, unload_drain_seconds)
             if saves and not engine.ended.done():
                 await self._save_conversations(engine)
         if owner and not owner.done():
@@ -244,13 +248,13 @@ class Supervisor:
         self.error = refusal
         self._enter(ModelState.UNLOADED)
 
-    async def _drain(self, engine: Engine, seconds: float, answer_seconds: float) -> None:
+    async def _drain(self, engine: Engine, seconds: float, unload_drain_seconds: float) -> None:
         """The watchdog ends the wait for an answer that stands still."""
         self._enter(ModelState.DRAINING, "Its running requests may finish.")
         clock = asyncio.get_running_loop().time
         began = clock()
         while engine.requests and not engine.ended.done():
-            limit = max(seconds, answer_seconds if any(work.slots for work in engine.requests) else 0)
+            limit = max(seconds, unload_drain_seconds if any(work.slots for work in engine.requests) else 0)
             if (left := began + limit - clock()) <= 0:
                 self.requests_cut += len(engine.requests)
                 self._log.warning(
@@ -388,10 +392,10 @@ class Supervisor:
         self.engine = self.launch = None
 
     async def _bring_up(self, engine: Engine) -> None:
-        await startup.await_load(engine, lambda share: setattr(self, "load_progress", share))
+        await warm_up.await_load(engine, lambda share: setattr(self, "load_progress", share))
         self.keep_reachable()
         self._enter(ModelState.WARMING)
-        engine.warnings = await startup.warm_up(engine)
+        engine.warnings = await warm_up.warm_up(engine)
         for notice in engine.warnings:
             self._log.warning(f"[{self.plan.name}] {notice.message} {notice.hint}")
         if self.launch != self._proven:

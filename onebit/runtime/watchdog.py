@@ -127,7 +127,8 @@ class Watchdog:
         if status >= 500:
             text = error_message(answer)
             raise EngineFaultError(
-                engine.kind.recognise([text]) or Failure("decode-failed", "Every request fails", line=text)
+                engine.kind.failure_in_log([text])
+                or Failure("decode-failed", "Every request fails", line=text)
             )
 
 

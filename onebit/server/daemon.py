@@ -15,7 +15,7 @@ from typing import Any
 from onebit.errors import NotNowError, OnebitError, UsageError
 from onebit.gateway.app import Gateway
 from onebit.gateway.auth import Guard
-from onebit.gateway.own_routes import Controls
+from onebit.gateway.own_handlers import Controls
 from onebit.gateway.status import unready_reason
 from onebit.host import instances
 from onebit.runtime.fleet import Fleet

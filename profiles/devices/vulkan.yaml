@@ -6,3 +6,4 @@ build:
   pin: upstream
   cmake:
     GGML_VULKAN: "ON"
+rules: []  # onebit/config/devices.py says what a rule may hold, and hrx.yaml has examples.

@@ -4,7 +4,7 @@ import asyncio
 import os
 from types import SimpleNamespace
 
-from onebit.runtime import startup
+from onebit.runtime import warm_up
 from onebit.runtime.child import Child
 
 
@@ -27,10 +27,10 @@ def test_a_load_that_only_redraws_a_progress_bar_is_left_alone(monkeypatch):
             memory=SimpleNamespace(paged=0, total_bytes=0),
         )
         engine = SimpleNamespace(child=child, plan=plan, kind=SimpleNamespace(is_loaded=is_loaded))
-        monkeypatch.setattr(startup, "Watch", lambda *_, **__: SimpleNamespace(end_round=lambda: len(rounds)))
+        monkeypatch.setattr(warm_up, "Watch", lambda *_, **__: SimpleNamespace(end_round=lambda: len(rounds)))
         monkeypatch.setattr(child, "bytes_taken_in", lambda: 0)
         try:
-            await startup.await_load(engine, lambda _: None)
+            await warm_up.await_load(engine, lambda _: None)
         finally:
             await child.stop(0)
 

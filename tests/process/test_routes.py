@@ -10,7 +10,11 @@ from tests.support.serving import serving
 from tests.support.standin import journal, standin
 
 CALLS = [
-    (method, path.replace("*", "anything" if path.endswith("/*") else "/anything"), row)
+    (
+        method.replace("OTHER", "DELETE"),
+        path.replace("*", "anything" if path.endswith("/*") else "/anything"),
+        row,
+    )
     for row in ROUTES
     for method in row.methods.split()
     for path in row.paths.split()
@@ -19,6 +23,7 @@ CALLS = [
 
 def test_no_row_is_hidden_by_another_and_a_route_in_none_is_an_administrators():
     assert [(method, path) for method, path, row in CALLS if route_of(method, path) is not row] == []
+    assert route_of("DELETE", "/api/tags") is route_of("GET", "/api/unknown")
     assert {route_of(method, "/new").role for method in ("GET", "POST", "DELETE")} == {Role.ADMIN}
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from onebit.engines.faults import Failure
 from onebit.errors import EngineError, NotNowError, OnebitError, RefusedError
 from onebit.gateway.errors import ApiError
-from onebit.plan.pools import Demand, Resident, victims
+from onebit.runtime.memory_arbiter import fewest_to_unload
 from tests.support.simulated_fleet import LOAD_SECONDS, World, model, simulate
 
 
@@ -184,7 +184,7 @@ async def test_a_replacement_lets_answers_finish_saves_conversations_and_holds_n
 
     member.supervisor.engine.park_slots = save
     long = await soon(world.ask("a", seconds=100))
-    restart = await soon(world.fleet.restart(member, answer_seconds=600))
+    restart = await soon(world.fleet.restart(member, unload_drain_seconds=600))
     await asyncio.gather(long, restart, world.ask("a"))
     assert (saves, len(world.starts)) == ([True], 2)
 
@@ -247,16 +247,48 @@ def test_under_any_events_the_named_model_answers_within_the_budget_and_nobody_w
     simulate(scenario())
 
 
-@given(st.lists(st.tuples(st.integers(1, 9), st.booleans(), st.booleans()), max_size=6), st.integers(1, 12))
-def test_eviction_frees_enough_and_no_more(models, wanted):
-    residents = [
-        Resident(str(at), Demand(size), at, busy, pinned) for at, (size, busy, pinned) in enumerate(models)
-    ]
-    leaving = victims(residents, Demand(wanted), None, 20)
-    assert (leaving is None) == (wanted + sum(each.demand.total for each in residents if each.pinned) > 20)
+@given(st.lists(st.integers(1, 9), max_size=6), st.integers(0, 15), st.integers(1, 12))
+def test_eviction_frees_enough_and_no_more(sizes, kept, wanted):
+    def fits_without(leaving):
+        return wanted + kept + sum(size for at, size in enumerate(sizes) if at not in leaving) <= 20
+
+    leaving = fewest_to_unload(list(range(len(sizes))), fits_without)
+    assert (leaving is None) == (wanted + kept > 20)
     if leaving is not None:
-        used = wanted + sum(each.demand.total for each in residents if each.name not in leaving)
-        assert used <= 20
-        assert all(
-            not each.pinned and used + each.demand.total > 20 for each in residents if each.name in leaving
-        )
+        assert fits_without(leaving)
+        assert not any(fits_without(set(leaving) - {spared}) for spared in leaving)
+
+
+@simulated
+async def test_an_unload_during_a_restart_unloads_the_new_engine():
+    world = await loaded(model("a"))
+    served = world.fleet.models["a"]
+    running, restart = await soon(world.ask("a", seconds=5)), await soon(world.fleet.restart(served))
+    await asyncio.gather(running, restart, world.fleet.unload(served))
+    assert (world.states(), len(world.starts)) == ({"a": "unloaded"}, 2)
+
+
+@simulated
+async def test_a_model_that_waits_its_turn_loads_as_soon_as_a_reload_raises_the_budget():
+    plans = [model(name, 6) for name in "abc"]
+    world = World(*plans, memory_budget=10)
+    long, second, third = [await soon(world.ask(name, seconds=600 if name == "a" else 1)) for name in "abc"]
+    reload = await soon(world.reload(*plans, memory_budget=100))
+    await third
+    assert not long.done()
+    await asyncio.gather(long, second, reload)
+
+
+@simulated
+async def test_a_request_that_comes_as_a_departing_model_fails_blocks_nobody():
+    world, later = World(model("a")), []
+    served, world.failing_loads = world.fleet.models["a"], [Failure("crash", "It crashed")]
+    supervisor = served.supervisor
+    supervisor._hooks = replace(
+        supervisor._hooks, gave_up=lambda _: later.append(asyncio.create_task(world.ask("a")))
+    )
+    first = await soon(world.ask("a"))
+    await world.fleet.unload(served)
+    with pytest.raises(NotNowError, match="crashed"):
+        await first
+    assert await later[0] == ("a",)

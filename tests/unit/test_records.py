@@ -135,3 +135,18 @@ def test_the_cause_names_the_field_that_the_engine_refused():
     record = Record(model="m")
     record.fail(ApiError.from_engine(400, json.dumps(body).encode()))
     assert record.cause == "Field 'top_k'"
+
+
+@pytest.mark.parametrize(
+    ("body", "message", "fields"),
+    [
+        (b'{"error": {"code": 400, "message": ""}}', "", {"code": 400}),
+        (b'{"message": "m", "detail": "d"}', "m", {"detail": "d"}),
+        (b'{"detail": "d"}', "d", {}),
+        (b'{"error": "e"}', "e", {}),
+        (b"plain", "plain", {}),
+    ],
+)
+def test_an_engines_error_is_read_in_each_usual_shape(body, message, fields):
+    error = ApiError.from_engine(400, body)
+    assert (error.message, error.fields) == (message, fields)

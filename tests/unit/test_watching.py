@@ -16,7 +16,7 @@ from onebit.engines.faults import EngineFaultError, Failure
 from onebit.engines.running import NO_ANSWER, NOT_ASKED, EngineRequest, Port
 from onebit.errors import NotNowError
 from onebit.plan.values import Limits
-from onebit.runtime import startup
+from onebit.runtime import warm_up
 from onebit.runtime.engine import ActiveRequest, Engine
 from onebit.runtime.tasks import first_of
 from onebit.runtime.watchdog import Watch, Watchdog
@@ -75,22 +75,22 @@ def test_an_engine_that_takes_no_connection_is_frozen(monkeypatch):
 
 
 def test_a_freeze_during_the_warm_up_is_noticed_as_any_freeze(monkeypatch):
-    async def warm_up(engine):
+    async def start(engine):
         monkeypatch.setattr(engine.kind, "try_request", lambda *_: asyncio.sleep(3600))
-        await startup.warm_up(engine)
+        await warm_up.warm_up(engine)
 
     with pytest.raises(EngineFaultError, match="frozen"):
-        with_engine(monkeypatch, errno.ECONNREFUSED, warm_up)
+        with_engine(monkeypatch, errno.ECONNREFUSED, start)
 
 
 def test_a_first_answer_that_shows_no_speed_of_writing_still_gives_a_bound(monkeypatch):
-    async def warm_up(engine):
+    async def start(engine):
         monkeypatch.setattr(engine.kind, "learn_capabilities", lambda _: asyncio.sleep(0, Capabilities()))
         monkeypatch.setattr(engine.kind, "try_request", lambda *_: asyncio.sleep(0, (200, {})))
-        await startup.warm_up(engine)
+        await warm_up.warm_up(engine)
         return engine.token_gaps
 
-    assert with_engine(monkeypatch, errno.ECONNREFUSED, warm_up)
+    assert with_engine(monkeypatch, errno.ECONNREFUSED, start)
 
 
 def test_a_gap_in_which_onebit_did_not_run_counts_as_one_round(monkeypatch):
@@ -102,26 +102,26 @@ def test_a_gap_in_which_onebit_did_not_run_counts_as_one_round(monkeypatch):
 
 def test_a_server_that_other_machines_can_reach_is_refused(monkeypatch):
     listener = SimpleNamespace(status="LISTEN", laddr=SimpleNamespace(ip="0.0.0.0", port=1))
-    monkeypatch.setattr(startup.psutil, "net_connections", lambda _: [listener])
+    monkeypatch.setattr(warm_up.psutil, "net_connections", lambda _: [listener])
     with pytest.raises(EngineFaultError, match="exposed"):
-        with_engine(monkeypatch, errno.ECONNREFUSED, startup.warm_up, Port(1))
+        with_engine(monkeypatch, errno.ECONNREFUSED, warm_up.warm_up, Port(1))
 
 
 @pytest.mark.parametrize("trouble", [NO_ANSWER, NOT_ASKED])
 def test_a_question_that_got_no_answer_says_nothing_of_what_the_engine_can_do(monkeypatch, trouble):
-    async def warm_up(engine):
+    async def start(engine):
         counts = [(200, {"input_tokens": count}) for count in (1, 3)]
         engine.call = AsyncMock(
             side_effect=[(200, {}), counts[0], (trouble, ""), (200, {}), *counts, (404, "")]
         )
         monkeypatch.setattr(engine.kind, "try_request", AsyncMock(return_value=(200, {})))
-        monkeypatch.setattr(startup, "watch_for_freeze", lambda _: asyncio.Event().wait())
-        monkeypatch.setattr(startup, "silent_load_seconds", lambda _: 3600)
-        await startup.warm_up(engine)
+        monkeypatch.setattr(warm_up, "watch_for_freeze", lambda _: asyncio.Event().wait())
+        monkeypatch.setattr(warm_up, "silent_load_seconds", lambda _: 3600)
+        await warm_up.warm_up(engine)
         return engine.capabilities
 
     if trouble == NO_ANSWER:
         with pytest.raises(EngineFaultError, match="did not answer"):
-            with_engine(monkeypatch, errno.ECONNREFUSED, warm_up)
+            with_engine(monkeypatch, errno.ECONNREFUSED, start)
     else:
-        assert not with_engine(monkeypatch, errno.ECONNREFUSED, warm_up).ignores_extra_params
+        assert not with_engine(monkeypatch, errno.ECONNREFUSED, start).ignores_extra_params

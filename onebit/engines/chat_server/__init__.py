@@ -1,1 +1,1 @@
-"""What the kinds share whose engines speak OpenAI's chat route on a TCP port, and say little else."""
+"""Base classes for the kinds whose engines offer OpenAI's chat route on a TCP port. It is no kind itself."""

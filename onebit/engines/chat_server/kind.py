@@ -91,7 +91,7 @@ class ChatServer(Kind):
                 return status, answer
             await asyncio.sleep(0.25)
 
-    def recognise(self, lines: Iterable[str], on_gpu: bool = True) -> Failure | None:
+    def failure_in_log(self, lines: Iterable[str], on_gpu: bool = True) -> Failure | None:
         lines = list(lines)
         for sign in (*_COMMON_SIGNS, *self.signs):
             if line := first_match("|".join(sign.patterns), lines):
@@ -103,7 +103,7 @@ class ChatServer(Kind):
             return KILLED
         lines = list(lines)
         # Of an engine that has served, only the last words are about its end.
-        if known := self.recognise(lines[-10:] if served else lines):
+        if known := self.failure_in_log(lines[-10:] if served else lines):
             return known
         how = how_it_ended(status)
         if served:

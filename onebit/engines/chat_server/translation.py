@@ -80,8 +80,8 @@ def _has_type(answer: EngineAnswer, media_type: str) -> bool:
 
 def _error_in(body: bytes, status: int) -> Document:
     """Gives OpenAI's error object, with a code and a type even where the server gave none."""
-    error = error_fields(json_or_text(body))
-    message = error["message"] or f"The engine answered with status {status}."
+    error = error_fields(answer := json_or_text(body))
+    message = error["message"] or str(answer or f"The engine answered with status {status}.")
     kind = "invalid_request_error" if status < 500 else "server_error"
     return {"code": status, "type": kind} | error | {"message": message[:2000]}
 

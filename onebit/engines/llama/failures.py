@@ -165,7 +165,7 @@ def _without_idle_backends(lines: list[str]) -> list[str]:
     return [line for at, line in enumerate(lines) if at >= loading or not re.search(_NO_GPU, line)]
 
 
-def recognise(lines: Iterable[str], on_gpu: bool = True, served: bool = False) -> Failure | None:
+def failure_in_log(lines: Iterable[str], on_gpu: bool = True, served: bool = False) -> Failure | None:
     """A GPU build that runs on the CPU says that it finds no GPU, and that is no fault."""
     lines = list(lines)
     for sign in _SIGNS:
@@ -181,7 +181,7 @@ def from_exit(status: int, lines: Iterable[str], served: bool, on_gpu: bool) -> 
     lines = _without_idle_backends([line for line in lines if not _NOT_PINNED.search(line)])
     if status == -signal.SIGKILL:
         return KILLED
-    if known := recognise(lines, on_gpu, served):
+    if known := failure_in_log(lines, on_gpu, served):
         return known
     if status == -signal.SIGILL and not served:
         message = "The engine uses instructions that this processor lacks"

@@ -14,10 +14,10 @@ from onebit.config.devices import device_profile
 from onebit.config.files import read_text
 from onebit.config.layers import Stack, derived
 from onebit.engines.llama.devices import NotBuiltError, find_devices
+from onebit.engines.llama.planning.apply_rules import RuleRefusalError
 from onebit.engines.llama.planning.facts import Facts
 from onebit.engines.llama.planning.planner import plan
 from onebit.engines.llama.planning.request import lift, requested_flags
-from onebit.engines.llama.planning.rules import RuleRefusalError
 from onebit.errors import EngineError, NotNowError, OnebitError, UsageError
 from onebit.host.machine import Machine, read_machine, sysroot
 from onebit.models.chosen import Chooser, Chosen, choose_models

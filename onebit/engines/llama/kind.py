@@ -101,7 +101,7 @@ class Llama(Kind):
         assert isinstance(address, Path)
         return [*plan.argv, *launch_flags(plan), "--host", str(address)]
 
-    def words_shaping_cache(self, plan: Plan) -> list[str]:
+    def args_affecting_kv_cache(self, plan: Plan) -> list[str]:
         return [plan.argv[0], *without(plan.argv[1:], _NO_BEARING_ON_A_SLOT)]
 
     def template_source(self, plan: Plan) -> str:
@@ -132,7 +132,7 @@ class Llama(Kind):
     async def learn_capabilities(self, engine: RunningEngine) -> Capabilities:
         properties = await ask_json(engine, "/props", timeout=_SECONDS)
         taken = properties.get("modalities")
-        reads_extra = engine.plan.mode == "chat" and await _reads_extra_params(engine)
+        reads_extra = await _reads_extra_params(engine)
         return Capabilities(
             reports_progress=True,
             slots=LlamaSlots(),
@@ -170,8 +170,8 @@ class Llama(Kind):
         status, text = await engine.call("/metrics", timeout=2)
         return text if status == 200 and isinstance(text, str) else ""
 
-    def recognise(self, lines: Iterable[str], on_gpu: bool = True) -> Failure | None:
-        return failures.recognise(lines, on_gpu)
+    def failure_in_log(self, lines: Iterable[str], on_gpu: bool = True) -> Failure | None:
+        return failures.failure_in_log(lines, on_gpu)
 
     def explain_exit(self, status: int, lines: Iterable[str], served: bool, on_gpu: bool) -> Failure:
         return failures.from_exit(status, lines, served, on_gpu)
@@ -184,7 +184,7 @@ class Llama(Kind):
         return errors.refusal(plan, message)
 
     def missing_gpu(self, plan: Plan, lines: Iterable[str]) -> Failure | None:
-        found = failures.recognise(lines)
+        found = failures.failure_in_log(lines)
         if plan.device == "cpu" or not found or found.cause != "no-gpu":
             return None
         # A build with several back ends complains about those that it is not using.

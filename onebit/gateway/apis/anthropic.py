@@ -8,8 +8,8 @@ from typing import Any
 from onebit import wire
 from onebit.gateway.apis import openai
 from onebit.gateway.apis.base import Api
-from onebit.gateway.apis.editor import Json, RequestEditor, map_list
 from onebit.gateway.apis.fields import THINKING_SWITCH, Fields, Place
+from onebit.gateway.apis.request_editor import Json, RequestEditor, map_list
 from onebit.gateway.apis.turns import (
     CALL,
     RESULT,

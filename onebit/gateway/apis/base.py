@@ -7,8 +7,8 @@ from typing import Any
 from onebit import wire
 from onebit.engines.running import EngineRequest
 from onebit.gateway.apis import template_fitting
-from onebit.gateway.apis.editor import Json, RequestEditor
 from onebit.gateway.apis.fields import EXTRA, Fields, apply_preset
+from onebit.gateway.apis.request_editor import Json, RequestEditor
 from onebit.gateway.apis.turns import Turns
 from onebit.gateway.errors import ApiError
 from onebit.runtime.engine import Engine
@@ -73,7 +73,7 @@ class Api(ABC):
             editor.note("extra-params-ignored")
 
     def translate_options(self, editor: RequestEditor) -> None:  # noqa: B027 (an API may need nothing)
-        """Puts options that the engine would skip where it reads them. Presets then see them as the client's."""
+        """Moves options to the fields that the engine reads. Presets then see them as the client's."""
 
     def repair(self, editor: RequestEditor) -> None:  # noqa: B027 (an API may need nothing)
         """Changes what the engine would fail on or drop, whatever its template."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onebit.config.presets import TEMPLATE_ARGUMENTS
-from onebit.gateway.apis.editor import Json, RequestEditor
+from onebit.gateway.apis.request_editor import Json, RequestEditor
 from onebit.gateway.model_names import preset_named
 from onebit.plan.values import Plan
 from onebit.wire import dig

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from onebit.gateway.apis.base import Api
-from onebit.gateway.apis.editor import RequestEditor
 from onebit.gateway.apis.fields import CHAT_LIMIT_KEYS, Fields
+from onebit.gateway.apis.request_editor import RequestEditor
 from onebit.gateway.apis.turns import Turns, type_of
 from onebit.gateway.errors import ApiError
 from onebit.scheduler.request import RequestForm

@@ -10,9 +10,9 @@ from onebit import wire
 from onebit.engines.running import EngineRequest
 from onebit.gateway.apis import openai
 from onebit.gateway.apis.base import AnswerRewriter
-from onebit.gateway.apis.editor import Json, RequestEditor
 from onebit.gateway.apis.fields import Fields
 from onebit.gateway.apis.openai import OpenAI
+from onebit.gateway.apis.request_editor import Json, RequestEditor
 from onebit.gateway.apis.responses_tools import Toolbox
 from onebit.gateway.apis.turns import (
     ASSISTANT,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from onebit.gateway.apis.editor import Json, RequestEditor
+from onebit.gateway.apis.request_editor import Json, RequestEditor
 from onebit.gateway.apis.turns import type_of
 from onebit.wire import dumps, json_object
 

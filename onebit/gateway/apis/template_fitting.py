@@ -11,7 +11,7 @@ from itertools import pairwise, takewhile
 from typing import Any
 
 from onebit.engines.capabilities import Template
-from onebit.gateway.apis.editor import Json, RequestEditor, are_the_same, map_list
+from onebit.gateway.apis.request_editor import Json, RequestEditor, are_the_same, map_list
 from onebit.gateway.apis.turns import CALL, INSTRUCTION, RESULT, USER, Content, Role, Turns, type_of
 from onebit.gateway.errors import ApiError
 from onebit.wire import dumps, json_object

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar, cast
 
-from onebit.gateway.apis.editor import Json, map_list
+from onebit.gateway.apis.request_editor import Json, map_list
 
 T = TypeVar("T")
 Content = Any

@@ -7,6 +7,12 @@ from dataclasses import replace
 from onebit.config.devices import STRICTEST_HRX_PIN
 from onebit.config.layers import ONEBIT, derived
 from onebit.engines.llama.planning import vision
+from onebit.engines.llama.planning.apply_rules import (
+    apply_rules,
+    check_ignored,
+    matching_rules,
+    unconditional_rules,
+)
 from onebit.engines.llama.planning.device_flags import add_device_defaults, add_layout
 from onebit.engines.llama.planning.environment import environment_for
 from onebit.engines.llama.planning.facts import Facts
@@ -16,12 +22,6 @@ from onebit.engines.llama.planning.layout import given_shares, picks_devices_by_
 from onebit.engines.llama.planning.memory import Estimator, context_of
 from onebit.engines.llama.planning.prompt_cache import add_prompt_cache, limit_checkpoints, widen_checkpoints
 from onebit.engines.llama.planning.request import requested_flags
-from onebit.engines.llama.planning.rules import (
-    apply_rules,
-    check_ignored,
-    matching_rules,
-    unconditional_rules,
-)
 from onebit.engines.llama.planning.sizing import Sizer
 from onebit.engines.llama.planning.speculation import add_speculation, speculation_notices
 from onebit.engines.llama.planning.spelling import spell

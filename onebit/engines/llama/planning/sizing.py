@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from onebit.config.layers import ONEBIT
+from onebit.engines.llama.planning.apply_rules import apply_rules, unconditional_rules
 from onebit.engines.llama.planning.environment import environment_for
 from onebit.engines.llama.planning.flags import Flags, flag
 from onebit.engines.llama.planning.layout import Layout, placed_by_engine
 from onebit.engines.llama.planning.memory import Estimator, MemoryNeeds
 from onebit.engines.llama.planning.placing import Placer, Spare
-from onebit.engines.llama.planning.rules import apply_rules, unconditional_rules
 from onebit.errors import RefusedError
 from onebit.plan.kv_cache import CONTEXT_STEP, padded
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from onebit.config.layers import DEFAULT, Origin
 from onebit.config.values import GIB
+from onebit.engines.llama.planning.apply_rules import apply_rules
 from onebit.engines.llama.planning.environment import environment_for
 from onebit.engines.llama.planning.flags import Flags, flag
 from onebit.engines.llama.planning.memory import Estimator
 from onebit.engines.llama.planning.placing import Spare
-from onebit.engines.llama.planning.rules import apply_rules
 from onebit.engines.llama.planning.sizing import AGENT_CONTEXT, LEAST_CONTEXT, Sizer, Sizing, largest
 from onebit.engines.llama.planning.weights import OVERRIDES
 from onebit.errors import RefusedError

@@ -8,7 +8,7 @@ from typing import Any
 
 from onebit import wire
 from onebit.gateway.apis.base import AnswerRewriter
-from onebit.gateway.apis.editor import Json
+from onebit.gateway.apis.request_editor import Json
 from onebit.gateway.errors import ApiError
 from onebit.gateway.records import Record
 from onebit.wire import dumps, json_object

@@ -5,8 +5,8 @@ from typing import Any
 
 from onebit.engines.running import EngineRequest
 from onebit.gateway.apis.base import AnswerRewriter, Api
-from onebit.gateway.apis.editor import Json, RequestEditor
 from onebit.gateway.apis.openai import CHAT, COMPLETION, NATIVE, OPENAI
+from onebit.gateway.apis.request_editor import Json, RequestEditor
 from onebit.gateway.errors import ApiError
 from onebit.runtime.engine import Engine
 from onebit.wire import dumps

@@ -8,7 +8,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from onebit.gateway.apis.editor import Json
+from onebit.gateway.apis.request_editor import Json
 from onebit.gateway.errors import ApiError
 from onebit.wire import dumps
 

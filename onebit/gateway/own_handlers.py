@@ -1,4 +1,4 @@
-"""The handlers of onebit's own routes: health, models, metrics, status, the dashboard and the controls."""
+"""The handlers of onebit's own routes, such as health, status and the controls. `routes.py` has the table."""
 
 import asyncio
 from collections import deque
@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 from aiohttp import web
 
 from onebit.gateway import model_cards, status
-from onebit.gateway.apis.editor import Json
 from onebit.gateway.apis.openai import OPENAI
+from onebit.gateway.apis.request_editor import Json
 from onebit.gateway.auth import Guard, preflight_headers
 from onebit.gateway.call import Call
 from onebit.gateway.errors import ApiError
@@ -38,7 +38,7 @@ _OK = {"ok": True}
 
 @dataclass(frozen=True)
 class Controls:
-    """What only the layers above can do."""
+    """The daemon's callbacks."""
 
     reload: Callable[[], Awaitable[dict[str, Any]]]
     pause: Callable[[int], Awaitable[None]]

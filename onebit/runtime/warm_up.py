@@ -63,7 +63,7 @@ async def _first_answer(engine: Engine) -> tuple[int, Any]:
 
 
 async def _ask_patiently(engine: Engine, ask: Callable[[Engine], Awaitable[T]]) -> T:
-    """Asks until onebit has had the means to. The engine may be slow meanwhile, but not frozen."""
+    """Retries while onebit itself is short of descriptors or memory. The engine may be slow, but not frozen."""
     deadline = time.monotonic() + silent_load_seconds(engine)
     while True:
         try:
@@ -96,7 +96,7 @@ def _check_is_private(engine: Engine) -> None:
 
 
 async def warm_up(engine: Engine) -> list[Notice]:
-    """Gives what the engine does otherwise than planned."""
+    """Sends a first request, learns the capabilities and speeds, and gives warnings. The self-check follows."""
     _check_is_private(engine)
     on_gpu = engine.plan.device != "cpu"
     engine.child.read()
@@ -111,7 +111,7 @@ async def warm_up(engine: Engine) -> list[Notice]:
         unknown = Failure(
             "warm-up-failed", "The engine failed its warm-up request", "See `onebit plan`.", text, False
         )
-        raise EngineFaultError(engine.kind.recognise([text], on_gpu) or unknown)
+        raise EngineFaultError(engine.kind.failure_in_log([text], on_gpu) or unknown)
     engine.capabilities = await _ask_patiently(engine, engine.kind.learn_capabilities)
     await _measure_speeds(engine, answer)
     engine.child.read()

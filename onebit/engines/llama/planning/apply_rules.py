@@ -1,4 +1,4 @@
-"""Applying a device profile's rules to the final request."""
+"""Applies the rules to llama-server's flags and variables. The rules themselves are data, in profiles/devices/."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +14,7 @@ from onebit.plan.values import Notice
 
 
 class RuleRefusalError(RefusedError):
-    """Another device may have no such rule."""
+    """A rule refused this launch. Another device may work."""
 
 
 def _mode(flags: Flags) -> str:

@@ -7,15 +7,15 @@ from typing import NoReturn
 from aiohttp import web
 
 from onebit.gateway import ollama_models
-from onebit.gateway.apis.editor import Json
 from onebit.gateway.apis.ollama import requests
 from onebit.gateway.apis.ollama.answers import Embeddings, GenerationRewriter, Lines
 from onebit.gateway.apis.ollama.api import OLLAMA, Rewritten
 from onebit.gateway.apis.ollama.requests import typed
+from onebit.gateway.apis.request_editor import Json
 from onebit.gateway.call import Call
 from onebit.gateway.errors import ApiError
 from onebit.gateway.model_names import find_model, model_named
-from onebit.gateway.own_routes import Context
+from onebit.gateway.own_handlers import Context
 from onebit.runtime.served_model import ServedModel
 from onebit.wire import dumps
 
