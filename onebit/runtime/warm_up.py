@@ -1,4 +1,4 @@
-"""From a started process to an engine that has answered a real request."""
+"""From a started process to an engine that has answered a real request. What is asked is in its `kind.py`."""
 
 import asyncio
 import time

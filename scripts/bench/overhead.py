@@ -146,12 +146,12 @@ def load(rig: Rig) -> None:
             "all",
         )
 
-        costs = []
+        costs = []  # The bulk is sent as an image would be, since so much text is refused.
         for mib in (5, 10, 25, 50):
             Path(f"/proc/{front.pid}/clear_refs").write_text("5")
             base, before = front.resident_mib(), front.cpu_seconds()
             Client(front.port).post(
-                "/v1/completions", json.dumps(_ONE_TOKEN | {"padding": "x" * (mib << 20)}).encode()
+                "/v1/completions", json.dumps(_ONE_TOKEN | {"data": "x" * (mib << 20)}).encode()
             )
             costs.append((front.cpu_seconds() - before) * 1000 / mib)
             report(
