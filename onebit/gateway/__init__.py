@@ -1,1 +1,1 @@
-"""The HTTP front: guard, route, admit, relay."""
+"""HTTP: the route table, callers, the APIs, the relay, records and the dashboard."""

@@ -59,7 +59,7 @@ class RequestLog:
         }
 
     def _book(self, record: Record, model: ServedModel | None) -> None:
-        """`member` is the model of which the request wanted a slot."""
+        """`model` is None for a request that wanted no slot."""
         self._running.pop(record.id, None)
         self._booked += 1
         entry = record.to_json()
