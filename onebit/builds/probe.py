@@ -119,8 +119,7 @@ def identity(binary: Path) -> str | None:
     for path in files:
         if not (stamp := stamp_of(path)):
             return None
-        # No ctime: this is part of the kept cache's key, and a chmod or a hard link must not change that.
-        marks.append((str(path), stamp.inode, stamp.size, stamp.modified_ns))
+        marks.append((str(path), *stamp.without_ctime))
     return hashlib.sha256(repr((marks, os.environ.get("LD_LIBRARY_PATH"))).encode()).hexdigest()[:32]
 
 

@@ -74,6 +74,11 @@ class Stamp(NamedTuple):
     changed_ns: int
     """Catches a write that put the old time back. A chmod, a rename or a new hard link moves it too."""
 
+    @property
+    def without_ctime(self) -> tuple[int, int, int]:
+        """For where a chmod or a backup's hard link must not count, as it would restart an engine or drop a cache."""
+        return self.inode, self.size, self.modified_ns
+
 
 def stamp_of(path: Path | str) -> Stamp | None:
     """None for a file that is not there."""

@@ -68,7 +68,7 @@ async def pull(context: Context, call: Call) -> web.Response:
     )
 
 
-async def _generate(context: Context, call: Call, is_chat: bool) -> web.StreamResponse:
+async def generate(context: Context, call: Call, is_chat: bool) -> web.StreamResponse:
     document, (name, model) = call.document, _model(context, call)
     lines = Lines(name, is_chat)
     if not any(document.get(key) for key in (("messages",) if is_chat else ("prompt", "suffix", "images"))):
@@ -128,14 +128,6 @@ async def _serve(
     finally:
         if keep_alive is not None and model.resident:
             model.keep_alive = keep_alive
-
-
-async def chat(context: Context, call: Call) -> web.StreamResponse:
-    return await _generate(context, call, is_chat=True)
-
-
-async def generate(context: Context, call: Call) -> web.StreamResponse:
-    return await _generate(context, call, is_chat=False)
 
 
 async def version(*_: object) -> Json:

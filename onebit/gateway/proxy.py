@@ -98,7 +98,8 @@ class Proxy:
                     return response
             except (EngineGoneError, NoAnswerError):
                 await engine.why_broken()
-                tries += not engine.ended.done()
+                if not engine.ended.done():
+                    tries += 1
                 if tries >= _UNREACHABLE_TRIES or not (call.task or ticket.model.open):
                     raise ApiError(
                         502, f"The engine takes no connection. The log is {self._log_path}."
@@ -117,7 +118,8 @@ class Proxy:
                 return await relay_websocket(
                     call.request, engine, self._fleet.server.max_body << 20, self._log_path
                 )
-            engine.scale_changes += sets_scales
+            if sets_scales:
+                engine.scale_changes += 1
             response = await Relay(call, engine, ticket.work, self._log_path).run(request)
         if sets_scales and response.status == 200:
             ticket.model.supervisor.scales.remember(engine, request)

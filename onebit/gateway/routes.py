@@ -1,4 +1,4 @@
-"""The route table. Nothing else in the gateway or the scheduler looks at a request's path to decide what it is."""
+"""The route table. Of the paths in no row, only an engine's own for slots and adapters mean anything: see `SlotApi`."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -58,8 +58,8 @@ ROUTES = (
     _of_model("/v1/responses/input_tokens /responses/input_tokens", RESPONSES, None),
     _of_model("/v1/messages/count_tokens", ANTHROPIC, None),
     # Ollama's
-    _of_model("/api/chat", OLLAMA, Task.GENERATE, ollama.chat),
-    _of_model("/api/generate", OLLAMA, Task.GENERATE, ollama.generate),
+    _of_model("/api/chat", OLLAMA, Task.GENERATE, partial(ollama.generate, is_chat=True)),
+    _of_model("/api/generate", OLLAMA, Task.GENERATE, partial(ollama.generate, is_chat=False)),
     _of_model("/api/embed", OLLAMA, Task.EMBED, ollama.embed),
     _of_model("/api/embeddings", OLLAMA, Task.EMBED, partial(ollama.embed, is_old_form=True)),
     Route("GET", "/api/version", ollama.version, Role.USER, OLLAMA),

@@ -47,9 +47,8 @@ def _named_files(argv: tuple[str, ...]) -> Iterator[str]:
 
 
 def stamps_of_files(plan: Plan) -> tuple[object, ...]:
-    """A chmod or a backup's hard link is no reason to restart an engine, or to drop its cache."""
     stamps = map(stamp_of, (*map(str, _needed_files(plan)), *_named_files(plan.argv)))
-    return tuple(each and (each.inode, each.size, each.modified_ns) for each in stamps)
+    return tuple(each and each.without_ctime for each in stamps)
 
 
 def launch_of(plan: Plan) -> Launch:

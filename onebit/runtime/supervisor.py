@@ -14,11 +14,11 @@ from typing import Any
 from onebit.config.secrets import hide_known, secrets_in
 from onebit.engines.faults import EngineFaultError, Failure, needs_gpu_to_drain
 from onebit.engines.registry import kind_of
-from onebit.engines.running import EngineRequest
 from onebit.errors import NotNowError, OnebitError, RefusedError
 from onebit.plan.environment import applied
 from onebit.plan.values import Plan
 from onebit.runtime import warm_up
+from onebit.runtime.adapter_scales import AdapterScales
 from onebit.runtime.child import Child, Restarts
 from onebit.runtime.engine import Engine
 from onebit.runtime.launch import Launch, cache_key, check_files, launch_of
@@ -34,33 +34,6 @@ _DRAINED_SLACK = 512 << 20
 _STEADY_SECONDS = 300
 _TERM_SECONDS = 5
 _STOPPED = Failure("stopped", "The engine was stopped before this request ended")
-
-
-def _adapters(engine: Engine) -> list[str]:
-    return slots.adapters(engine.plan) if (slots := engine.capabilities.slots) else []
-
-
-class AdapterScales:
-    def __init__(self) -> None:
-        self._request: EngineRequest | None = None
-        self._adapters: list[str] = []
-
-    def remember(self, engine: Engine, accepted: EngineRequest) -> None:
-        self._request, self._adapters = accepted, _adapters(engine)
-
-    async def set_again(self, engine: Engine, log: Log) -> None:
-        if self._request and self._adapters != _adapters(engine):
-            self._request = None
-            log.warning(
-                f"[{engine.plan.name}] Its adapters have changed, so they have the scales of its settings."
-            )
-        if self._request:
-            engine.scale_changes += 1
-            seconds = engine.plan.settings.stall_timeout
-            if (await engine.call(self._request.path, self._request.body, timeout=seconds))[0] != 200:
-                raise EngineFaultError(
-                    Failure("warm-up-failed", "The engine did not take its adapters' scales")
-                )
 
 
 class ModelState(StrEnum):

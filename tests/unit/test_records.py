@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from onebit.engines.usage import Usage
 from onebit.gateway.errors import ApiError
-from onebit.gateway.metrics import History
 from onebit.gateway.records import Record, clipped, log_line
+from onebit.gateway.request_log import History
 
 ANSWERS = {
     "timings": {"timings": {"cache_n": 4000, "prompt_n": 96, "predicted_n": 7}},

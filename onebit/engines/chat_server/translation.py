@@ -6,13 +6,20 @@ import weakref
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-import orjson
-
 from onebit.engines.chat_server import chunks
 from onebit.engines.chat_server.chunks import Document
 from onebit.engines.running import EngineAnswer, EngineRequest, Exchange, NoAnswerError
 from onebit.plan.values import Plan
-from onebit.wire import DONE, Event, EventReader, EventTooLongError, error_fields, json_object, json_or_text
+from onebit.wire import (
+    DONE,
+    Event,
+    EventReader,
+    EventTooLongError,
+    dumps,
+    error_fields,
+    json_object,
+    json_or_text,
+)
 
 CHAT = "/v1/chat/completions"
 _CHUNKED_ROUTES = (CHAT, "/v1/completions")
@@ -60,7 +67,7 @@ async def _once(data: bytes) -> AsyncIterator[bytes]:
 
 
 def _whole(status: int, document: Document) -> EngineAnswer:
-    body = orjson.dumps(document)
+    body = dumps(document)
     return EngineAnswer(status, [*_JSON, ("Content-Length", str(len(body)))], _once(body))
 
 
