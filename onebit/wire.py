@@ -10,6 +10,7 @@ import orjson
 EVENT_STREAM = "text/event-stream"
 END_OF_EVENT = b"\n\n"
 DONE = b"[DONE]"
+DONE_EVENT = b"data: " + DONE
 LONGEST_EVENT = 16 << 20
 
 

@@ -78,6 +78,10 @@ def agent(
         if not profile:
             model = None  # It named the file, which is now the only model.
     server = _describe_server(instance, model, profile)
+    if lack := agents.lack_of_tools(chosen, server.model):
+        if program:
+            raise lack
+        output.warn(f"{lack.message} {lack.hint}")
     if warning := agents.context_warning(chosen, server.model):
         output.warn(warning)
     prepared = agents.prepare(chosen, server, args or ())

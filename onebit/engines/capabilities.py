@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from onebit.engines.slots import SlotApi
 
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+"""The levels of reasoning that the APIs name, from the lowest."""
+
 
 @dataclass(frozen=True)
 class Capabilities:
@@ -13,10 +16,10 @@ class Capabilities:
     """Whether it tells how far its slots have come. If not, it is judged by its streams."""
     slots: SlotApi | None = None
     """Set where a request can be given a slot. Whether slots are also saved is the plan's choice."""
-    routes_ignoring_slot: tuple[str, ...] = ()
-    """The routes on which it chooses the slot itself, whatever the request says."""
-    ignores_extra_params: bool = False
-    """Whether it drops this field of a Responses or Messages request, as older llama-servers do."""
+    is_llama_server: bool = False
+    """Whether it reads a request as llama-server does: that program's own fields, and not all of OpenAI's."""
+    infill_layout: str | None = None
+    """The prompt that has the model fill in the middle, to format with `prefix` and `suffix`. None if it cannot."""
     renders_template: bool = False
     """Whether it shows what its chat template makes of a conversation."""
     media: frozenset[str] | None = None
@@ -41,22 +44,37 @@ class Template:
     user_text: bool = True
     repeated_users: bool = True
     """Two user messages in a row."""
+    no_user_first: bool = True
+    """A conversation that the assistant begins, or in which the user has no turn."""
+    names: bool = True
+    """The name of a message's writer."""
     several_parts: bool = True
-    """Every text part of a message that has more than one."""
+    """Every text part of a message that has more than one, and not run together."""
     tools: bool = True
     tools_beside_parts: bool = True
     """The tools, when the user's message is a list of parts instead of a text."""
-    calls: bool = True
     parallel_calls: bool = True
+    text_beside_calls: bool = True
+    text_beside_reasoned_calls: bool = True
+    """The same, in a turn that also has reasoning."""
+    text_beside_reasoning: bool = True
+    """The text of an answer that has reasoning."""
+    call_after_answer: bool = True
+    """A call straight after another turn of the assistant's."""
     results: bool = True
+    """Earlier calls, and their results."""
     any_call_id: bool = True
     """False where an id must be nine letters and digits."""
     any_arguments: bool = True
     """False where those of an earlier call must be JSON."""
-    tool_references: bool = True
+    tool_references: bool = False
     """A tool's definition, where a result only names it, as a search for tools does."""
     message_before_result: bool = True
     """A message between a call and its result, and the result too."""
     user_after_result: bool = True
     reasoning_outlasts_user: bool = True
     """False where a user message takes the reasoning before it out of the prompt, and so out of the cache."""
+    efforts: tuple[str, ...] = EFFORTS
+    """The levels that it takes. Empty if it reads none."""
+    effort_field: bool = True
+    """False where the engine gives it an effort only from among its arguments, as older ones do."""

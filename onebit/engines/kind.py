@@ -89,6 +89,10 @@ class Kind(ABC):
         """The request's longest prompt, exactly. None if it cannot be counted. Raises NoAnswerError."""
         return None
 
+    async def can_decode(self, engine: RunningEngine, part: dict[str, Any]) -> bool:
+        """False if a chat's image or sound is known to fail any request that holds it. It uses no slot."""
+        return True
+
     async def progress(self, engine: RunningEngine, timeout: float) -> list[SlotProgress] | None:
         """The busy slots. None when the engine does not say."""
         return None

@@ -12,6 +12,8 @@ from onebit.plan.values import Plan
 from onebit.wire import dumps
 
 LOOPBACK = "127.0.0.1"
+LIMIT_KEYS = ("n_predict", "max_completion_tokens", "max_tokens")
+"""The fields that limit an answer, strongest first."""
 _MOST_TRIES = 100
 NO_ANSWER = 0
 """In place of an HTTP status: the engine did not answer."""
@@ -135,6 +137,11 @@ class EngineRequest:
     @property
     def route(self) -> str:
         return self.path.partition("?")[0]
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether its prompt is made by the chat template."""
+        return self.route.endswith("/chat/completions")
 
     def update(self, fields: dict[str, Any]) -> None:
         self.replace(self.document | fields)

@@ -7,9 +7,7 @@ from typing import Any
 
 from onebit import wire
 
-_CACHED = ("cache_n", "cache_read_input_tokens", "cached_tokens")
-# Events that some APIs send before the prompt has been read.
-_PREAMBLES = (b'"prompt_progress"', b"event: response.created", b"event: response.in_progress")
+_CACHED = ("cache_n", "cached_tokens")
 _USAGE_BYTES = 4096
 _LARGEST_FIGURE = 1e12
 
@@ -32,8 +30,7 @@ class Usage:
 
     def _read(self, document: Any) -> None:
         """Reads only where the APIs put their figures. A tool's input may have keys of the same names."""
-        answer = _object_at(document, "response") or _object_at(document, "message") or document
-        usage = _object_at(answer, "usage")
+        usage = _object_at(document, "usage")
         details = (_object_at(usage, key) for key in ("prompt_tokens_details", "input_tokens_details"))
         for figures in (usage, *details, _object_at(document, "timings")):
             for name, value in figures.items():
@@ -53,9 +50,13 @@ class Usage:
                 self._read({"usage": json.JSONDecoder().raw_decode(text)[0]})
 
     def read_event(self, data: bytes, now: float) -> None:
-        if self.first_token_at is None and (b"delta" in data or not any(each in data for each in _PREAMBLES)):
-            self.first_token_at = now
         for event in wire.split_events(data):
+            if (
+                self.first_token_at is None
+                and b'"prompt_progress"' not in event
+                and not event.startswith(b":")
+            ):
+                self.first_token_at = now
             if b'"usage"' in event or b'"timings"' in event:
                 self._read(wire.event_payload(event))
 
@@ -81,8 +82,6 @@ class Usage:
         """The part of the prompt that the cache did not supply."""
         if "prompt_n" in self._figures:
             return int(self.figure("prompt_n"))
-        if "cache_read_input_tokens" in self._figures:  # Anthropic's count leaves out what was cached.
-            return int(self.figure("input_tokens"))
         return max(int(self.figure("prompt_tokens", "input_tokens")) - self.cached_tokens, 0)
 
     @property

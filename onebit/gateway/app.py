@@ -99,6 +99,8 @@ class Gateway:
             error = ApiError.from_onebit(caught)
         except ConnectionError:
             raise
+        except RecursionError:
+            error = ApiError(400, "A schema or a tool's input is nested too deeply.")
         except MemoryError:
             error = ApiError(503, "onebit has too little memory for this request just now.", 5)
         except Exception as caught:
@@ -142,7 +144,9 @@ class Gateway:
 
     async def _read_body(self, call: Call) -> None:
         call.body = await self._bodies.read(call.request, self.context.fleet.server.max_body << 20)
-        call.document = parse_object(call.body, required=call.task is Task.GENERATE)
+        body, call.document = parse_object(call.body, required=call.task is Task.GENERATE)
+        if body is not call.body:
+            call.body, call.record.adaptations = body, ("text-mended",)
         call.held_bytes = size_when_held(call.body) if call.document else len(call.body)
         record = call.record
         record.streams = call.streams
@@ -150,4 +154,4 @@ class Gateway:
             record.caller = record.caller._replace(user=user)
         if isinstance(asked := call.document.get("model"), str):
             record.asked_model = clipped(asked)
-        check_size(call)
+        check_size(call.document, call.api.conversation_key)

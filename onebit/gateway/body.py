@@ -26,6 +26,8 @@ _NEVER_PASSED_ON = (b"cookie", b"authorization")
 _LARGE_BODY_BYTES = 1 << 20
 _OBJECT_START = re.compile(rb"\s*\{")
 _PARSED_BYTES_A_VALUE = 300
+_ESCAPED = re.compile(r"((?:\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)++)|\\u[dD][89a-fA-F]\w\w")
+"""Backslashes and whole pairs of surrogates, as a group, or else half a pair."""
 
 
 class BodyReader:
@@ -110,24 +112,34 @@ def _check_parsing_cost(body: bytes) -> None:
         ) from None
 
 
-def parse_object(body: bytes, required: bool) -> dict[str, Any]:
-    """What is not a JSON object is left to the engine, unless onebit must understand it to admit it."""
-    body = body.removeprefix(codecs.BOM_UTF8)
-    if not _OBJECT_START.match(body):
+def _with_whole_characters(body: bytes) -> bytes:
+    """A client that cuts a text to a length may leave half a character, which would fail every later turn too."""
+    text = body.decode(errors="replace")
+    return _ESCAPED.sub(lambda found: found[1] or "\ufffd", text).encode()
+
+
+def parse_object(body: bytes, required: bool) -> tuple[bytes, dict[str, Any]]:
+    """Gives the body, which is another if it had to be mended, and its object.
+
+    What is not a JSON object is left to the engine, unless onebit must understand it to admit it.
+    """
+    data = body.removeprefix(codecs.BOM_UTF8)
+    if not _OBJECT_START.match(data):
         if required:
             raise ApiError(400, "The body must be a JSON object.")
-        return {}
-    if len(body) > _LARGE_BODY_BYTES:
-        _check_parsing_cost(body)
+        return body, {}
+    if len(data) > _LARGE_BODY_BYTES:
+        _check_parsing_cost(data)
     try:
-        document: dict[str, Any] = orjson.loads(body)
+        return body, orjson.loads(data)
     except orjson.JSONDecodeError as error:
         if "depth" in error.msg or "recursion" in error.msg:
             raise ApiError(400, f"The JSON is nested deeper than the limit of {MAX_JSON_DEPTH}.") from None
+        if (mended := _with_whole_characters(data)) != data:
+            return parse_object(mended, required)
         if required:
             raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-        return {}
-    return document
+        return body, {}
 
 
 def check_engine_headers(request: web.BaseRequest) -> None:

@@ -3,17 +3,19 @@
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from email.parser import BytesHeaderParser
 from typing import Any
 
 from aiohttp import web
 
 from onebit.engines.running import EngineRequest
-from onebit.gateway.apis.base import Api
+from onebit.gateway.apis.answers import AnswerRewriter
+from onebit.gateway.apis.base import OTHER, Api, EngineApi
 from onebit.gateway.apis.request_editor import RequestEditor
 from onebit.gateway.records import Record
 from onebit.gateway.reply import Reply
+from onebit.plan.values import Plan
 from onebit.runtime.engine import Engine
 from onebit.runtime.served_model import ServedModel
 from onebit.scheduler.request import Caller, Task
@@ -35,6 +37,11 @@ class Call:
     document: dict[str, Any] = field(default_factory=dict)
     held_bytes: int = 0
     """The most memory that it takes while it waits."""
+    engine_api: EngineApi = OTHER
+    translated: RequestEditor = field(init=False)
+    """The request in that API. Both are set by `translate`."""
+    rewriters: tuple[AnswerRewriter, ...] = ()
+    """What the answer passes through. `adapted_for` sets them."""
 
     @property
     def caller(self) -> Caller:
@@ -42,7 +49,7 @@ class Call:
 
     @property
     def streams(self) -> bool:
-        return self.task is not None and self.document.get("stream") is True
+        return self.task is not None and self.api.streams(self.document)
 
     @property
     def model(self) -> str | None:
@@ -51,12 +58,26 @@ class Call:
             return _form_field(self.request.headers["Content-Type"], self.body, "model")
         return None if named is None else str(named)
 
+    @property
+    def is_translated(self) -> bool:
+        return self.engine_api is not self.api
+
+    def translate(self, plan: Plan) -> None:
+        """Does the part of adapting that needs no running engine, so that a bad request loads none."""
+        editor = self.translated = RequestEditor(
+            self.document, self.model if self.document else None, self.record.adaptations
+        )
+        self.engine_api = self.api.translate(editor, self.record, plan)
+        editor.repairs = plan.settings.adapt or self.is_translated
+        if editor.repairs and (self.task or self.api.conversation_key):
+            editor.remove_nulls()
+
     async def adapted_for(self, engine: Engine) -> EngineRequest:
-        editor = RequestEditor(self.document)
-        await self.api.adapt(editor, engine, self.model if self.api.fields else None, self.task is not None)
-        self.record.adaptations = editor.adaptations
+        editor = replace(self.translated)
+        await self.engine_api.adapt(editor, engine)
+        self.record.adaptations, self.rewriters = editor.adaptations, editor.rewriters
         is_unchanged = editor.document is self.document and (self.body or not self.document)
-        path = self.api.engine_path or self.request.rel_url.raw_path_qs
+        path = self.engine_api.path if self.is_translated else self.request.rel_url.raw_path_qs
         return EngineRequest(path, editor.document, self.body if is_unchanged else None)
 
     async def wait_for_load(self, load: Callable[[ServedModel], Awaitable[None]], model: ServedModel) -> None:

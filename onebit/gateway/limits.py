@@ -8,7 +8,6 @@ from typing import Any
 import orjson
 
 from onebit.engines.running import context_exceeded
-from onebit.gateway.call import Call
 from onebit.gateway.errors import ApiError
 
 MAX_MESSAGES = 8192
@@ -19,15 +18,7 @@ MAX_CHARACTERS_A_TOKEN = 64
 """Text has about 4. The rest leaves room for long runs of spaces, and for reasoning that a template drops."""
 _ALWAYS_ALLOWED_CHARACTERS = 1 << 20
 MAX_BATCH_CHARACTERS = 16 << 20
-_SCHEMA_KEYS = (
-    "response_format",
-    "json_schema",
-    "grammar",
-    "format",
-    "text",
-    "output_config",
-    "extra_params",
-)
+_SCHEMA_KEYS = ("response_format", "json_schema", "grammar")
 _MEDIA_KEYS = ("data", "url", "image_url", "file_data", "multimodal_data", "speaker_ref")
 _WALKED = (dict, list, str)
 _BATCH_KEYS = ("input", "prompt", "content", "documents", "texts")
@@ -76,13 +67,12 @@ def _check_schema(schema: Any) -> None:
             )
 
 
-def check_size(call: Call) -> None:
+def check_size(document: dict[str, Any], conversation_key: str | None) -> None:
     """The engine's cost grows with the square of the messages.
 
-    A message with several parts or calls counts as that many, since the engine may make a message of each.
+    A message with several parts or calls counts as that many, since it may become a message for each.
     """
-    document = call.document
-    messages = _list_at(document, "messages") or _list_at(document, call.api.form.messages_key or "messages")
+    messages = _list_at(document, conversation_key or "messages")
     count = len(messages)
     if count <= MAX_MESSAGES:
         count = sum(
@@ -101,16 +91,14 @@ def _characters(value: Any) -> int:
     return sum(len(text) for key, text in texts if key not in _MEDIA_KEYS or " " in text)
 
 
-def check_prompt_length(call: Call, context: int) -> None:
+def check_prompt_length(document: dict[str, Any], body_bytes: int, context: int) -> None:
     """The engine tokenizes all of a prompt before it finds it too long, in 45 times its size."""
     limit = max(context * MAX_CHARACTERS_A_TOKEN, _ALWAYS_ALLOWED_CHARACTERS)
-    if len(call.body) <= limit:
+    if body_bytes <= limit:
         return
-    document = call.document
-    is_conversation = "messages" in document or call.api.turns is not None
     # A list with a number in it is one prompt.
     lists = [key for key in _BATCH_KEYS if _list_at(document, key) and int not in map(type, document[key])]
-    batches = [] if is_conversation else lists
+    batches = [] if "messages" in document else lists
     shared = _characters({key: value for key, value in document.items() if key not in batches})
     lengths = [_characters(each) for key in batches for each in document[key]]
     _check_count(sum(lengths), max(limit, MAX_BATCH_CHARACTERS), "characters in one batch")

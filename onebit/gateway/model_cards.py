@@ -3,13 +3,22 @@
 import time
 from typing import Any
 
+from onebit.engines.registry import kind_of
 from onebit.gateway.model_names import served_names
 from onebit.gateway.status import STARTED
 from onebit.plan.values import Plan
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.served_model import ServedModel
+from onebit.runtime.supervisor import ModelState
 
 _ENCODERS = {"image": "clip.has_vision_encoder", "audio": "clip.has_audio_encoder"}
+_ROUTER_STATES = dict.fromkeys((ModelState.WAITING, ModelState.LOADING, ModelState.WARMING), "loading")
+
+
+def supports_tools(plan: Plan) -> bool:
+    """Read from the template's text, as Ollama does. An engine that hides its template is taken to have tools."""
+    template = kind_of(plan).template_source(plan)
+    return plan.mode == "chat" and (template is None or "tools" in template)
 
 
 def input_modalities(plan: Plan) -> list[str]:
@@ -19,7 +28,7 @@ def input_modalities(plan: Plan) -> list[str]:
 
 def model_card(model: ServedModel, name: str) -> dict[str, Any]:
     """In the shapes of OpenAI, Anthropic and llama-server."""
-    plan = model.plan
+    plan, state = model.plan, model.supervisor.state
     limits, facts = plan.limits, plan.model
     return {
         "id": name,
@@ -31,7 +40,10 @@ def model_card(model: ServedModel, name: str) -> dict[str, Any]:
         "owned_by": "onebit",
         "aliases": plan.aliases,
         "mode": plan.mode,
-        "state": str(model.supervisor.state),
+        "state": str(state),
+        "status": {"value": _ROUTER_STATES.get(state, "loaded" if model.resident else "unloaded")},
+        "tags": [],
+        "supports_tools": supports_tools(plan),
         "context_length": limits.ctx_per_slot,
         "max_model_len": limits.ctx_per_slot,
         "longest_context": limits.longest_context,

@@ -4,6 +4,7 @@ from onebit.gateway.errors import ApiError
 from onebit.plan.values import Plan
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.served_model import ServedModel
+from onebit.scheduler.request import Task
 
 LATEST = ":latest"
 """Ollama's clients add this tag to a name that has none."""
@@ -47,7 +48,7 @@ def model_named(fleet: Fleet, name: str) -> ServedModel | None:
 
 
 def find_model(
-    fleet: Fleet, name: str | None, fall_back: bool = True, for_vectors: bool = False
+    fleet: Fleet, name: str | None, fall_back: bool = True, task: Task | None = None
 ) -> ServedModel:
     """A lone model, or the fallback, takes any name. Vectors do not: another model's would spoil an index."""
     models, fallback = fleet.models, fleet.server.fallback_model
@@ -57,7 +58,9 @@ def find_model(
         other: ServedModel | None = next(iter(models.values()))
     else:
         other = model_named(fleet, fallback) if fallback and fall_back else None
-    is_for_vectors = for_vectors or (other is not None and other.plan.mode == "embedding")
+    is_for_vectors = task is Task.EMBED or (
+        task is None and other is not None and other.plan.mode == "embedding"
+    )
     if other and not (name and is_for_vectors):
         return other
     choices = [each for model in models.values() for each in (model.name, *(model.settings.presets or ()))]

@@ -1,17 +1,13 @@
 """The handlers of Ollama's routes. `apis/ollama/` rewrites its requests and answers."""
 
-from dataclasses import replace
-from functools import partial
 from typing import NoReturn
 
 from aiohttp import web
 
 from onebit.gateway import ollama_models
 from onebit.gateway.apis.ollama import requests
-from onebit.gateway.apis.ollama.answers import Embeddings, GenerationRewriter, Lines
-from onebit.gateway.apis.ollama.api import OLLAMA, Rewritten
-from onebit.gateway.apis.ollama.requests import typed
-from onebit.gateway.apis.request_editor import Json
+from onebit.gateway.apis.ollama.api import OLLAMA, Embed, Generate
+from onebit.gateway.apis.request_editor import Json, typed
 from onebit.gateway.call import Call
 from onebit.gateway.errors import ApiError
 from onebit.gateway.model_names import find_model, model_named
@@ -32,12 +28,6 @@ _MANAGING = {
 _NEEDED_FOR = {"completion": "chat", "embedding": "embeddings"}
 
 
-def _asked_name(call: Call) -> str:
-    if name := typed(call.document, "model", "") or typed(call.document, "name", ""):
-        return name
-    raise ApiError(400, "The body must be a JSON object that names a `model`.")
-
-
 def _require(model: ServedModel, name: str, *needed: str) -> None:
     """Clients look for these words, and then ask again without the feature."""
     able = ollama_models.capabilities(model.plan)
@@ -46,7 +36,7 @@ def _require(model: ServedModel, name: str, *needed: str) -> None:
 
 
 def _model(context: Context, call: Call, fall_back: bool = True) -> tuple[str, ServedModel]:
-    name = _asked_name(call)
+    name = requests.asked_name(call.document)
     try:
         model = find_model(context.fleet, name, fall_back)
     except ApiError as error:
@@ -55,7 +45,7 @@ def _model(context: Context, call: Call, fall_back: bool = True) -> tuple[str, S
 
 
 async def pull(context: Context, call: Call) -> web.Response:
-    name = _asked_name(call)
+    name = requests.asked_name(call.document)
     if model_named(context.fleet, name) is None:
         raise ApiError(
             404,
@@ -68,38 +58,34 @@ async def pull(context: Context, call: Call) -> web.Response:
     )
 
 
-async def generate(context: Context, call: Call, is_chat: bool) -> web.StreamResponse:
+async def generate(context: Context, call: Call) -> web.StreamResponse:
+    assert isinstance(call.api, Generate)
     document, (name, model) = call.document, _model(context, call)
-    lines = Lines(name, is_chat)
-    if not any(document.get(key) for key in (("messages",) if is_chat else ("prompt", "suffix", "images"))):
+    lines = call.api.lines(document)
+    if not any(
+        document.get(key) for key in (("messages",) if lines.is_chat else ("prompt", "suffix", "images"))
+    ):
         ending = {"done": True, "done_reason": await _load_or_unload(context, call, model)}
         return await call.reply.send_body(
             200, [("Content-Type", "application/json")], dumps(lines.make() | ending) + b"\n"
         )
-    path, fields = (
-        ("/v1/chat/completions", requests.chat(document)) if is_chat else requests.generate(document)
-    )
-    needed = {"completion": True, "tools": fields.get("tools"), "thinking": document.get("think")}
+    needed = {
+        "completion": True,
+        "tools": lines.is_chat and document.get("tools"),
+        "thinking": document.get("think"),
+    }
     _require(model, name, *(each for each, asked in needed.items() if asked))
-    if fields.get("repeat_last_n") == -1:  # Ollama's word for the whole context. The engine refuses it.
-        fields["repeat_last_n"] = model.plan.limits.longest_context
-    new_answer = partial(GenerationRewriter, lines, call.record, requests.top_logprobs(document))
-    api = Rewritten(path, new_answer, lines.make, tuple(requests.ignored_options(document)))
-    return await _serve(context, call, model, api, fields | {"model": name})
+    return await _serve(context, call, model)
 
 
-async def embed(context: Context, call: Call, is_old_form: bool = False) -> web.StreamResponse | Json:
-    document, (name, model) = call.document, _model(context, call)
-    texts = requests.texts_to_embed({"input": typed(document, "prompt", "")} if is_old_form else document)
-    if (dimensions := typed(document, "dimensions", 0)) < 0:
-        raise ApiError(400, "`dimensions` must not be negative.")
+async def embed(context: Context, call: Call) -> web.StreamResponse | Json:
+    assert isinstance(call.api, Embed)
+    name, model = _model(context, call)
     _require(model, name, "embedding")
-    if not texts:
-        await _load_or_unload(context, call, model)
-        return {"embedding": []} if is_old_form else {"model": name, "embeddings": []}
-    new_answer = partial(Embeddings, None if is_old_form else name, dimensions, call.record)
-    api = Rewritten("/v1/embeddings", new_answer)
-    return await _serve(context, call, model, api, {"model": name, "input": texts})
+    if call.api.texts(call.document):
+        return await _serve(context, call, model)
+    await _load_or_unload(context, call, model)
+    return {"embedding": []} if call.api.is_old_form else {"model": name, "embeddings": []}
 
 
 async def _load_or_unload(context: Context, call: Call, model: ServedModel) -> str:
@@ -115,16 +101,10 @@ async def _load_or_unload(context: Context, call: Call, model: ServedModel) -> s
     return "load"
 
 
-async def _serve(
-    context: Context, call: Call, model: ServedModel, api: Rewritten, document: Json
-) -> web.StreamResponse:
+async def _serve(context: Context, call: Call, model: ServedModel) -> web.StreamResponse:
     keep_alive = requests.keep_alive(call.document)
-    rewritten = replace(
-        call, api=api, body=dumps(document), document=document, held_bytes=2 * call.held_bytes
-    )
-    call.reply.api, call.record.streams = api, rewritten.streams
     try:
-        return await context.proxy.serve(rewritten)
+        return await context.proxy.serve(call, model)
     finally:
         if keep_alive is not None and model.resident:
             model.keep_alive = keep_alive

@@ -9,11 +9,12 @@ from typing import Any
 from onebit.engines.registry import kind_of
 from onebit.gateway.apis.ollama.answers import timestamp
 from onebit.gateway.apis.request_editor import Json
-from onebit.gateway.model_cards import input_modalities
+from onebit.gateway.model_cards import input_modalities, supports_tools
 from onebit.gateway.model_names import LATEST, preset_named, served_names
 from onebit.gateway.status import STARTED
 from onebit.models.facts import ModelFacts
 from onebit.models.gguf import TYPES
+from onebit.models.modelfile import as_chat_fields
 from onebit.plan.values import Plan
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.served_model import ServedModel
@@ -35,12 +36,12 @@ def tagged(name: str) -> str:
 
 
 def capabilities(plan: Plan) -> list[str]:
-    """Read from the template's text, as Ollama does. An engine that hides its template is taken to have tools."""
+    """Read from the template's text, as Ollama does."""
     if plan.mode != "chat":
         return ["embedding"] if plan.mode == "embedding" else []
     template = kind_of(plan).template_source(plan)
     found = ["completion"]
-    if template is None or "tools" in template:
+    if supports_tools(plan):
         found.append("tools")
     if _THINKING.search(template or str(plan.model.metadata.get("tokenizer.chat_template", ""))):
         found.append("thinking")
@@ -128,7 +129,10 @@ def _info(model: ModelFacts, verbose: bool) -> Json:
 def _parameters(plan: Plan, name: str) -> Iterator[tuple[str, Any]]:
     yield "num_ctx", plan.limits.longest_context
     preset = (plan.settings.presets or {}).get(preset_named(plan, name) or "", {})
-    for key, value in {**preset.get("defaults", {}), **preset.get("force", {})}.items():
+    from_modelfile = (
+        as_chat_fields(plan.modelfile.options, plan.limits.longest_context) if plan.modelfile else {}
+    )
+    for key, value in {**from_modelfile, **preset.get("defaults", {}), **preset.get("force", {})}.items():
         for each in value if isinstance(value, list) else [value]:
             if isinstance(each, str | int | float):
                 yield "num_predict" if key == "max_tokens" else key, each
@@ -151,4 +155,6 @@ def show(plan: Plan, name: str, verbose: bool) -> Json:
         "template": (_INFILL_NOTE if "insert" in able else "") + (kind_of(plan).template_source(plan) or ""),
         "modified_at": _modified_at(model),
     }
+    if plan.modelfile and plan.modelfile.system:
+        shown["system"] = plan.modelfile.system
     return shown | {"projector_info": _info(plan.projector, verbose)} if plan.projector else shown

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from aiohttp import web
 
 from onebit.gateway import model_cards, status
-from onebit.gateway.apis.openai import OPENAI
+from onebit.gateway.apis.base import OTHER
 from onebit.gateway.apis.request_editor import Json
 from onebit.gateway.auth import Guard, preflight_headers
 from onebit.gateway.call import Call
@@ -70,7 +70,7 @@ async def preflight(_: Context, call: Call) -> web.Response:
 async def health(context: Context, _: Call) -> web.Response | Json:
     if (reason := status.unready_reason(context.fleet)) is None:
         return {"status": "ok"}
-    error = OPENAI.error_document(ApiError(503, reason, type="unavailable_error"))
+    error = OTHER.error_document(ApiError(503, reason, type="unavailable_error"))
     return json_response({"status": "unavailable", **error}, 503, [("Retry-After", "2")])
 
 
@@ -174,6 +174,13 @@ async def restart(context: Context, call: Call) -> Json:
 async def unload(context: Context, call: Call) -> Json:
     await context.fleet.unload(_named_model(context, call))
     return _OK
+
+
+async def as_router(
+    control: Callable[[Context, Call], Awaitable[Json]], context: Context, call: Call
+) -> Json:
+    await control(context, call)
+    return {"success": True}
 
 
 async def reload(context: Context, _: Call) -> Json:

@@ -10,11 +10,12 @@ from onebit.engines.running import EngineRequest, NoAnswerError
 from onebit.gateway.body import check_engine_headers
 from onebit.gateway.call import Call
 from onebit.gateway.errors import ApiError, EngineGoneError
-from onebit.gateway.limits import check_prompt_length
+from onebit.gateway.limits import check_prompt_length, check_size
 from onebit.gateway.model_names import find_model
 from onebit.gateway.relay import Relay
-from onebit.gateway.reply import Reply
+from onebit.gateway.reply import Reply, json_response
 from onebit.gateway.websocket import relay_websocket
+from onebit.plan.values import Plan
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.log import Log
 from onebit.runtime.served_model import ServedModel
@@ -25,11 +26,25 @@ from onebit.scheduler.scheduler import Scheduler
 from onebit.scheduler.slot_setup import SlotSetup
 from onebit.scheduler.ticket import Ticket
 
+ADAPTED_HEADER = "X-Onebit-Adapted"
 CAP_HEADER = "X-Onebit-Max-Tokens"
 MAX_HELD_BYTES = 2 << 30
 _UNREACHABLE_TRIES = 5
 _UNLOADED_SECONDS = 1
 """A model that is being restarted is unloaded for a moment too, and keeps what it has parked."""
+
+
+def _prepare(call: Call, plan: Plan) -> None:
+    """Translates the request, and refuses what can be refused without an engine."""
+    if call.task is Task.GENERATE and plan.mode != "chat":
+        raise ApiError(
+            400, f"{plan.name} is served for {plan.mode}, and writes no text. Ask a chat model, or serve one."
+        )
+    call.translate(plan)
+    if call.is_translated:
+        check_size(call.translated.document, "messages")
+        call.held_bytes *= 2
+    check_prompt_length(call.translated.document, len(call.body), plan.limits.longest_context)
 
 
 class Proxy:
@@ -62,17 +77,17 @@ class Proxy:
             with suppress(ConnectionError):
                 await reply.tick(now)
 
-    async def serve(self, call: Call) -> web.StreamResponse:
+    async def serve(self, call: Call, model: ServedModel | None = None) -> web.StreamResponse:
         check_engine_headers(call.request)
-        model = find_model(self._fleet, call.model, for_vectors=call.task is Task.EMBED)
+        model = model or find_model(self._fleet, call.model, task=call.task)
         assert call.loads_model or model.resident
         queue, reply, uses_slot = self._queue(model), call.reply, call.task is not None
-        check_prompt_length(call, model.plan.limits.longest_context)
+        reply.is_events, reply.keep_alive = call.streams, call.api.keep_alive(call.document)
+        _prepare(call, model.plan)
         call.record.model = model.name
         full = uses_slot and len(queue.requests) >= model.plan.limits.slots + self._fleet.server.max_queue
         if full or (self._held_bytes and self._held_bytes + call.held_bytes > MAX_HELD_BYTES):
             raise ApiError(429, f"The queue is full, with {queue.waiting} requests waiting.", 2)
-        reply.is_events = call.streams
         self._replies.add(reply)
         self._held_bytes += call.held_bytes
         try:
@@ -90,6 +105,12 @@ class Proxy:
             engine = scheduler.engine
             try:
                 request = await call.adapted_for(engine)
+                if adaptations := call.record.adaptations:
+                    await call.reply.annotate(ADAPTED_HEADER, ", ".join(adaptations))
+                if call.task is None and call.is_translated:  # It asks for a count.
+                    if (tokens := await engine.count_tokens(request)) is not None:
+                        return json_response({"input_tokens": tokens, "object": "response.input_tokens"})
+                    request, call.rewriters = EngineRequest(call.request.path, call.document, call.body), ()
                 engine.kind.fit_request(engine.plan, request)
                 if call.task is None:
                     return await self._without_a_slot(call, request, ticket, scheduler)
@@ -132,8 +153,8 @@ class Proxy:
     ) -> web.StreamResponse | None:
         """None when the engine ended while the request waited."""
         engine = scheduler.engine
-        reserved = await reserve(request, task, call.api.form, engine)
-        if (grant := await ticket.wait_for_turn(scheduler, request, call.api.form, reserved)) is None:
+        reserved = await reserve(request, task, engine)
+        if (grant := await ticket.wait_for_turn(scheduler, request, reserved)) is None:
             return None
         setup, relay = SlotSetup(scheduler, grant, call.record), None
         try:

@@ -45,7 +45,7 @@ class Record(RequestStats):
     """At its end: ok, failed, abandoned or rejected."""
     cause: str | None = None
     """Why it did not succeed. Whoever knows better than the error's message may set it first."""
-    adaptations: list[str] = field(default_factory=list)
+    adaptations: tuple[str, ...] = ()
     ended_at: float | None = None
 
     def succeed(self, status: int) -> None:
@@ -122,7 +122,7 @@ class Record(RequestStats):
             **{name: None if value is None else round(value, 4) for name, value in seconds.items()},
             "slot": self.slot,
             "cache": self.cache,
-            "adaptations": self.adaptations,
+            "adaptations": list(self.adaptations),
         }
 
 

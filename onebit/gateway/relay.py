@@ -7,14 +7,12 @@ from aiohttp import web
 
 from onebit import wire
 from onebit.engines.running import EngineRequest
-from onebit.gateway.apis.base import UNCHANGED
 from onebit.gateway.call import Call
 from onebit.gateway.errors import ApiError, EngineGoneError
 from onebit.runtime.engine import ActiveRequest, Engine
 from onebit.runtime.links import Link, LinkBrokenError
 from onebit.scheduler.request import Task
 
-ADAPTED_HEADER = "X-Onebit-Adapted"
 _HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "content-length"}
 _OWN = (
     "host",
@@ -38,8 +36,8 @@ def _request_head(request: web.BaseRequest, path: str, length: int) -> bytes:
     return b"".join([line.encode(errors="surrogateescape"), *passed, b"\r\n"])
 
 
-def _has_error_or_usage(data: bytes) -> bool:
-    return b"error" in data or b'_tokens"' in data or b'"timings"' in data
+def _may_be_more_than_text(data: bytes) -> bool:
+    return b"error" in data or b'_tokens"' in data or b'"timings"' in data or wire.DONE in data
 
 
 async def broken(engine: Engine, log_path: str) -> ApiError:
@@ -54,23 +52,19 @@ class Relay:
         self.call, self.reply, self.engine, self.work = call, call.reply, engine, work
         self.usage, self.log_path = call.record.usage, log_path
         self.engine_finished = False
-        self._answer = UNCHANGED
         self._partial_event = b""
         """The start of an event whose end has not come."""
         self._last_events = b""
         """The latest whole events."""
 
     async def run(self, outgoing: EngineRequest) -> web.StreamResponse:
-        self._answer = self.call.api.answer(self.call.document, outgoing, self.engine)
-        if adaptations := self.call.record.adaptations:
-            await self.reply.annotate(ADAPTED_HEADER, ", ".join(adaptations))
         try:
             return await self._exchange(outgoing)
         except LinkBrokenError:
-            raise self._answer.explained(await broken(self.engine, self.log_path)) from None
+            raise self._explained(await broken(self.engine, self.log_path)) from None
         except (asyncio.CancelledError, ConnectionError):
             # Clients leave as soon as they have the last event, which can be before the engine ends its body.
-            if (ending := self.call.api.last_event) and ending.search(self._last_events):
+            if (ending := self.call.engine_api.last_event) and ending.search(self._last_events):
                 self.engine_finished = self.usage.succeeded = True
             raise
 
@@ -120,13 +114,14 @@ class Relay:
             error = ApiError.from_engine(status, body)
             if status >= 500:
                 self._check_who_failed(error)
-            if not (body and self.call.api.passes_engine_errors) or reply.stream is not None:
+            if not body or self.call.is_translated or reply.stream is not None:
                 raise error
         else:
             if task is not None:
                 (self.usage.read_body if task is Task.GENERATE else self.usage.read_beside_vectors)(body)
                 self.usage.succeeded = True
-            body = self._answer.rewrite_body(body)
+            for rewriter in self.call.rewriters:
+                body = rewriter.rewrite_body(body)
         if reply.stream is not None:
             await reply.send(body)
             return reply.stream
@@ -145,11 +140,25 @@ class Relay:
         """The common case, with no task woken: whole events that hold only text, for a client that keeps up."""
         if self._partial_event or self.usage.first_token_at is None:
             return False
-        plain = len(data) > _PING_BYTES and data.endswith(wire.END_OF_EVENT) and not _has_error_or_usage(data)
-        if not plain or self._answer.must_see(data) or not self.reply.send_now(data):
+        plain = (
+            len(data) > _PING_BYTES and data.endswith(wire.END_OF_EVENT) and not _may_be_more_than_text(data)
+        )
+        if not plain or not self.reply.can_send_now():
             return False
-        self._last_events, self.engine.progressed_at = data, self.reply.sent_at
+        self._last_events, self.engine.progressed_at = data, time.monotonic()
+        if data := self._rewritten(data):
+            self.reply.send_now(data)
         return True
+
+    def _rewritten(self, events: bytes) -> bytes:
+        for rewriter in self.call.rewriters:
+            events = rewriter.rewrite_events(events)
+        return events
+
+    def _explained(self, error: ApiError) -> ApiError:
+        for rewriter in self.call.rewriters:
+            rewriter.explain(error)
+        return error
 
     async def _relay_stream(self, link: Link) -> web.StreamResponse:
         reply, is_events = self.reply, self.reply.is_events
@@ -165,13 +174,13 @@ class Relay:
         if is_events and self._stopped_early():
             raise LinkBrokenError
         self.engine_finished = self.usage.succeeded = True
-        if self._partial_event:
+        if self._partial_event and not self.call.is_translated:
             await reply.send(self._partial_event)
         assert reply.stream is not None
         return reply.stream
 
     def _stopped_early(self) -> bool:
-        ending = self.call.api.last_event
+        ending = self.call.engine_api.last_event
         if ending is None or "response_fields" in self.call.document:
             return False
         return not (ending.search(self._last_events) or ending.fullmatch(self._partial_event.strip()))
@@ -187,17 +196,17 @@ class Relay:
             self.usage.read_event(data, self.engine.progressed_at)
             if self.usage.first_token_at is not None:
                 self.work.unread_tokens = 0
-        return self._answer.rewrite_events(data) if data else data
+        return self._rewritten(data) if data else data
 
     async def _check_for_error(self, data: bytes) -> None:
         """Sends the events that come before an error, and raises it."""
         at = 0
         for event in wire.split_events(data):
             if event.startswith(_ERROR_STARTS):
-                if before := self._answer.rewrite_events(data[:at]):
+                if before := self._rewritten(data[:at]):
                     await self.reply.send(before)
                 error = ApiError.from_engine(None, event[max(event.find(b"{"), 0) :])
                 if error.status >= 500:
                     self.engine.suspect.set()
-                raise self._answer.explained(error)
+                raise self._explained(error)
             at += len(event)

@@ -26,13 +26,14 @@ def json_response(document: object, status: int = 200, headers: Headers = ()) ->
 
 
 class Reply:
-    __slots__ = ("api", "headers", "is_events", "request", "sent_at", "stream", "writing")
+    __slots__ = ("api", "headers", "is_events", "keep_alive", "request", "sent_at", "stream", "writing")
 
     def __init__(self, request: web.BaseRequest, api: Api) -> None:
         self.request, self.api = request, api
         self.headers: dict[str, str] = {}
         """onebit's own, added to whatever is sent."""
         self.is_events = False
+        self.keep_alive = b""
         self.stream: web.StreamResponse | None = None
         self.sent_at = time.monotonic()
         self.writing = False
@@ -68,20 +69,16 @@ class Reply:
         if self.stream is not None and (comment := self.api.comment(f"{header}: {text}")):
             await self.send(comment)
 
-    def send_now(self, data: bytes) -> bool:
-        """Send a chunk of a stream that has begun, if that needs no waiting."""
-        request = self.request
-        transport = request.transport
-        if (
-            not transport
-            or transport.is_closing()
-            or transport.get_write_buffer_size()
-            or request.version < (1, 1)
-        ):
-            return False
-        transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+    def can_send_now(self) -> bool:
+        """Whether a chunk of a stream that has begun needs no waiting."""
+        request, transport = self.request, self.request.transport
+        is_free = transport and not transport.is_closing() and not transport.get_write_buffer_size()
+        return bool(is_free) and request.version >= (1, 1)
+
+    def send_now(self, data: bytes) -> None:
+        assert self.request.transport
+        self.request.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
         self.sent_at = time.monotonic()
-        return True
 
     async def tick(self, now: float) -> None:
         """Called every so often for each open reply. It never waits on the client."""
@@ -97,10 +94,12 @@ class Reply:
             and not transport.get_write_buffer_size()
         ):
             await self.begin(200, [("Content-Type", self.api.stream_type)])
-            await self.send(self.api.keep_alive())
+            await self.send(self.keep_alive)
 
     async def fail(self, error: ApiError) -> web.StreamResponse:
         """With its real status while that is possible, and else in the stream."""
+        if self.is_events and self.api.reports_in_stream(error):
+            await self.begin(200, [("Content-Type", self.api.stream_type)])
         if self.stream is None:
             if error.retry_after:
                 self.headers["Retry-After"] = str(error.retry_after)

@@ -9,11 +9,19 @@ from aiohttp import web
 
 from onebit.gateway import ollama_handlers as ollama
 from onebit.gateway import own_handlers as own
-from onebit.gateway.apis.anthropic import ANTHROPIC
-from onebit.gateway.apis.base import Api
-from onebit.gateway.apis.ollama.api import OLLAMA
-from onebit.gateway.apis.openai import CHAT, COMPLETION, NATIVE, OPENAI
-from onebit.gateway.apis.responses import RESPONSES
+from onebit.gateway.apis.anthropic.api import ANTHROPIC
+from onebit.gateway.apis.base import OTHER, Api
+from onebit.gateway.apis.chat import CHAT
+from onebit.gateway.apis.completions import COMPLETIONS, NATIVE
+from onebit.gateway.apis.embeddings import EMBEDDINGS
+from onebit.gateway.apis.ollama.api import (
+    OLLAMA,
+    OLLAMA_CHAT,
+    OLLAMA_EMBED,
+    OLLAMA_GENERATE,
+    OLLAMA_OLD_EMBED,
+)
+from onebit.gateway.apis.responses.api import RESPONSES
 from onebit.gateway.call import Call
 from onebit.gateway.own_handlers import Context, relay
 from onebit.scheduler.request import Role, Task
@@ -33,7 +41,7 @@ class Route:
     handler: Handler
     role: Role
     """The lowest role that may call it."""
-    api: Api = OPENAI
+    api: Api = OTHER
     task: Task | None = None
     """None for a route that takes no slot."""
     loads_model: bool = False
@@ -47,21 +55,22 @@ ROUTES = (
     _of_model("/v1/chat/completions /chat/completions", CHAT, Task.GENERATE),
     _of_model("/v1/responses /responses", RESPONSES, Task.GENERATE),
     _of_model("/v1/messages", ANTHROPIC, Task.GENERATE),
-    _of_model("/v1/completions", COMPLETION, Task.GENERATE),
+    _of_model("/v1/completions", COMPLETIONS, Task.GENERATE),
     _of_model("/completion /completions /infill", NATIVE, Task.GENERATE),
-    _of_model("/v1/embeddings /embeddings /v1/embedding /embedding", OPENAI, Task.EMBED),
-    _of_model("/v1/rerank /rerank /v1/reranking /reranking /v1/systemone /systemone", OPENAI, Task.SCORE),
-    _of_model("/v1/audio/transcriptions /audio/transcriptions", OPENAI, Task.AUDIO),
-    _of_model("/v1/audio/speech /audio/speech /v1/tts /tts", OPENAI, Task.AUDIO),
+    _of_model("/v1/embeddings", EMBEDDINGS, Task.EMBED),
+    _of_model("/embeddings /v1/embedding /embedding", OTHER, Task.EMBED),
+    _of_model("/v1/rerank /rerank /v1/reranking /reranking /v1/systemone /systemone", OTHER, Task.SCORE),
+    _of_model("/v1/audio/transcriptions /audio/transcriptions", OTHER, Task.AUDIO),
+    _of_model("/v1/audio/speech /audio/speech /v1/tts /tts", OTHER, Task.AUDIO),
     # A prompt is counted and rendered as it would be sent, so these are adapted too.
     _of_model("/v1/chat/completions/input_tokens /chat/completions/input_tokens /apply-template", CHAT, None),
     _of_model("/v1/responses/input_tokens /responses/input_tokens", RESPONSES, None),
     _of_model("/v1/messages/count_tokens", ANTHROPIC, None),
     # Ollama's
-    _of_model("/api/chat", OLLAMA, Task.GENERATE, partial(ollama.generate, is_chat=True)),
-    _of_model("/api/generate", OLLAMA, Task.GENERATE, partial(ollama.generate, is_chat=False)),
-    _of_model("/api/embed", OLLAMA, Task.EMBED, ollama.embed),
-    _of_model("/api/embeddings", OLLAMA, Task.EMBED, partial(ollama.embed, is_old_form=True)),
+    _of_model("/api/chat", OLLAMA_CHAT, Task.GENERATE, ollama.generate),
+    _of_model("/api/generate", OLLAMA_GENERATE, Task.GENERATE, ollama.generate),
+    _of_model("/api/embed", OLLAMA_EMBED, Task.EMBED, ollama.embed),
+    _of_model("/api/embeddings", OLLAMA_OLD_EMBED, Task.EMBED, ollama.embed),
     Route("GET", "/api/version", ollama.version, Role.USER, OLLAMA),
     Route("GET", "/api/tags", ollama.tags, Role.USER, OLLAMA),
     Route("GET", "/api/ps", ollama.running, Role.USER, OLLAMA),
@@ -75,8 +84,8 @@ ROUTES = (
     Route(_NOT_POST, "/", own.front_page, Role.ANONYMOUS),
     Route(_NOT_POST, "/onebit", own.to_dashboard, Role.ANONYMOUS),
     Route(_NOT_POST, "/onebit/ /onebit/static/*", own.dashboard_file, Role.ANONYMOUS),
-    Route(_NOT_POST, "/v1/models /models", own.model_list, Role.USER),
-    Route(_NOT_POST, "/v1/models/*", own.model_card, Role.USER),
+    Route("GET", "/v1/models /models", own.model_list, Role.USER),
+    Route("GET", "/v1/models/*", own.model_card, Role.USER),
     Route(_NOT_POST, "/metrics", own.metrics, Role.ADMIN),
     Route(_NOT_POST, "/onebit/status", own.instance_status, Role.ADMIN),
     Route(_NOT_POST, "/onebit/requests", own.requests, Role.ADMIN),
@@ -90,6 +99,11 @@ ROUTES = (
     Route("POST", "/onebit/resume", own.resume, Role.ADMIN, loads_model=True),
     Route("POST", "/onebit/*", own.no_such_control, Role.ADMIN),
     Route(_NOT_POST, "/onebit/* /favicon.ico", own.no_such_route, Role.ADMIN),
+    # Those of llama-server's router
+    Route("POST", "/models/load", partial(own.as_router, own.load), Role.ADMIN, loads_model=True),
+    Route("POST", "/models/unload", partial(own.as_router, own.unload), Role.ADMIN),
+    Route(_ANY, "/models/*", own.no_such_route, Role.ADMIN),
+    Route("POST OTHER", "/models /v1/models /v1/models/*", own.no_such_route, Role.ADMIN),
     # Whatever else the engine may have.
     Route(_ANY, "*", relay, Role.ADMIN, loads_model=True),
 )

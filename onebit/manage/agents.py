@@ -21,6 +21,8 @@ _KEY_VARIABLE = "ONEBIT_AGENT_KEY"
 _TIMEOUT_MS = 3_600_000
 """A long prompt on a local GPU takes longer than agents wait by default, and they then send it again."""
 _MAX_OUTPUT_TOKENS = 32_000
+_CODEX_TOOL_OUTPUT_TOKENS = 2_500
+"""Its own limit, for a model that it does not know."""
 _NO_KEY = "none"
 """Agents refuse to start without a key, also for a server that asks for none."""
 _PROXIES = ("http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY")
@@ -34,14 +36,15 @@ class ModelInfo:
     ctx_per_slot: int
     takes_images: bool = False
     training_context: int | None = None
+    supports_tools: bool = True
 
     @classmethod
     def of(cls, card: Mapping[str, Any]) -> "ModelInfo":
         """Reads an entry of /v1/models."""
         images = "image" in card["architecture"]["input_modalities"]
-        return cls(
-            card["id"], card["longest_context"], card["context_length"], images, card["meta"]["n_ctx_train"]
-        )
+        sizes = card["longest_context"], card["context_length"]
+        # A server of an earlier release does not say.
+        return cls(card["id"], *sizes, images, card["meta"]["n_ctx_train"], card.get("supports_tools", True))
 
     @property
     def max_output(self) -> int:
@@ -79,6 +82,7 @@ class Agent:
     min_context: int
     """With less, it summarises its history every few turns, or cannot begin."""
     settings: Callable[[Server], AgentSettings]
+    needs_tools: bool = True
 
 
 def _claude(server: Server) -> AgentSettings:
@@ -105,17 +109,21 @@ def _claude(server: Server) -> AgentSettings:
 
 
 def _codex(server: Server) -> AgentSettings:
-    provider = f"model_providers.{_PROVIDER}"
+    provider, model = f"model_providers.{_PROVIDER}", server.model
+    # Codex takes a tool's output for a token in 4 bytes, until an answer gives the true count. Digits take one each.
+    tool_output = min(model.context // 16, _CODEX_TOOL_OUTPUT_TOKENS)
+    uncounted = 3 * tool_output
     values = {
-        "model": server.model.name,
+        "model": model.name,
         "model_provider": _PROVIDER,
         f"{provider}.name": _PROVIDER,
         f"{provider}.base_url": f"{server.url}/v1",
         f"{provider}.env_key": _KEY_VARIABLE,
         f"{provider}.wire_api": "responses",
         f"{provider}.stream_idle_timeout_ms": _TIMEOUT_MS,
-        "model_context_window": server.model.context,
-        "model_auto_compact_token_limit": server.model.context - server.model.max_output,
+        "model_context_window": model.context,
+        "model_auto_compact_token_limit": model.context - model.max_output - uncounted,
+        "tool_output_token_limit": tool_output,
         "web_search": "disabled",  # OpenAI's servers run that tool.
     }
     args: list[str] = []
@@ -173,7 +181,7 @@ AGENTS = {
         Agent("claude", "Claude Code", "npm install -g @anthropic-ai/claude-code", 13_000, 49_152, _claude),
         Agent("codex", "Codex", "npm install -g @openai/codex", 10_000, 24_576, _codex),
         Agent("opencode", "opencode", "npm install -g opencode-ai", 8_000, 24_576, _opencode),
-        Agent("aider", "aider", "pipx install aider-chat", 1_000, 8_192, _aider),
+        Agent("aider", "aider", "pipx install aider-chat", 1_000, 8_192, _aider, needs_tools=False),
     )
 }
 
@@ -193,6 +201,15 @@ def find_program(agent: Agent) -> str:
             f"Get it with `{agent.install}`.",
         )
     return path
+
+
+def lack_of_tools(agent: Agent, model: ModelInfo) -> UsageError | None:
+    if model.supports_tools or not agent.needs_tools:
+        return None
+    return UsageError(
+        f"{agent.title} works by calling tools, and the chat template of {model.name} has no place for them.",
+        "Serve another model, or give this one another template with `-- --chat-template-file FILE`.",
+    )
 
 
 def context_warning(agent: Agent, model: ModelInfo) -> str | None:

@@ -12,6 +12,7 @@ from onebit.errors import UsageError
 from onebit.models import folders, library, names, ollama
 from onebit.models.facts import ModelFacts, read_model
 from onebit.models.library import LibraryEntry, describe
+from onebit.models.modelfile import Modelfile, read_modelfile
 from onebit.models.names import HubReference
 
 
@@ -83,6 +84,7 @@ class Chosen:
     projector: ModelFacts | None = None
     cautions: tuple[tuple[str, str, str], ...] = ()
     """The id, message and hint of each warning for the plan."""
+    modelfile: Modelfile | None = None
 
 
 Chooser = Callable[[Settings], Chosen]
@@ -119,6 +121,7 @@ def choose_models(settings: Settings, read_absent: ReadAbsent | None = None) -> 
         draft.model if draft else None,
         projector.model if projector else main.projector,
         main.cautions + (draft.cautions if draft else ()) + (projector.cautions if projector else ()),
+        main.modelfile,
     )
 
 
@@ -131,11 +134,5 @@ def _local(name: str, path: Path, *, wants_projector: bool) -> Chosen:
     if in_ollama is None:
         return Chosen(name, model, projector=find_projector(model) if wants_projector else None)
     projector = in_ollama.layers.get("projector") if wants_projector else None
-    cautions = []
-    if by_name and by_name.layers.keys() & {"system", "params", "messages"}:
-        message = f"The system prompt and parameters that Ollama keeps for {name} are not applied."
-        hint = f"`ollama show --modelfile {name}` lists them. Send them with each request, or make a preset."
-        cautions.append(("ollama-modelfile", message, hint))
-    return Chosen(
-        name, model, projector=read_model(projector) if projector else None, cautions=tuple(cautions)
-    )
+    modelfile = read_modelfile(name, by_name.layers) if by_name else None
+    return Chosen(name, model, projector=read_model(projector) if projector else None, modelfile=modelfile)

@@ -21,7 +21,8 @@ MAX_NAME_BYTES = 1024
 MAX_STRINGS = 4_000_000
 MAX_HEADER_BYTES = 1 << 30
 _KEPT_ITEMS = 1024
-_KEPT_TEXT = 1024
+_KEPT_TEXT, _KEPT_TEMPLATE = 1024, 1 << 20
+TEMPLATE_KEYS = ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
 _DIGESTED_TOKENS = range(5, 16384)
 
 # Type id: name, weights in a block, bytes in a block.
@@ -51,7 +52,7 @@ class Tensor(NamedTuple):
 @dataclass(frozen=True)
 class Header:
     metadata: dict[str, Any]
-    """Numbers, short strings and short arrays of numbers; and the vocabulary's size and digest."""
+    """Numbers, short strings, the chat template and short arrays of numbers; and the vocabulary's size and digest."""
     tensors: tuple[Tensor, ...]
 
 
@@ -123,11 +124,11 @@ class Parser:
         if self._at > self._size:
             raise struct.error
 
-    def _text(self, longest: int) -> str:
+    def _text(self, longest: int, kept: int = _KEPT_TEXT) -> str:
         length = self._limit("bytes in a string", self._read("Q")[0], longest)
         start = self._at
         self._skip(length)
-        end = start + min(length, _KEPT_TEXT)
+        end = start + min(length, kept)
         self._load(start, end)
         return self._data[start:end].decode(errors="replace")
 
@@ -156,7 +157,9 @@ class Parser:
             self._metadata[key] = self._read(_SCALARS[kind])[0]
             return
         if kind == _STRING:
-            self._metadata[key] = self._text(MAX_HEADER_BYTES)
+            self._metadata[key] = self._text(
+                MAX_HEADER_BYTES, _KEPT_TEMPLATE if key in TEMPLATE_KEYS else _KEPT_TEXT
+            )
             return
         item, count = self._read("IQ") if kind == _ARRAY else (None, 0)
         if item == _STRING:

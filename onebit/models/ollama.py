@@ -5,13 +5,21 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
 
 from onebit.config.listings import listing
 from onebit.models.facts import ModelFacts
+from onebit.wire import dig
 
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")
-_USUAL_HOST, _USUAL_NAMESPACE = "registry.ollama.ai", "library"
+_USUAL_HOSTS, _USUAL_NAMESPACE = ("ollama.com", "registry.ollama.ai"), "library"
+_MANIFEST_FOLDERS = ("manifests-v2", "manifests")
+"""Ollama 0.40 writes the first, and may leave an older copy in the second."""
+_RUNNERS = {"llamacpp": 2, "ggml": 1}
+"""How well the files for each suit llama.cpp."""
 _LAYER_TYPE = "application/vnd.ollama.image."
 _DIGEST = re.compile(r"sha256[:-]([0-9a-f]{64})")
 _LARGEST_MANIFEST = 1 << 20
@@ -46,22 +54,38 @@ def stores() -> list[Path]:
     return [Path("~/.ollama/models").expanduser(), _SERVICE_STORE]
 
 
-def _layers(manifest: Path, store: Path) -> dict[str, Path]:
-    """Raises ValueError, LookupError or TypeError for anything but a manifest."""
+def _blob(entry: Mapping[str, str], store: Path) -> Path:
+    if not (digest := _DIGEST.fullmatch(entry["digest"])):
+        raise ValueError
+    return store / "blobs" / f"sha256-{digest[1]}"
+
+
+def _document(manifest: Path) -> Any:
     with manifest.open("rb") as file:
-        document = json.loads(file.read(_LARGEST_MANIFEST))
+        return json.loads(file.read(_LARGEST_MANIFEST))
+
+
+def _layers(manifest: Path, store: Path) -> dict[str, Path]:
+    """Raises ValueError, LookupError or TypeError for anything but a manifest.
+
+    A list of manifests has one for each of Ollama's runners, in it or as a blob. Not all of them are downloaded.
+    """
+    document = _document(manifest)
+    if "manifests" in document:
+        here = [each for each in document["manifests"] if "layers" in each or _blob(each, store).exists()]
+        best: Any = max(
+            here, key=lambda each: _RUNNERS.get(str(dig(each, "runner")), 0), default={"layers": ()}
+        )
+        document = best if "layers" in best else _document(_blob(best, store))
     layers: dict[str, Path] = {}
     for layer in document["layers"] or ():
-        if not (digest := _DIGEST.fullmatch(layer["digest"])):
-            raise ValueError
-        kind = str(layer["mediaType"]).removeprefix(_LAYER_TYPE)
-        layers.setdefault(kind, store / "blobs" / f"sha256-{digest[1]}")
+        layers.setdefault(str(layer["mediaType"]).removeprefix(_LAYER_TYPE), _blob(layer, store))
     return layers
 
 
 def _read(manifest: Path, store: Path) -> OllamaModel:
     host, namespace, model, tag = manifest.parts[-4:]
-    prefix = f"{host}/{namespace}/" if host != _USUAL_HOST else f"{namespace}/"
+    prefix = f"{namespace}/" if host in _USUAL_HOSTS else f"{unquote(host)}/{namespace}/"
     name = f"{prefix.removeprefix(f'{_USUAL_NAMESPACE}/')}{model}:{tag}"
     try:
         layers = _layers(manifest, store)
@@ -82,9 +106,9 @@ def _read(manifest: Path, store: Path) -> OllamaModel:
 def models() -> list[OllamaModel]:
     """Of two stores that hold one name, the user's own wins."""
     found: dict[str, OllamaModel] = {}
-    for store in stores():
-        if os.access(store / "manifests", os.R_OK | os.X_OK):
-            for manifest in sorted(store.glob("manifests/*/*/*/[!.]*")):
+    for store, folder in product(stores(), _MANIFEST_FOLDERS):
+        if os.access(store / folder, os.R_OK | os.X_OK):
+            for manifest in sorted(store.glob(f"{folder}/*/*/*/[!.]*")):
                 if os.path.isfile(manifest):
                     model = _read(manifest, store)
                     found.setdefault(model.name.lower(), model)

@@ -12,6 +12,7 @@ from onebit.config.layers import Source, Stack
 from onebit.config.schema import Settings
 from onebit.config.secrets import hide_secret, hide_secrets
 from onebit.models.facts import ModelFacts
+from onebit.models.modelfile import Modelfile
 from onebit.plan.placement import Placement
 from onebit.plan.pools import Accelerator, Memory
 
@@ -116,6 +117,8 @@ class Plan:
     draft: ModelFacts | None = field(default=None, compare=False, repr=False)
     """Set only when the engine drafts with that file."""
     projector: ModelFacts | None = field(default=None, compare=False, repr=False)
+    modelfile: Modelfile | None = field(default=None, compare=False, repr=False)
+    """What requests start from. Its options are only those that apply."""
     accelerators: tuple[Accelerator, ...] = ()
     """Workers, then local GPUs. Empty on the CPU."""
     placement: Placement | None = None

@@ -83,6 +83,8 @@ class Engine:
         """Work whose client has left, while the engine may still be at it."""
         self.counting = asyncio.Semaphore(2)
         """Counting tokens takes the engine's HTTP threads, which /health needs too."""
+        self.decodable_media: dict[bytes, bool] = {}
+        """By its digest, whether it could read an image or a sound."""
         self.warnings: list[Notice] = []
         """What its start showed that it does otherwise than planned."""
         self.workers: dict[str, Peer] = {}
@@ -130,6 +132,11 @@ class Engine:
             async with self._learning_template:
                 self._template = self._template or await self.kind.learn_template(self)
         return self._template or _ANY_CONVERSATION
+
+    async def count_tokens(self, request: EngineRequest) -> int | None:
+        """The request's longest prompt, exactly. None if it cannot be counted. Raises NoAnswerError."""
+        async with self.counting:
+            return await self.kind.count_tokens(self, request)
 
     def relocate(self, socket: Path) -> None:
         """Makes new connections use another path to the same socket. Open ones go on."""

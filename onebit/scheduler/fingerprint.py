@@ -8,16 +8,7 @@ from typing import Any, NamedTuple
 from onebit.wire import dumps
 
 # Besides the messages, these decide what a prompt starts with, or what the model computes from it.
-_PREFIX_FIELDS = (
-    "lora",
-    "chat_template_kwargs",
-    "reasoning_effort",
-    "reasoning",
-    "output_config",
-    "tools",
-    "instructions",
-    "system",
-)
+_PREFIX_FIELDS = ("lora", "chat_template_kwargs", "reasoning_effort", "tools")
 _INSTRUCTING_ROLES = ("system", "developer")
 _LEAST_BLOCK_BYTES = 256
 _MARK_BYTES = 8
@@ -31,7 +22,7 @@ class Conversation(NamedTuple):
     """Tools and the system prompt, which many conversations may share."""
     turns: list[Any]
     key: str
-    """The request's field that holds the turns."""
+    """The request's field that holds the turns: `messages` or `prompt`."""
     instructions: int = 0
     """How many of that field's messages belong to the prefix."""
 
@@ -41,17 +32,15 @@ class Conversation(NamedTuple):
         return document | {self.key: [*opening, {"role": "user", "content": "."}]}
 
 
-def read_conversation(document: dict[str, Any], messages_key: str | None) -> Conversation | None:
+def read_conversation(document: dict[str, Any], is_chat: bool) -> Conversation | None:
     """None for a request that is not one prompt, such as a batch of them."""
-    key = messages_key or "prompt"
+    key = "messages" if is_chat else "prompt"
     value = document.get(key)
     if key == "prompt":
         if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str | list):
             (value,) = value
         is_tokens = isinstance(value, list) and bool(value) and isinstance(value[0], int)
         return Conversation([], [value], key) if isinstance(value, str) or is_tokens else None
-    if isinstance(value, str):
-        value = [{"role": "user", "content": value}]
     if not isinstance(value, list):
         return None
     count = 0

@@ -35,18 +35,6 @@ class Task(Enum):
     AUDIO = auto()
 
 
-@dataclass(frozen=True)
-class RequestForm:
-    """Where an API keeps what the scheduler reads."""
-
-    messages_key: str | None = None
-    """The field that holds the conversation. None where the prompt passes no chat template."""
-    limit_keys: tuple[str, ...] = ()
-    """The fields that limit the output, strongest first."""
-    default_output: int | None = None
-    """The limit that the engine puts on an answer when the request states none."""
-
-
 @dataclass(slots=True, eq=False)
 class RequestStats:
     """The scheduler's part of a request's record."""

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from onebit.engines.running import EngineRequest, UnservableError, context_exceeded, prompts_in
+from onebit.engines.running import LIMIT_KEYS, EngineRequest, UnservableError, context_exceeded, prompts_in
 from onebit.runtime.engine import Engine
-from onebit.scheduler.request import RequestForm, Task
+from onebit.scheduler.request import Task
 
 _UNMEASURED_TEMPLATE = 2048
 _TOOL_INSTRUCTIONS = 1024
@@ -30,44 +30,38 @@ def output_allowed(prompt: int, share: int, pool: int) -> int:
     return max(min(share - prompt if prompt <= share // 2 else share, pool - prompt), 0)
 
 
-def _sequences(request: EngineRequest, form: RequestForm) -> int:
+def _sequences(request: EngineRequest) -> int:
     """Prompts times answers to each."""
     document = request.document
-    prompts = 1 if form.messages_key else len(prompts_in(document))
+    prompts = 1 if request.is_chat else len(prompts_in(document))
     answers = document.get("n_cmpl") or document.get("n")
     return prompts * (max(int(answers), 1) if isinstance(answers, int | float) else 1)
 
 
-def _asked_output(request: EngineRequest, form: RequestForm, engine: Engine) -> int:
-    for key in form.limit_keys:
+def _asked_output(request: EngineRequest, engine: Engine) -> int:
+    for key in LIMIT_KEYS:
         if (asked := request.document.get(key)) is not None:
             return int(asked) if isinstance(asked, int | float) and asked >= 0 else _NO_LIMIT
-    return form.default_output or engine.plan.limits.default_output or _NO_LIMIT
+    return engine.plan.limits.default_output or _NO_LIMIT
 
 
-async def _count(request: EngineRequest, engine: Engine) -> int | None:
-    """The longest prompt of the request, exactly."""
-    async with engine.counting:
-        return await engine.kind.count_tokens(engine, request)
-
-
-async def _upper_bound(request: EngineRequest, form: RequestForm, engine: Engine) -> int:
+async def _upper_bound(request: EngineRequest, engine: Engine) -> int:
     """A token is at least a byte. What a chat template adds is measured once."""
-    if not form.messages_key:
+    if not request.is_chat:
         return len(request.body) + _SPECIAL_TOKENS
     if engine.template_tokens is None:
         shortest = EngineRequest(
             "/v1/chat/completions", {"messages": [{"role": "user", "content": "."}]}, None
         )
-        engine.template_tokens = await _count(shortest, engine) or _UNMEASURED_TEMPLATE
+        engine.template_tokens = await engine.count_tokens(shortest) or _UNMEASURED_TEMPLATE
     tools = _TOOL_INSTRUCTIONS if request.document.get("tools") else 0
     return len(request.body) + engine.template_tokens + tools
 
 
-async def reserve(request: EngineRequest, task: Task, form: RequestForm, engine: Engine) -> Reservation:
+async def reserve(request: EngineRequest, task: Task, engine: Engine) -> Reservation:
     """Lowers the request's limit on its answer, where that is needed to make it fit."""
     plan = engine.plan
-    sequences = min(_sequences(request, form), plan.limits.slots) if task is Task.GENERATE else 1
+    sequences = min(_sequences(request), plan.limits.slots) if task is Task.GENERATE else 1
     if not plan.limits.shares_a_pool:
         return Reservation(sequences, 0, len(request.body) + (engine.template_tokens or 0))
     pool, share = plan.limits.ctx_size, plan.limits.ctx_per_slot
@@ -75,12 +69,12 @@ async def reserve(request: EngineRequest, task: Task, form: RequestForm, engine:
         # The text of an embedding is bounded by its bytes; what audio takes is not known, so it runs alone.
         return Reservation(1, pool if task is Task.AUDIO else min(len(request.body), pool), len(request.body))
 
-    asked, prompt = _asked_output(request, form, engine), await _upper_bound(request, form, engine)
+    asked, prompt = _asked_output(request, engine), await _upper_bound(request, engine)
     media = plan.projector and any(
         word in request.body for word in (b"image", b"audio", b"video", b"multimodal")
     )
     if media or (prompt + asked > share and prompt > share // 8):
-        counted = await _count(request, engine)
+        counted = await engine.count_tokens(request)
         if counted is None and (media or prompt + min(asked, share) > pool):
             # Nothing safe is known. Alone, it can fail no other request.
             return Reservation(sequences, pool, prompt)
@@ -98,6 +92,5 @@ async def reserve(request: EngineRequest, task: Task, form: RequestForm, engine:
     tokens = (prompt + output) * sequences
     if output == asked:
         return Reservation(sequences, tokens, prompt)
-    keys = form.limit_keys
-    request.update({key: output for key in keys if key == keys[0] or key in request.document})
+    request.update({key: output for key in LIMIT_KEYS if key == LIMIT_KEYS[0] or key in request.document})
     return Reservation(sequences, tokens, prompt, output)

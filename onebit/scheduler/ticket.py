@@ -11,7 +11,7 @@ from onebit.runtime.fleet import Fleet
 from onebit.runtime.served_model import ServedModel
 from onebit.scheduler.fingerprint import UNKNOWN, Conversation, fingerprint, read_conversation
 from onebit.scheduler.model_queue import ModelQueue
-from onebit.scheduler.request import RequestForm, RequestStats
+from onebit.scheduler.request import RequestStats
 from onebit.scheduler.reservation import Reservation
 from onebit.scheduler.scheduler import Grant, Scheduler
 from onebit.scheduler.state import SlotRequest
@@ -72,9 +72,7 @@ class Ticket:
                 asked_slot = options.slot % plan.limits.slots
             if self.conversation is not None:
                 content, is_free = fingerprint(self.conversation), asked_slot is None
-                can_pin_slot = (
-                    is_free and plan.settings.adapt and outgoing.route not in able.routes_ignoring_slot
-                )
+                can_pin_slot = is_free and plan.settings.adapt
                 copyable = (
                     options.copyable and options.reuses and (is_free or not scheduler.clients_manage_slots)
                 )
@@ -91,10 +89,10 @@ class Ticket:
         )
 
     async def wait_for_turn(
-        self, scheduler: Scheduler, outgoing: EngineRequest, form: RequestForm, reserved: Reservation
+        self, scheduler: Scheduler, outgoing: EngineRequest, reserved: Reservation
     ) -> Grant | None:
         """None when the engine is ending, so that the request must be sized anew for the next."""
-        self.conversation = read_conversation(outgoing.document, form.messages_key)
+        self.conversation = read_conversation(outgoing.document, outgoing.is_chat)
         request = self._slot_request(scheduler, outgoing, reserved)
         self._queue.awaiting_token_count.discard(request.number)
         self.work.slots, self.work.unread_tokens = reserved.slots, reserved.prompt_bound

@@ -9,9 +9,15 @@ import httpx
 import pytest
 
 from onebit.host import instances
+from tests.support import headers
 from tests.support.cli import onebit
 from tests.support.serving import free_port, serving
 from tests.support.standin import standin
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return headers.model(tmp_path / "tiny.gguf", gib=0, general={"tokenizer.chat_template": "{{ tools }}"})
 
 
 @pytest.fixture
@@ -78,3 +84,13 @@ def test_a_missing_agent_is_named_and_a_missing_server_is_started_on_request(ins
     finally:
         for instance in instances.running():
             instance.stop(force=True)
+
+
+def test_an_agent_is_not_started_on_a_template_without_tools(installed, tmp_path):
+    model = headers.model(
+        tmp_path / "plain.gguf", gib=0, general={"tokenizer.chat_template": "{{ messages }}"}
+    )
+    with serving(model, "--llama-server", standin(tmp_path / "engine"), "--device", "cpu", "--no-self-check"):
+        assert "has no place for them" in onebit("agent", "claude", code=2).stderr
+        assert "has no place for them" in onebit("agent", "claude", "--print").stderr
+        assert "has no place for them" not in onebit("agent", "aider", "--print").stderr

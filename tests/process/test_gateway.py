@@ -92,7 +92,7 @@ def test_events_pass_at_once_and_unchanged(options, fake):
             if (received := received + chunk).count(b"\n\n") >= 2:
                 break
         assert received.startswith(
-            'data: {"choices": [{"index": 0, "delta": {"content": "🙂"}}], "own": 0}\n\n'.encode()
+            'data: {"choices": [{"index": 0, "delta": {"content": "🙂", "role": "assistant"}}], "own": 0}\n\n'.encode()
         )
         assert "unknown_field" in journal(fake, "request")[0]["keys"]
 

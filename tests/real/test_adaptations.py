@@ -1,5 +1,7 @@
 """What coding agents send, on the real engine and the real templates that once failed it."""
 
+import re
+
 import anthropic
 import openai
 import pytest
@@ -80,12 +82,12 @@ def test_a_template_that_raises_gives_a_400_with_its_reason_and_no_probe(served,
     assert record_of(served, again)["reused_tokens"] > 0
 
 
-def test_parts_that_a_template_runs_together_are_left_as_they_came(served):
+def test_parts_that_a_template_runs_together_are_kept_apart(served):
     parts = [{"type": "text", "text": text} for text in ("One", "two")]
     response, prompt = served.post(
         "qwen", CHAT, {"messages": [{"role": "user", "content": parts}], "max_tokens": 1}
     )
-    assert "Onetwo" in prompt and ADAPTED not in response.headers
+    assert "One\n\ntwo" in prompt and response.headers[ADAPTED] == "parts-joined"
 
 
 def test_a_prompt_is_counted_as_it_would_be_sent(served):
@@ -144,7 +146,6 @@ def test_the_messages_apis_thinking_switch_and_schema_reach_the_model(served):
     response, prompt = served.post("qwen", MESSAGES, body)
     assert prompt.endswith("</think>\n\n")
     assert response.json()["content"][0]["text"].strip() == '"yes"'
-    assert response.headers[ADAPTED] == "thinking-off, schema-applied"
 
 
 @pytest.mark.parametrize("model", ["qwen", "oss"])
@@ -240,12 +241,17 @@ def test_a_presets_defaults_give_the_same_answer_on_every_api_and_yield_to_the_c
     assert {"qwen", *PRESETS} <= {each.id for each in client.models.list()}
 
 
-def test_a_client_is_told_when_an_older_engine_cannot_take_a_presets_field(served):
-    body = conversations.messages(HELLO, False)
-    response, _ = served.post("aged", MESSAGES, conversations.messages(LATE))
-    assert response.status_code == 200
-    assert (
-        response.headers[ADAPTED]
-        == "preset=aged, instructions-merged, instruction-as-user, extra-params-ignored"
-    )
-    assert served.post("seeded", MESSAGES, body)[0].headers[ADAPTED] == "preset=seeded"
+@pytest.mark.parametrize("path", WRITERS)
+def test_an_older_engine_takes_a_presets_fields_and_is_counted_on_every_api(served, path):
+    body = {key: value for key, value in WRITERS[path](LATE).items() if not key.startswith("max_")}
+    first, second = (served.post("aged", path, body)[0] for _ in range(2))
+    assert first.headers[ADAPTED] == "preset=aged, instructions-merged, instruction-as-user"
+    thoughts = [
+        re.findall(r'"(?:reasoning_content|thinking|text)":"(.*?)"', each.text) for each in (first, second)
+    ]
+    assert thoughts[0] == thoughts[1] != [] and record_of(served, second)["written_tokens"] == 6
+    if path != CHAT:
+        counter = f"{path}/{'count_tokens' if path == MESSAGES else 'input_tokens'}"
+        record = record_of(served, second)
+        counted = served.post("aged", counter, body)[0].json()["input_tokens"]
+        assert counted == record["computed_tokens"] + record["reused_tokens"]

@@ -1,57 +1,91 @@
-"""On every chat template of the pinned tree, and in each API: the model reads it all, or the client is told."""
+"""On every chat template of the pinned tree, and in each API: no history ends a conversation, or loses a message."""
+
+import random
+from dataclasses import replace
 
 import pytest
 
-from tests.support import tiny_models
-from tests.support.conversations import WRITERS
+from tests.support import histories, tiny_models
+from tests.support.histories import WRITERS, Turn, markers, markers_of
 from tests.support.templated import profile, templated
 
-CONVERSATIONS = {
-    "late instructions": "system developer user system assistant developer user user",
-    "ending in a result": "system developer user call result",
-    "instructions among tools": "system user call result system call developer result user system",
-}
+HISTORIES_A_TEMPLATE = 24
+CHAT = next(iter(WRITERS))
+ONE_MORE_STEP = [Turn("assistant", calls=(("call_next", "{}"),)), Turn("tool", "Done.", call_id="call_next")]
+ORDINARY = [
+    Turn("system", "Mark0."),
+    Turn("user", "Mark1."),
+    Turn("assistant", "Mark2."),
+    Turn("user", "Mark3."),
+    Turn("assistant", "Mark4.", "Hm.", calls=(("call_0", "{}"), ("call_1", "{}"))),
+    Turn("tool", "Mark5.", call_id="call_0"),
+    Turn("tool", "Mark6.", call_id="call_1"),
+]
+# Its template takes the text beside a call for reasoning, and drops both once a final answer has followed.
+FORGETS_TEXT_BESIDE_CALLS = "openai-gpt-oss-120b"
 
 
-def marked(roles):
-    return [(role, f"Mark{role.title()}{at}.") for at, role in enumerate(roles.split())]
+class Asker:
+    def __init__(self, served, name):
+        self._served, self._name = served, name
+
+    def prompt(self, path, turns, tools):
+        response, prompt = self._served.post(self._name, path, histories.written(path, turns, tools))
+        # What random weights write may not parse as the template's format. The prompt has been made by then.
+        assert response.status_code == 200 or "does not match the expected" in response.text, (
+            turns,
+            response.text,
+        )
+        return prompt
+
+    def stays_a_prefix(self, path, turns, tools):
+        """Whether the prompt up to its last message stays as it is when the conversation goes on."""
+        before, after = (self.prompt(path, each, tools) for each in (turns, turns + ONE_MORE_STEP))
+        last = max(map(before.rindex, markers(before)), default=0)
+        return before[:last] == after[:last]
+
+    def takes_tools(self):
+        response, _ = self._served.post(self._name, CHAT, histories.written(CHAT, ORDINARY, tools=True))
+        return "does not support tools" not in response.text
 
 
-def check(served, name, path, roles):
-    """Gives the reason for a refusal, or None, and what was lost without a word."""
-    turns, tools = marked(roles), "call" in roles
-    response, prompt = served.post(name, path, WRITERS[path](turns, tools))
-    # What random weights write may not parse as the template's format. The prompt has been made by then.
-    if response.status_code == 400 or prompt is None:
-        assert response.status_code == 400, (name, path, response.text)
-        return response.json()["error"]["message"], []
-    told = response.headers.get("X-Onebit-Adapted", "")
-    wanted = [text for role, text in turns if role != "call" or "tool-calls-dropped" not in told]
-    wanted += ["MarkTool"] if tools and "tools-dropped" not in told else []
-    return None, [text for text in wanted if text not in prompt]
+def check_template(served, name):
+    asker = Asker(served, name)
+    takes_tools = asker.takes_tools()
+    assert served.http.get(f"/v1/models/{name}").json()["supports_tools"] or not takes_tools
+    is_stable = asker.stays_a_prefix(CHAT, ORDINARY, takes_tools)
+    for number in range(HISTORIES_A_TEMPLATE):
+        chance = random.Random(f"{name} {number}")
+        path, tools = list(WRITERS)[number % len(WRITERS)], takes_tools and chance.random() < 0.75
+        turns = histories.history(chance)
+        found = markers(asker.prompt(path, turns, tools))
+        kept = [replace(each, text="") if each.calls else each for each in turns]
+        assert set(markers_of(kept if name == FORGETS_TEXT_BESIDE_CALLS else turns)) <= set(found), (
+            path,
+            turns,
+        )
+        # Within a turn that calls tools, the template has its own order.
+        in_order = markers_of(each for each in turns if not each.calls)
+        assert [each for each in dict.fromkeys(found) if each in in_order] == in_order, (path, turns)
+        if (
+            is_stable and turns[-1].role != "assistant"
+        ):  # Otherwise the model is to go on with that very turn.
+            assert asker.stays_a_prefix(path, turns, tools), (path, turns)
+    return is_stable
 
 
 @pytest.mark.timeout(900)
-def test_each_message_is_in_the_prompt_or_the_answer_is_a_400_that_says_why(engine):
+def test_every_history_is_answered_from_a_prompt_with_all_of_it_in_order_that_stays_as_it_grows(engine):
     names = sorted(file.stem for file in tiny_models.template_file("any").parent.glob("*.jinja"))
-    lost, refused, unloadable = {}, {}, []
+    stable, unloadable = {}, []
     with templated(engine, {name: profile(name) for name in names}) as served:
         for name in names:
             if served.http.post("/onebit/load", json={"model": name}).is_error:
                 unloadable.append(name)
                 continue
-            for path in WRITERS:
-                for shape, roles in CONVERSATIONS.items():
-                    reason, missing = check(served, name, path, roles)
-                    if reason is not None:
-                        refused[name, path, shape] = reason
-                    if missing:
-                        lost[name, path, shape] = missing
+            stable[name] = check_template(served, name)
             served.http.post("/onebit/unload", json={"model": name}).raise_for_status()
-    for case, outcome in (refused | lost).items():
-        print(*case, outcome, sep=" | ")
-    print(f"{len(names)} templates, {len(refused)} requests refused; the engine does not load {unloadable}")
-    assert len(unloadable) < len(names) / 10
-    assert not lost
-    assert all(refused.values())
-    assert len({name for name, _, _ in refused}) < len(names) / 4
+    unstable = [name for name in stable if not stable[name]]
+    print(f"{len(names)} templates. These rewrite an ordinary conversation as it grows: {unstable}")
+    assert all(name.endswith("-tts") for name in unloadable)
+    assert len(unstable) < len(names) / 10

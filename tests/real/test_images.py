@@ -2,7 +2,6 @@
 
 import base64
 import re
-import struct
 
 import ollama
 import pytest
@@ -11,16 +10,11 @@ from scripts import testbed
 from tests.support import conversations, tiny_models
 from tests.support.conversations import WRITERS
 from tests.support.isolated import run_isolated
-from tests.support.templated import profile, templated
+from tests.support.templated import bitmap, profile, templated
 
 CHAT, MESSAGES, RESPONSES = WRITERS
 IMAGE_TOKENS = 16
 PLACE = "An image goes here."
-
-
-def bitmap(shade, side=8):
-    pixels = bytes([shade]) * (3 * side * side)
-    return b"BM" + struct.pack("<IIIIiiHH24x", 54 + len(pixels), 0, 54, 40, side, side, 1, 24) + pixels
 
 
 def image_part(path, image):
@@ -111,3 +105,14 @@ def test_ollamas_command_shows_the_projector(served):
     done = run_isolated([testbed.ollama(), "show", "qwen"], served.server.port, OLLAMA_HOST=served.server.url)
     assert done.returncode == 0, done.stderr
     assert re.search(r"Projector\s+architecture +clip\s+parameters +\d", done.stdout)
+
+
+@pytest.mark.parametrize("model", ["qwen", "pool"])
+@pytest.mark.parametrize("path", WRITERS)
+def test_a_broken_image_earlier_on_becomes_a_note_and_a_whole_one_beside_it_stays(served, path, model):
+    turns = [("user", PLACE), ("call", "a"), ("result", PLACE)]
+    images = [image_part(path, each) for each in (bitmap(9)[:20], bitmap(9))]
+    for _ in range(2):
+        response, prompt = served.post(model, path, holding(WRITERS[path](turns), images))
+        assert response.status_code == 200 and response.headers["X-Onebit-Adapted"] == "image-replaced"
+        assert prompt.count("[image left out: it is damaged") == prompt.count("<__media") == 2

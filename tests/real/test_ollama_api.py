@@ -102,7 +102,7 @@ def test_thinking_comes_apart_from_the_text_and_can_be_turned_off(client):
 
 def test_a_penalty_may_reach_over_the_whole_context_and_a_suffix_needs_the_ability(client):
     assert client.generate("coder", "Hello.", options=GREEDY | {"repeat_last_n": -1}).done
-    with pytest.raises(ollama.ResponseError, match="not supported") as caught:
+    with pytest.raises(ollama.ResponseError, match="does not support `suffix`") as caught:
         client.generate("coder", "def f(", suffix="):")
     assert caught.value.status_code == 400
 
@@ -142,7 +142,7 @@ def test_embeddings_have_unit_length_also_when_cut(served, client):
 
 @pytest.mark.parametrize("path", ["/api/embed", "/v1/embeddings"])
 def test_a_text_too_long_to_embed_is_a_400_with_both_counts(served, path):
-    response = served.http.post(path, json={"model": "minilm", "input": "word " * 3000})
+    response = served.http.post(path, json={"model": "minilm", "input": "word " * 3000, "truncate": False})
     assert response.status_code == 400 and re.search(r"3002 tokens\) is too large.* 512", response.text)
 
 

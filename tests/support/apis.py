@@ -50,13 +50,15 @@ class ScriptedEngine:
             name="m",
             aliases=("m", "other"),
             profile=None,
+            modelfile=None,
             argv=(),
             model=SimpleNamespace(metadata={}),
             settings=Settings(**settings),
             limits=limits,
         )
         self.kind, self.suspect, self.link, self.times_asked = Llama(), asyncio.Event(), None, 0
-        self.capabilities = Capabilities(renders_template=True, media=media)
+        self.capabilities = Capabilities(is_llama_server=True, renders_template=True, media=media)
+        self.counting, self.decodable_media = asyncio.Lock(), {}
         self.kind.learn_template, self._given = self._learn, template or Template()
         self._template, self._learning_template = None, asyncio.Lock()
 
@@ -83,26 +85,33 @@ class KeptReply(Reply):
     async def send(self, data):
         self.send_now(data)
 
-    def send_now(self, data):
-        self.sent += data
+    def can_send_now(self):
         return True
 
+    def send_now(self, data):
+        self.sent += data
 
-def call_to(path, document, api=None):
+
+def call_to(path, document):
     request = SimpleNamespace(
         method="POST", path=path, rel_url=URL(path), query={}, raw_headers=[], content_type=""
     )
     route = route_of("POST", path)
-    api, body = api or route.api, orjson.dumps(document)
+    api, body = route.api, orjson.dumps(document)
     return Call(request, KeptReply(request, api), Record(), api, route.task, True, body, document)
+
+
+async def request_for(call, engine):
+    call.translate(engine.plan)
+    return await call.adapted_for(engine)
 
 
 def adapted(path, document, template=None, **settings):
     """Gives what the engine would get, and the names of the adaptations. The client's document must not change."""
     call = call_to(path, document)
-    request = asyncio.run(call.adapted_for(ScriptedEngine(template, **settings)))
+    request = asyncio.run(request_for(call, ScriptedEngine(template, **settings)))
     assert orjson.dumps(document) == call.body
-    return orjson.loads(request.body), call.record.adaptations
+    return orjson.loads(request.body), list(call.record.adaptations)
 
 
 def relayed(call, pieces, status=200, engine=None):
@@ -110,7 +119,7 @@ def relayed(call, pieces, status=200, engine=None):
 
     async def run():
         reply = call.reply
-        request = await call.adapted_for(engine)
+        request = await request_for(call, engine)
         try:
             await Relay(call, engine, ActiveRequest(slots=1), "LOG").run(request)
         except ApiError as error:

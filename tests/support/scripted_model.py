@@ -75,3 +75,8 @@ def write(path, template, otherwise, replies, markers=()):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def xml_call(tool, name, value):
+    """The middle of a call in the templates of Qwen3.5 and Qwen3-Coder."""
+    return f"\n<function={tool}>\n<parameter={name}>\n{value}\n</parameter>\n</function>\n"

@@ -62,54 +62,15 @@ STATE = {"loaded": False, "lost": False}
 LOST = "decode() failed: vk::Queue::submit: ErrorDeviceLost"
 
 
-def _framed(*events):
-    """Anthropic's and the Responses API's events have a type, which is also their name."""
-    names = [f"event: {each['type']}\n" if "type" in each else "" for each in events]
-    texts = [json.dumps(each, ensure_ascii=False) for each in events]
-    return "".join(f"{name}data: {text}\n\n" for name, text in zip(names, texts, strict=True)).encode()
+def _framed(event):
+    return f"data: {json.dumps(event, ensure_ascii=False)}\n\n".encode()
 
 
-def _opening(path):
-    if path.startswith("/v1/messages"):
-        message = {
-            "id": "m",
-            "type": "message",
-            "role": "assistant",
-            "model": _option("--alias"),
-            "content": [],
-        }
-        return [
-            {
-                "type": "message_start",
-                "message": message | {"usage": {"input_tokens": 1, "output_tokens": 0}},
-            },
-            {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
-        ]
-    if path.endswith("/responses"):
-        return [{"type": "response.created", "response": {"id": "r", "status": "in_progress"}}]
-    return []
-
-
-def _delta(path, text, at):
-    if path.startswith("/v1/messages"):
-        return {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": text}}
-    if path.endswith("/responses"):
-        return {"type": "response.output_text.delta", "item_id": "m", "delta": text}
-    return {"choices": [{"index": 0, "delta": {"content": text}}], "own": at}
-
-
-def _ending(path, end):
-    usage = {"input_tokens": end["timings"]["prompt_n"], "output_tokens": end["timings"]["predicted_n"]}
-    if path.startswith("/v1/messages"):
-        return _framed(
-            {"type": "content_block_stop", "index": 0},
-            {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": usage},
-            {"type": "message_stop"},
-        )
-    if path.endswith("/responses"):
-        response = {"id": "r", "status": "completed", "model": end["model"], "output": [], "usage": usage}
-        return _framed({"type": "response.completed", "response": response, "timings": end["timings"]})
-    return _framed({"choices": [], **end}) + b"data: [DONE]\n\n"
+def _delta(text, at):
+    return {
+        "choices": [{"index": 0, "delta": {"content": text} | ({} if at else {"role": "assistant"})}],
+        "own": at,
+    }
 
 
 class HungUpError(Exception):
@@ -177,6 +138,10 @@ class Handler(BaseHTTPRequestHandler):
         )
         if self.path.endswith(("input_tokens", "count_tokens")):
             return self.answer(200, {"input_tokens": len(text.split())})
+        if self.path == "/infill" and "{prefix}" in body.values():
+            return self.answer(
+                501, {"error": {"code": 501, "message": "Infill is not supported by this model"}}
+            )
         if self.path == "/tokenize":
             return self.answer(200, {"tokens": list(range(len(body["content"].split())))})
         own = self.path == "/completion"
@@ -215,8 +180,6 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header("Content-Type", "text/event-stream")
             self.send_header("Transfer-Encoding", "chunked")
             self.end_headers()
-            if opening := _opening(self.path):
-                self.chunk(_framed(*opening))
         for at in range(count):
             while at == 2 and how["do"] == "wait" and not _behaviour().get("go_on"):
                 self.pause(0.02)
@@ -224,7 +187,7 @@ class Handler(BaseHTTPRequestHandler):
                 return
             slot["next_token"][0]["n_decoded"] += 1
             if streams:
-                event = _framed(_delta(self.path, "🙂" * how.get("width", 1), at))
+                event = _framed(_delta("🙂" * how.get("width", 1), at))
                 cut = event.index("🙂".encode()) + 2
                 for piece in (event[:cut], event[cut:]):
                     self.chunk(piece)
@@ -240,7 +203,7 @@ class Handler(BaseHTTPRequestHandler):
         }
         end = {"model": _option("--alias"), "content": " four", "timings": timings}
         if streams:
-            self.chunk(_ending(self.path, end))
+            self.chunk(_framed({"choices": [], **end}) + b"data: [DONE]\n\n")
             self.chunk(b"")
             self.close_connection = True
         else:
@@ -255,11 +218,7 @@ class Handler(BaseHTTPRequestHandler):
             time.sleep(3600)
         if word == "fail-mid":
             error = {"code": 500, "message": "Compute error.", "type": "server_error"}
-            bare = self.path == "/v1/messages"
-            self.chunk(
-                (b"event: error\n" if bare else b"")
-                + f"data: {json.dumps(error if bare else {'error': error})}\n\n".encode()
-            )
+            self.chunk(_framed({"error": error}))
         if word in ("fail-mid", "end-early"):
             self.chunk(b"")
             return True

@@ -1,6 +1,8 @@
 """One server with a tiny model under several chat templates, whose rendered prompts a test can read."""
 
+import json
 import os
+import struct
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +13,15 @@ import yaml
 from tests.support import tiny_models
 from tests.support.serving import serving
 
+EFFORT_GUARD = (
+    "{%- if enable_thinking is not false and reasoning_effort | default('xhigh') not in ['low', 'medium', 'xhigh'] %}"
+    "{{ raise_exception('No such effort: ' ~ reasoning_effort) }}{% endif %}"
+)
+"""Put before a template, it refuses the levels that Qwen3.8's does."""
+EFFORT_LEVELS = (
+    EFFORT_GUARD + "Effort: {{ reasoning_effort | default('xhigh') }}\n"
+    "{% for each in messages %}{{ each.role }}: {{ each.content }}\n{% endfor %}assistant:"
+)
 _PROBE = "One, two, three,"
 """What the watchdog asks after a server error."""
 
@@ -30,7 +41,7 @@ class Templated:
     def _post_once(self, model, path, body):
         for file in self._prompts.iterdir():
             file.unlink()
-        response = self.http.post(path, json={**body, "model": model})
+        response = self.http.post(path, content=json.dumps({**body, "model": model}))
         # Beside it may lie the short prompts of a probe, or of a shared start that was computed first.
         prompts = [file.read_text(errors="replace") for file in self._prompts.iterdir()]
         return response, max(prompts, key=len, default=None)
@@ -70,3 +81,8 @@ def pushed_to_call(http, model):
         "tokens"
     ]
     return [[tokens[0], 50], [tokens[1], 100]]
+
+
+def bitmap(shade, side=8):
+    pixels = bytes([shade]) * (3 * side * side)
+    return b"BM" + struct.pack("<IIIIiiHH24x", 54 + len(pixels), 0, 54, 40, side, side, 1, 24) + pixels

@@ -2,17 +2,21 @@
 
 import asyncio
 import json
+import random
 import re
 from dataclasses import fields
+from itertools import groupby
 
+import jsonschema
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onebit.engines.capabilities import Template
+from onebit.gateway.body import parse_object
 from onebit.gateway.errors import ApiError
-from tests.support import conversations
-from tests.support.apis import ScriptedEngine, adapted, call_to
+from tests.support import conversations, histories
+from tests.support.apis import ScriptedEngine, adapted, call_to, request_for
 from tests.support.conversations import WRITERS
 
 CHAT, MESSAGES, RESPONSES = WRITERS
@@ -20,8 +24,9 @@ STRICT = Template(several_instructions=False, late_instructions=False, reasoning
 TEXT_ONLY = {"media": frozenset()}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
-SWITCHES = [each.name for each in fields(Template) if each.name not in ("media", "user_text", "results")]
+SWITCHES = [each.name for each in fields(Template) if each.name not in ("efforts", "user_text", "tools")]
 templates = st.builds(Template, **dict.fromkeys(SWITCHES, st.booleans()))
+chances = st.integers().map(random.Random)
 STEPS = ["user", "system", "developer", "assistant", "call result", "call developer result"]
 steps = st.lists(st.sampled_from(STEPS), max_size=6).map(lambda found: " ".join(found).split())
 openings = st.sampled_from(["user", "system user", "system developer user", "developer developer user"])
@@ -31,49 +36,46 @@ def marked(roles):
     return [(role, f"Mark{at}.") for at, role in enumerate(roles)]
 
 
-def turns_of(document):
-    return document.get("messages") or document["input"]
+def messages_for(path, turns, template):
+    body = json.loads(json.dumps(histories.written(path, turns, tools=True)).replace(r"\ud83d", ""))
+    return adapted(path, body | {"model": "m"}, template)[0]["messages"]
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(list(histories.WRITERS)), templates, chances)
+def test_no_text_is_lost_doubled_or_moved_and_every_call_has_its_result(path, template, chance):
+    turns = histories.history(chance)
+    sent = messages_for(path, turns, template)
+    found = histories.markers(json.dumps(sent))
+    assert sorted(found) == sorted(histories.markers_of(turns))
+    in_order = histories.markers_of(each for each in turns if not each.calls)
+    assert [each for each in found if each in in_order] == in_order
+    asked = [call["id"] for each in sent for call in each.get("tool_calls", ())]
+    assert [each["tool_call_id"] for each in sent if each["role"] == "tool"] == asked
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(list(histories.WRITERS)), templates, chances)
+def test_a_conversation_that_goes_on_is_adapted_as_it_was_before(path, template, chance):
+    turns = [*histories.history(chance), histories.Turn("user", "Go on.")]
+    later = [histories.Turn("assistant", "Yes."), *histories.history(chance)]
+    before, after = messages_for(path, turns, template), messages_for(path, turns + later, template)
+    assert after[: len(before)] == before
 
 
 @settings(max_examples=50)
-@given(st.sampled_from(list(WRITERS)), templates, openings, steps)
-def test_no_text_is_lost_or_doubled_and_only_instructions_move(path, template, opening, more):
-    turns = marked([*opening.split(), *more])
-    sent, _ = adapted(path, WRITERS[path](turns), template)
-    found = re.findall(
-        r"Mark\d+\.", json.dumps([sent.get("system"), sent.get("instructions"), turns_of(sent)])
-    )
-    assert sorted(found) == sorted(text for _, text in turns)
-    staying = [text for role, text in turns if role not in ("system", "developer")]
-    assert [text for text in found if text in staying] == staying
-
-
-@settings(max_examples=50)
-@given(st.sampled_from(list(WRITERS)), templates, openings, steps, steps)
-def test_a_conversation_that_goes_on_is_adapted_as_it_was_before(path, template, opening, first, later):
-    roles = [*opening.split(), *first]
-    before, _ = adapted(path, WRITERS[path](marked(roles)), template)
-    after, _ = adapted(path, WRITERS[path](marked([*roles, "assistant", *later])), template)
-    assert turns_of(after)[: len(turns_of(before))] == turns_of(before)
-    assert [after.get(key) for key in ("system", "instructions")] == [
-        before.get(key) for key in ("system", "instructions")
-    ]
-
-
-@settings(max_examples=50)
-@given(st.sampled_from(list(WRITERS)), openings, steps)
-def test_a_request_that_needs_nothing_keeps_its_bytes(path, opening, more):
-    call = call_to(path, WRITERS[path](marked([*opening.split(), *more])))
-    request = asyncio.run(call.adapted_for(ScriptedEngine()))
+@given(openings, steps)
+def test_a_chat_request_that_needs_nothing_keeps_its_bytes(opening, more):
+    roles = [role for role, _ in groupby([*opening.split(), *more])]
+    call = call_to(CHAT, conversations.chat(marked(roles)))
+    request = asyncio.run(request_for(call, ScriptedEngine()))
     assert request.body is call.body and not call.record.adaptations
 
 
-KEYS = (
-    "role content type text tool_calls name namespace tools source output summary id call_id function format"
-)
+KEYS = "role content type text tool_calls tool_call_id refusal tool definition input name namespace tools source output summary id call_id function format"
 WORDS = (
     "user system assistant tool text input_text image document tool_use tool_result namespace custom function "
-    "function_call function_call_output custom_tool_call reasoning search_result content"
+    "function_call function_call_output custom_tool_call reasoning search_result content compaction tool_addition thinking allowed_tools additional_tools refusal"
 )
 junk = st.recursive(
     st.none() | st.integers(0, 2) | st.sampled_from(WORDS.split()),
@@ -85,10 +87,10 @@ junk = st.recursive(
 messages = st.fixed_dictionaries(
     {"role": st.sampled_from(WORDS.split()[:4])}, optional={"content": junk, "type": junk}
 )
-TOP = "system instructions tools tool_choice extra_params reasoning thinking output_config"
+TOP = "system instructions tools tool_choice extra_params reasoning thinking output_config text response_format reasoning_effort chat_template_kwargs"
 
 
-@settings(max_examples=50)
+@settings(max_examples=300)
 @given(
     st.sampled_from(list(WRITERS)),
     templates,
@@ -105,7 +107,7 @@ def test_a_malformed_request_is_left_to_the_engine_or_refused(path, template, it
 def test_the_engine_is_asked_about_its_template_once_and_not_for_a_lone_message():
     async def send(*bodies):
         calls = [call_to(CHAT, body) for body in bodies]
-        await asyncio.gather(*(call.adapted_for(engine) for call in calls))
+        await asyncio.gather(*(request_for(call, engine) for call in calls))
 
     engine = ScriptedEngine()
     asyncio.run(send(conversations.chat(marked(["user"]), tools=False)))
@@ -125,34 +127,24 @@ def test_an_instruction_joins_a_result_only_where_a_user_turn_would_cost_the_rea
     assert sent["messages"][-1] == {"role": "user", "content": "<system>\nMind.\n</system>"}
 
 
-def test_no_adapt_changes_nothing_but_a_limit_that_a_shared_pool_must_see():
-    body = conversations.responses(marked(["system", "user", "system"])) | {
-        "top_p": None,
-        "extra_params": {"n_predict": 9},
+def test_no_adapt_leaves_a_chat_as_it_came_and_only_translates_another_api():
+    turns = marked(["system", "user", "system"])
+    body = conversations.chat(turns) | {"top_p": None, "audio": {}}
+    assert adapted(CHAT, body, STRICT, adapt=False) == (body, [])
+    sent, names = adapted(RESPONSES, conversations.responses(turns), STRICT, adapt=False)
+    assert (sent, names) == (conversations.chat(turns), [])
+
+
+@pytest.mark.parametrize("path", [MESSAGES, RESPONSES])
+def test_fields_that_no_sdk_knows_pass_on_and_extra_params_win(path):
+    body = WRITERS[path](marked(["user"])) | {
+        "min_p": 0.5,
+        "seed": 1,
+        "extra_params": {"seed": 2, "max_tokens": 9},
     }
-    assert adapted(RESPONSES, body, STRICT, adapt=False) == (body, [])
-    sent, names = adapted(RESPONSES, body, STRICT, adapt=False, slots=4)
-    assert (sent["max_output_tokens"], sent["input"], names) == (9, body["input"], ["limit-lifted"])
-
-
-@pytest.mark.parametrize(
-    ("path", "top", "extra", "lifted"),
-    [
-        (
-            MESSAGES,
-            {"max_tokens": 5},
-            {"n_predict": 900, "seed": 1},
-            {"max_tokens": 900, "extra_params": {"seed": 1}},
-        ),
-        (MESSAGES, {"n_predict": 5}, {"max_tokens": 900}, {"n_predict": 5, "max_tokens": 900}),
-        (MESSAGES, {}, {"n": 4, "id_slot": 2}, {"n": 4, "id_slot": 2, "extra_params": {"n": 4}}),
-        (RESPONSES, {"max_output_tokens": 5}, {"max_completion_tokens": -1}, {"max_output_tokens": -1}),
-        (RESPONSES, {"n_predict": 5}, {"max_tokens": 900}, {"max_output_tokens": 5}),
-        (RESPONSES, {}, {"n_cmpl": 4}, {"n_cmpl": 4}),
-    ],
-)
-def test_the_limit_that_the_engine_would_obey_is_where_the_scheduler_looks(path, top, extra, lifted):
-    assert adapted(path, top | {"extra_params": extra})[0] == lifted
+    sent, _ = adapted(path, body | {"metadata": {"a": "b"}})
+    assert (sent["min_p"], sent["seed"], sent["max_tokens"]) == (0.5, 2, 9)
+    assert not sent.keys() & {"metadata", "extra_params", "input"}
 
 
 @pytest.mark.parametrize(
@@ -164,7 +156,11 @@ def test_the_limit_that_the_engine_would_obey_is_where_the_scheduler_looks(path,
     ],
 )
 def test_only_the_billing_line_is_taken_from_a_system_text(system):
-    assert adapted(MESSAGES, {"system": system}) == ({"system": "Be brief.\nVery."}, ["billing-line-removed"])
+    sent, names = adapted(MESSAGES, {"system": system})
+    assert (sent["messages"], names) == (
+        [{"role": "system", "content": "Be brief.\nVery."}],
+        ["billing-line-removed"],
+    )
 
 
 def test_only_an_image_that_has_had_no_answer_is_refused():
@@ -176,22 +172,48 @@ def test_only_an_image_that_has_had_no_answer_is_refused():
     assert adapted(CHAT, {"messages": [shown]}, media={"image"})[1] == []
 
 
-def test_a_text_document_reaches_the_model_and_an_unknown_block_is_reported():
+def test_a_text_document_and_an_unknown_block_reach_the_model():
     document = {"type": "document", "title": "Notes", "source": {"type": "text", "data": "Buy milk."}}
-    blocks = [document, {"type": "odd\r\nSet-Cookie: é"}]
+    blocks = [document, {"type": "odd\r\nSet-Cookie: é", "said": "Eggs too.", "picture": "A" * 600}]
     sent, names = adapted(MESSAGES, {"messages": [{"role": "user", "content": blocks}]})
-    assert sent["messages"][0]["content"][0] == {"type": "text", "text": "Notes\n\nBuy milk."}
-    assert names == ["document-as-text", "block-dropped=odd__Set-Cookie___"]
+    text = sent["messages"][0]["content"]
+    assert text.startswith("Notes\n\nBuy milk.\n\n") and "Eggs too." in text and "AAA" not in text
+    assert names == ["document-as-text", "block-as-text=odd__Set-Cookie___"]
 
 
-def test_what_a_template_cannot_show_of_tools_is_reported_or_refused():
-    body = conversations.chat(marked(["user", "call", "result"]))
-    assert adapted(CHAT, body, Template(tools=False, calls=False))[1] == [
-        "tools-dropped",
-        "tool-calls-dropped",
+def test_a_template_without_tools_takes_earlier_calls_as_text_and_refuses_an_offer():
+    turns, template = marked(["user", "call", "result"]), Template(tools=False, results=False)
+    sent, names = adapted(CHAT, conversations.chat(turns) | {"tool_choice": "none"}, template)
+    assert [each["role"] for each in sent["messages"]] == ["user", "assistant", "user"]
+    assert names == ["tools-dropped", "call-as-text", "result-as-text"]
+    with pytest.raises(ApiError, match="does not support tools"):
+        adapted(CHAT, conversations.chat(turns), template)
+
+
+def test_results_are_put_in_the_order_of_their_calls():
+    calls = histories.Turn("assistant", calls=(("a", "{}"), ("b", "{}"), ("c", "{}")))
+    results = [histories.Turn("tool", text, call_id=text[0]) for text in ("c's", "lost id", "a's")]
+    sent = messages_for(CHAT, [histories.Turn("user", "Go."), calls, *results], Template())
+    assert [(each["tool_call_id"], each["content"]) for each in sent[2:]] == [
+        ("a", "a's"),
+        ("b", "lost id"),
+        ("c", "c's"),
     ]
-    with pytest.raises(ApiError, match="no place for a tool's result"):
-        adapted(CHAT, body, Template(results=False))
+
+
+@pytest.mark.parametrize(
+    ("levels", "asked", "sent", "names"),
+    [
+        (("low", "medium", "xhigh"), "high", "xhigh", ["effort=xhigh"]),
+        (("low", "medium", "xhigh"), "minimal", "low", ["effort=low"]),
+        (("low", "high"), "low", "low", []),
+        (("low", "high"), "none", "none", []),
+        ((), "high", "high", ["option-ignored=effort"]),
+    ],
+)
+def test_an_effort_becomes_the_nearest_level(levels, asked, sent, names):
+    document, noted = adapted(CHAT, {"reasoning_effort": asked}, Template(efforts=levels))
+    assert (document["reasoning_effort"], noted) == (sent, names)
 
 
 @pytest.mark.parametrize("path", WRITERS)
@@ -213,78 +235,122 @@ def test_tools_of_one_name_in_different_namespaces_stay_apart():
     sent, _ = adapted(
         RESPONSES, {"input": "Hi.", "tools": [read, {"type": "function", "name": "a__read"}, *groups]}
     )
-    assert [tool["name"] for tool in sent["tools"]] == ["read", "a__read", "a__read_2", "mcp__b__read"]
-    assert "Long." in sent["tools"][3]["description"]
+    assert [tool["function"]["name"] for tool in sent["tools"]] == [
+        "read",
+        "a__read",
+        "a__read_2",
+        "mcp__b__read",
+    ]
+    assert "Long." in sent["tools"][3]["function"]["description"]
+
+
+B = {"type": "function", "function": {"name": "b"}}
+CUSTOM_B = {"type": "custom", "name": "b"}
 
 
 @pytest.mark.parametrize(
-    ("path", "other", "choice", "required"),
+    ("path", "other", "choice", "mode"),
     [
-        (
-            CHAT,
-            {"type": "function", "function": {"name": "b"}},
-            {"type": "function", "function": {"name": "b"}},
-            "required",
-        ),
-        (MESSAGES, {"name": "b"}, {"type": "tool", "name": "b"}, {"type": "any"}),
-        (RESPONSES, {"type": "custom", "name": "b"}, {"type": "custom", "name": "b"}, "required"),
+        (CHAT, B, B, "required"),
+        (CHAT, B, {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [B]}}, "auto"),
+        (MESSAGES, {"name": "b"}, {"type": "tool", "name": "b"}, "required"),
+        (RESPONSES, CUSTOM_B, CUSTOM_B, "required"),
+        (RESPONSES, CUSTOM_B, {"type": "allowed_tools", "mode": "required", "tools": [CUSTOM_B]}, "required"),
     ],
 )
-def test_a_named_tool_is_the_only_one_offered_and_must_be_called(path, other, choice, required):
+def test_only_the_tools_that_may_be_called_are_offered(path, other, choice, mode):
     body = WRITERS[path](marked(["user"]))
     sent, names = adapted(path, body | {"tools": [*body["tools"], other], "tool_choice": choice})
-    assert (len(sent["tools"]), sent["tool_choice"], names[-1]) == (1, required, "tool-choice-narrowed")
+    assert (len(sent["tools"]), sent["tool_choice"], names[-1]) == (1, mode, "tool-choice-narrowed")
     assert "open_file" not in str(sent["tools"])
+    with pytest.raises(ApiError, match="among the request's"):
+        adapted(path, body | {"tool_choice": choice})
 
 
-SCHEMA = {"type": "json_schema", "schema": {"type": "object"}}
+def test_a_schema_beside_tools_keeps_its_references_and_takes_no_tools_name():
+    schema = {"properties": {"a": {"$ref": "#/$defs/a"}, "more": {"$ref": "#"}}, "$defs": {"a": {"const": 1}}}
+    body = {"tools": [{"function": {"name": "final_answer"}}], "json_schema": schema}
+    sent, _ = adapted(CHAT, body)
+    added = sent["tools"][1]["function"]
+    assert (added["name"], sent["tool_choice"], "json_schema" in sent) == ("final_answer_", "required", False)
+    validator = jsonschema.Draft202012Validator(added["parameters"])
+    assert validator.is_valid({"answer": {"more": {"a": 1}}}) and not validator.is_valid(
+        {"answer": {"more": {"a": 2}}}
+    )
+    assert adapted(CHAT, body | {"tool_choice": "none"})[0]["json_schema"] == schema
+    assert adapted(CHAT, body | {"tool_choice": "required"})[0] == {
+        "tools": body["tools"],
+        "tool_choice": "required",
+    }
 
 
-@pytest.mark.parametrize(
-    ("given", "added", "name"),
-    [
-        (
-            {"thinking": {"type": "disabled"}},
-            {"chat_template_kwargs": {"enable_thinking": False}},
-            "thinking-off",
-        ),
-        ({"tool_choice": {"type": "none"}}, {"extra_params": {"tool_choice": "none"}}, "tool-choice-none"),
-        (
-            {"tool_choice": {"type": "auto", "disable_parallel_tool_use": True}},
-            {"extra_params": {"parallel_tool_calls": False}},
-            "one-call-a-turn",
-        ),
-        (
-            {"output_config": {"format": SCHEMA}},
-            {"extra_params": {"response_format": {"type": "json_schema", "json_schema": SCHEMA}}},
-            "schema-applied",
-        ),
-        ({"output_format": SCHEMA, "tools": [{"name": "a"}]}, {}, "schema-dropped"),
-    ],
-)
-def test_an_option_of_the_messages_api_that_the_engine_would_skip_is_moved_or_reported(given, added, name):
-    assert adapted(MESSAGES, given) == (given | added, [name])
+@pytest.mark.parametrize("choice", [{"type": "tool", "name": "web_search"}, {"type": "any"}])
+def test_a_tool_that_anthropic_would_run_is_reported_and_cannot_be_required(choice):
+    body = {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}
+    sent, names = adapted(MESSAGES, body)
+    assert "tools" not in sent and names == ["tool-dropped=web_search_20250305"]
+    with pytest.raises(ApiError, match="tool_choice"):
+        adapted(MESSAGES, body | {"tool_choice": choice})
 
 
-def test_a_tool_that_anthropic_would_run_is_reported_and_cannot_be_required():
-    body = conversations.messages(marked(["user"]))
-    searching = body | {"tools": [*body["tools"], {"type": "web_search_20250305", "name": "web_search"}]}
-    assert adapted(MESSAGES, searching) == (body, ["tool-dropped=web_search_20250305"])
-    with pytest.raises(ApiError, match="built-in"):
-        adapted(MESSAGES, searching | {"tool_choice": {"type": "tool", "name": "web_search"}})
+def test_messages_may_change_the_tools_and_the_effort_and_be_cleared():
+    def system(*blocks, **more):
+        return {"role": "system", "content": list(blocks), **more}
+
+    added = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "new"}}}
+    removed = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "old"}}
+    user, once = {"role": "user", "content": "Go."}, {"clear_at": "next_user_message"}
+    turns = [
+        user,
+        system({"type": "text", "text": "Gone."}, **once),
+        system(added, removed, output_config={"effort": "low"}),
+    ]
+    turns += [user, system({"type": "text", "text": "Here."}, **once)]
+    sent, _ = adapted(
+        MESSAGES, {"messages": turns, "tools": [{"name": "old"}], "output_config": {"effort": "max"}}
+    )
+    assert [each["content"] for each in sent["messages"]] == ["Go.", "Go.", "Here."]
+    assert ([each["function"]["name"] for each in sent["tools"]], sent["reasoning_effort"]) == (
+        ["new"],
+        "low",
+    )
 
 
-@pytest.mark.parametrize("path", [CHAT, RESPONSES])
-def test_a_tool_choice_that_the_engine_takes_for_auto_is_reported(path):
-    body = WRITERS[path](marked(["user"])) | {"tool_choice": {"type": "allowed_tools", "tools": []}}
-    assert adapted(path, body) == (body, ["tool-choice-ignored=allowed_tools"])
+def test_items_may_add_tools_and_change_the_effort():
+    items = [
+        {"type": "additional_tools", "role": "developer", "tools": [{"type": "function", "name": "new"}]},
+        {"type": "configuration_update", "reasoning": {"effort": "low"}},
+    ]
+    sent, _ = adapted(RESPONSES, {"input": items, "reasoning": {"effort": "max"}})
+    assert (sent["tools"][0]["function"]["name"], sent["reasoning_effort"], sent["messages"]) == (
+        "new",
+        "low",
+        [],
+    )
 
 
 @pytest.mark.parametrize("key", ["summary", "content"])
-def test_every_part_of_earlier_reasoning_is_in_the_one_that_the_engine_reads(key):
-    thought = {"type": "reasoning", "summary": []} | {key: [{"text": "First."}, {"text": "Second."}]}
-    sent, names = adapted(RESPONSES, {"input": [thought]})
-    assert (sent["input"][0]["content"][0]["text"], names) == ("First.\n\nSecond.", ["reasoning-completed"])
+def test_every_part_of_earlier_reasoning_reaches_the_template(key):
+    parts = [{"type": "reasoning_text", "text": text} for text in ("First.", "Second.")]
+    sent, _ = adapted(RESPONSES, {"input": [{"type": "reasoning", "summary": [], key: parts}]})
+    assert sent["messages"][0]["reasoning_content"] == "First.\n\nSecond."
+
+
+@given(st.text(), st.integers(0, 40), st.booleans())
+def test_json_whose_text_was_cut_anywhere_is_read_with_all_its_whole_characters(text, length, as_escapes):
+    units = f"\\ud83d{text}🙂".encode("utf-16-le" if as_escapes else "utf-8")[: 2 * length]
+    if as_escapes:
+        body = json.dumps({"a": units.decode("utf-16-le", "surrogatepass")}).encode()
+    else:
+        body = json.dumps({"a": units.decode(errors="surrogateescape")}, ensure_ascii=False).encode(
+            errors="surrogateescape"
+        )
+    mended, document = parse_object(body, required=True)
+    assert (
+        document
+        == json.loads(mended)
+        == {"a": units.decode("utf-16-le" if as_escapes else "utf-8", "replace")}
+    )
 
 
 def test_one_text_beside_an_image_is_not_called_joined():

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onebit.gateway.apis.ollama.answers import GenerationRewriter, Lines
-from onebit.gateway.apis.ollama.api import Rewritten
+from onebit.wire import dig
+from tests.support import conversations
 from tests.support.apis import ScriptedEngine, call_to, relayed
 from tests.support.conversations import WRITERS
 from tests.support.serving import events
@@ -34,10 +34,6 @@ def data(document):
     return f"data: {json.dumps(document, ensure_ascii=False, separators=(',', ':'))}\n\n".encode()
 
 
-def named(name, **more):
-    return f"event: {name}\n".encode() + data({"type": name, **more})
-
-
 def delta(**fields):
     return data({"choices": [{"index": 0, "delta": fields}]})
 
@@ -49,20 +45,27 @@ def chat_ending(reason="stop"):
     )
 
 
-def completed(written=4, total=9, output=()):
-    usage = {"output_tokens": written, "total_tokens": total}
-    return named("response.completed", response={"status": "completed", "output": output, "usage": usage})
+def stream(words):
+    """Gives the engine's events up to the last word, then its ending, then an error in its place."""
+    said = [delta(role="assistant"), *(delta(content=word) for word in words)]
+    return said, chat_ending(), data({"error": ERROR})
 
 
-def stream(path, words):
-    """Gives the events up to the last word, then the ending, then an error in its place."""
-    if path == CHAT:
-        return [delta(content=word) for word in words], chat_ending(), data({"error": ERROR})
-    if path == MESSAGES:
-        said = [named("content_block_delta", delta={"text": word}) for word in words]
-        return [named("message_start"), *said], named("message_stop"), b"event: error\n" + data(ERROR)
-    said = [named("response.output_text.delta", delta=word) for word in words]
-    return [named("response.created", response={"id": "resp_1"}), *said], completed(), data({"error": ERROR})
+def streamed(path, **more):
+    return call_to(path, {"stream": True, **more})
+
+
+def text_in(sent):
+    """The text that the client of any API reads."""
+    deltas = [
+        dig(each, "choices", 0, "delta") or each.get("delta")
+        for each in events(sent.decode().replace("\u2028", "\\u2028"))
+    ]
+    return "".join(
+        each if isinstance(each, str) else each.get("content") or each.get("text", "")
+        for each in deltas
+        if each
+    )
 
 
 def cut(whole, places):
@@ -71,85 +74,91 @@ def cut(whole, places):
 
 
 @settings(max_examples=50)
-@given(st.sampled_from(list(WRITERS)), texts, cuts)
-def test_an_answer_that_needs_no_change_arrives_byte_for_byte(path, words, places):
-    said, ending, _ = stream(path, words)
+@given(texts, cuts)
+def test_an_answer_that_needs_no_change_arrives_byte_for_byte(words, places):
+    said, ending, _ = stream(words)
     whole = b"".join(said) + ending
-    assert relayed(call_to(path, {}), cut(whole, places)) == (whole, None)
+    assert relayed(streamed(CHAT), cut(whole, places)) == (whole, None)
+
+
+@settings(max_examples=50)
+@given(st.sampled_from(list(WRITERS)), texts, cuts)
+def test_every_api_gives_the_whole_text_and_its_own_ending(path, words, places):
+    said, ending, _ = stream(words)
+    sent, error = relayed(streamed(path), cut(b"".join(said) + ending, places))
+    last = {CHAT: b"data: [DONE]", MESSAGES: b"event: message_stop", RESPONSES: b"event: response.completed"}
+    assert (text_in(sent), error) == ("".join(words), None) and sent.split(b"\n\n")[-2].startswith(last[path])
 
 
 @settings(max_examples=50)
 @given(st.sampled_from(list(WRITERS)), texts, cuts)
 def test_an_error_comes_after_every_event_before_it(path, words, places):
-    said, _, failure = stream(path, words)
-    sent, error = relayed(call_to(path, {}), cut(b"".join(said) + failure, places))
-    assert (sent, error.status, error.message) == (b"".join(said), 500, "Compute error.")
+    said, _, failure = stream(words)
+    sent, error = relayed(streamed(path), cut(b"".join(said) + failure, places))
+    assert (text_in(sent), error.status, error.message) == ("".join(words), 500, "Compute error.")
 
 
 @settings(max_examples=50)
 @given(st.sampled_from(list(WRITERS)), texts, cuts, st.integers(0, 60))
 def test_a_stream_that_stops_early_is_an_error_and_passes_no_half_event(path, words, places, more):
-    said, ending, _ = stream(path, words)
+    said, ending, _ = stream(words)
     half = ending[: min(more, ending.index(b"\n\n"))]
-    sent, error = relayed(call_to(path, {}), cut(b"".join(said) + half, places))
-    assert error and (sent, error.status) == (b"".join(said), 502)
+    sent, error = relayed(streamed(path), cut(b"".join(said) + half, places))
+    assert error and (text_in(sent), sent[-2:], error.status) == ("".join(words), b"\n\n", 502)
 
 
 @pytest.mark.parametrize("path", WRITERS)
 def test_text_takes_the_fast_path(path):
-    said, ending, _ = stream(path, ["word"] * 10)
-    engine, group = (
-        ScriptedEngine(),
-        {"type": "namespace", "name": "a", "tools": [{"type": "function", "name": "b"}]},
-    )
-    relayed(call_to(path, {"tools": [group]}), [*said, ending], engine=engine)
+    said, ending, _ = stream(["word"] * 10)
+    relayed(streamed(path), [*said, ending], engine=(engine := ScriptedEngine()))
     assert engine.link.fast_pieces >= 9
 
 
-@pytest.mark.parametrize(
-    ("asked", "written", "total", "status"),
-    [
-        (5, 4, 9, "completed"),
-        (4, 4, 9, "incomplete"),
-        (-1, 4, 9, "completed"),
-        (None, 400, 1000, "incomplete"),
-    ],
-)
-def test_a_response_is_incomplete_at_its_limit_or_at_the_end_of_the_context(asked, written, total, status):
-    sent, _ = relayed(call_to(RESPONSES, {"max_output_tokens": asked}), [completed(written, total)])
-    assert sent.startswith(f"event: response.{status}\n".encode())
-    assert events(sent.decode())[0]["response"]["status"] == status
+def calling(index, name, *pieces):
+    opening = delta(tool_calls=[{"index": index, "id": f"c{index}", "function": {"name": name}}])
+    return opening + b"".join(
+        delta(tool_calls=[{"index": index, "function": {"arguments": each}}]) for each in pieces
+    )
 
 
 @settings(max_examples=50)
 @given(cuts)
 def test_a_custom_tools_call_comes_back_with_its_free_text(places):
-    item = {"type": "function_call", "id": "fc_1", "name": "patch", "arguments": '{"input":"*** Begin"}'}
-    whole = (
-        named("response.output_item.added", item=item | {"arguments": ""})
-        + named("response.function_call_arguments.delta", item_id="fc_1", delta=item["arguments"])
-        + named("response.output_item.done", item=item)
-        + completed(output=[item])
-    )
-    sent, _ = relayed(
-        call_to(RESPONSES, {"tools": [{"type": "custom", "name": "patch"}]}), cut(whole, places)
-    )
-    added, done, last = events(sent.decode())
-    declared = {"type": "custom_tool_call", "id": "fc_1", "name": "patch", "input": "*** Begin"}
-    assert (added["item"]["type"], done["item"], last["response"]["output"]) == (
-        "custom_tool_call",
-        declared,
-        [declared],
-    )
+    whole = calling(0, "patch", '{"input":', '"*** Begin"}') + chat_ending("tool_calls")
+    sent, _ = relayed(streamed(RESPONSES, tools=[{"type": "custom", "name": "patch"}]), cut(whole, places))
+    _, _, added, _, done, last = events(sent.decode())
+    assert added["item"]["type"] == done["item"]["type"] == "custom_tool_call"
+    assert done["item"]["input"] == "*** Begin" and last["response"]["output"] == [done["item"]]
+
+
+@pytest.mark.parametrize(
+    ("said", "reason", "text", "calls", "ending"),
+    [
+        (calling(0, "final_answer", '{"answer"', ': {"a": 1} }'), "tool_calls", '{"a": 1}', [], "stop"),
+        (calling(0, "final_answer", '{"answer":{"a":'), "length", '{"a":', [], "length"),
+        (
+            calling(0, "final_answer", '{"answer":{}}') + calling(1, "look", "{}"),
+            "tool_calls",
+            "",
+            [0, 0],
+            "tool_calls",
+        ),
+    ],
+)
+def test_beside_tools_only_the_answer_to_a_schema_is_text(said, reason, text, calls, ending):
+    asked = conversations.chat([("user", "Go.")]) | {"response_format": {"type": "json_object"}}
+    sent, _ = relayed(streamed(CHAT, **asked), [delta(content="Let me see.") + said + chat_ending(reason)])
+    choices = [each["choices"][0] for each in events(sent.decode())]
+    assert (text_in(sent), choices[-1]["finish_reason"]) == (text, ending)
+    assert [call["index"] for each in choices for call in each["delta"].get("tool_calls", ())] == calls
+    assert choices[0]["delta"]["reasoning_content"] == "Let me see." and b"final_answer" not in sent
 
 
 def through_ollama(pieces):
-    lines = Lines("m:latest", is_chat=True)
-    api = Rewritten(CHAT, lambda: GenerationRewriter(lines, call.record, None), lines.make)
-    call = call_to("/api/chat", {}, api)
+    call = call_to("/api/chat", {"model": "m:latest"})
     sent, error = relayed(call, pieces)
     assert error is None and sent.endswith(b"\n")
-    return [json.loads(line) for line in (api.keep_alive() + sent).split(b"\n")[:-1]]
+    return [json.loads(line) for line in (call.api.keep_alive(call.document) + sent).split(b"\n")[:-1]]
 
 
 @settings(max_examples=50)
@@ -161,7 +170,7 @@ def test_ollamas_lines_hold_the_text_and_each_call_whole(words, argument_cuts, p
         delta(tool_calls=[{"index": 0, "function": {"arguments": each}}])
         for each in cut(arguments, argument_cuts)
     ]
-    whole = b":\n\n".join([*stream(CHAT, words)[0], *calls, chat_ending("tool_calls")])
+    whole = b":\n\n".join([*stream(words)[0], *calls, chat_ending("tool_calls")])
     *lines, called, last = through_ollama(cut(whole, places))
     assert "".join(each["message"]["content"] for each in lines) == "".join(words)
     assert all(each["model"] == "m:latest" and each["done"] is False for each in (*lines, called))

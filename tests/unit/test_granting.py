@@ -18,7 +18,7 @@ from onebit.runtime.engine import ActiveRequest
 from onebit.scheduler.fingerprint import Conversation
 from onebit.scheduler.model_queue import ModelQueue
 from onebit.scheduler.order import PATIENCE_SECONDS
-from onebit.scheduler.request import Caller, RequestForm, RequestStats, Role
+from onebit.scheduler.request import Caller, RequestStats, Role
 from onebit.scheduler.reservation import Reservation
 from onebit.scheduler.slot_setup import SlotSetup
 from onebit.scheduler.state import SlotRequest
@@ -192,7 +192,7 @@ def test_a_ticket_keeps_its_place_while_it_is_counted_and_carries_its_caller(ear
                 scheduler = await ticket.scheduler()
                 await asyncio.sleep(counting_seconds)
                 outgoing = EngineRequest("/", {}, None)
-                grant = await ticket.wait_for_turn(scheduler, outgoing, RequestForm(), Reservation(1, 0, 0))
+                grant = await ticket.wait_for_turn(scheduler, outgoing, Reservation(1, 0, 0))
                 granted.append(grant.request.caller.key)
                 scheduler.release(grant)
 

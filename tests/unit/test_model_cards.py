@@ -22,7 +22,7 @@ def test_a_client_can_read_whether_images_are_taken(tiny, tmp_path, encoders, mo
         keys = {f"has_{name}_encoder": True for name in encoders}
         values["mmproj"] = str(headers.write(tmp_path / "mmproj.gguf", "clip", keys))
     plan = plan_model(profiles.stack(None, Layer(derived("test"), values)), strict=False)
-    member = SimpleNamespace(plan=plan, supervisor=SimpleNamespace(state=ModelState.UNLOADED))
+    member = SimpleNamespace(plan=plan, resident=False, supervisor=SimpleNamespace(state=ModelState.UNLOADED))
     listed = model_list(SimpleNamespace(models={plan.name: member}))
     assert listed["data"][0]["architecture"]["input_modalities"] == modalities
     assert ("multimodal" in listed["models"][0]["capabilities"]) == bool(encoders)

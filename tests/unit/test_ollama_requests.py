@@ -2,14 +2,16 @@
 
 import base64
 import math
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onebit.gateway.apis.ollama import requests
+from onebit.gateway.apis.ollama import context, requests
 from onebit.gateway.apis.ollama.api import OLLAMA
 from onebit.gateway.errors import ApiError
+from tests.support.apis import adapted
 
 
 @pytest.mark.parametrize(
@@ -48,7 +50,7 @@ def test_a_request_full_of_nulls_is_one_with_nothing_set():
         "options": {"stop": None}
     }
     message = {"role": "user", "content": "Hi.", "images": None, "tool_calls": None}
-    assert requests.chat({"model": "m", "messages": [message], "tools": [], **nulls}) == {
+    assert adapted("/api/chat", {"model": "m", "messages": [message], "tools": [], **nulls})[0] == {
         "model": "m",
         "stream": True,
         "messages": [{"role": "user", "content": "Hi."}],
@@ -65,25 +67,28 @@ def test_a_request_full_of_nulls_is_one_with_nothing_set():
     ],
 )
 def test_an_image_is_known_by_its_first_bytes_and_follows_the_text(start, named):
-    _, sent = requests.generate({"prompt": "What?", "images": [base64.b64encode(start + bytes(20)).decode()]})
+    sent = requests.generate({"prompt": "What?", "images": [base64.b64encode(start + bytes(20)).decode()]})
     text, media = sent["messages"][0]["content"]
     assert text["text"] == "What?" and named in str(media)
 
 
 def test_base64_that_is_wrapped_in_lines_reaches_the_engine_in_one():
     image = b"\x89PNG" + bytes(200)
-    _, sent = requests.generate({"images": [base64.encodebytes(image).decode().replace("\n", "\r\n")]})
+    sent = requests.generate({"images": [base64.encodebytes(image).decode().replace("\n", "\r\n")]})
     assert sent["messages"][0]["content"][1]["image_url"]["url"].endswith(base64.b64encode(image).decode())
 
 
-def test_a_suffix_asks_for_the_middle():
-    path, sent = requests.generate({"prompt": "def f(", "suffix": "):", "options": {"num_predict": -2}})
-    assert (path, sent["input_prefix"], sent["input_suffix"], sent["n_predict"]) == (
-        "/infill",
-        "def f(",
-        "):",
-        -1,
-    )
+@pytest.mark.parametrize(("given", "limit"), [(-2, -1), (-1, -1), (0, 0), (5, 5)])
+def test_only_a_negative_num_predict_is_no_limit(given, limit):
+    sent, _ = adapted("/api/generate", {"model": "m", "prompt": "Hi.", "options": {"num_predict": given}})
+    assert sent["max_tokens"] == limit
+
+
+@given(st.lists(st.text(), max_size=3))
+def test_a_context_gives_back_the_turns_that_it_was_made_of(texts):
+    turns = [{"role": "user", "content": text} for text in texts]
+    numbers = context.pack(turns)
+    assert context.unpack(numbers) == turns and all(abs(each) <= 1 << 31 for each in numbers)
 
 
 @pytest.mark.parametrize(
@@ -101,12 +106,12 @@ def test_a_suffix_asks_for_the_middle():
 )
 def test_what_cannot_be_passed_on_is_refused_by_name(more):
     with pytest.raises(ApiError, match=next(iter(more))):
-        requests.generate({"prompt": "Hi.", **more})
+        adapted("/api/generate", {"model": "m", "prompt": "Hi.", **more})
 
 
 KEYS = (
     "messages role content images tool_calls function name arguments id tool_name tools options format think "
-    "stream prompt raw keep_alive input num_predict top_logprobs"
+    "stream prompt raw keep_alive input num_predict top_logprobs context dimensions"
 )
 junk = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 2) | st.sampled_from(["tool", "é", "json", "AAAA", ""]),
@@ -120,10 +125,11 @@ junk = st.recursive(
 @settings(max_examples=50)
 @given(st.dictionaries(st.sampled_from(KEYS.split()), junk, max_size=4))
 def test_any_json_is_rewritten_or_gets_a_400(document):
-    for read in (requests.chat, requests.generate, requests.keep_alive, requests.texts_to_embed):
+    readers = [partial(adapted, f"/api/{route}") for route in ("chat", "generate", "embed", "embeddings")]
+    for read in (*readers, requests.keep_alive):
         for asked in (document, {"messages": [document]}):
             try:
-                read(asked)
+                read({"model": "m", **asked})
             except ApiError as error:
                 assert error.status == 400
 

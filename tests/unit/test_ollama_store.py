@@ -34,7 +34,6 @@ def test_they_are_listed_and_served_under_their_own_names(tmp_path, weights):
     for name in names:
         assert (plan(name)["name"], value(plan(name), "-m")) == (name, str(blob))
     assert {each["name"] for each in plan("--all")["plans"]} == names
-    assert "ollama-modelfile" in warned(plan("Qwen3")) - warned(plan("qwen3:4b"))
     assert "Did you mean qwen3:4b" in refusal(2, "qwen3:8b")
     assert "ollama rm qwen3:4b" in refusal(2, "remove", "qwen3:4b", "--yes", command="models")
     assert "ollama rm" in refusal(2, "remove", blob, "--yes", command="models")
@@ -101,3 +100,27 @@ _JSON = st.recursive(
 def test_any_json_as_a_manifest_is_listed_as_unusable(document):
     ollama_store.add("odd/latest")["manifest"].write_text(json.dumps(document))
     assert [bool(entry.problem) for entry in library.scan(())] == [True]
+
+
+def test_of_a_modelfiles_parameters_only_those_for_loading_are_warned_of(weights):
+    ollama_store.add("small/latest", model=weights, params='{"num_ctx": 64, "top_k": 1}')
+    ollama_store.add("cold/latest", model=weights, params='{"top_k": 1}', system="Be brief.")
+    ollama_store.add("broken/latest", model=weights, params="{")
+    (warning,) = [each for each in plan("small")["warnings"] if each["id"] == "ollama-modelfile"]
+    assert "num_ctx" in warning["message"] and "top_k" not in warning["message"]
+    assert "ollama-modelfile" not in warned(plan("cold"))
+    assert "ollama pull broken:latest" in refusal(2, "broken")
+
+
+def test_the_manifests_of_ollama_0_40_are_read_and_win_over_older_copies(tmp_path, weights):
+    other = headers.model(tmp_path / "other.gguf", gib=0, general=TEMPLATE | {"general.name": "Other"})
+    ollama_store.add("plain/latest", model=other)
+    blob = ollama_store.add_v2("ollama.com/library/plain/latest", llamacpp={"model": weights})["llamacpp"][
+        "model"
+    ]
+    runners = {"mlx": {"tensor": "Not GGUF."}, "ggml": {"model": other}, "llamacpp": {"model": weights}}
+    ollama_store.add_v2("ollama.com/ann/listed/v1", absent=None, **runners)
+    ollama_store.add_v2("localhost%3A5000/ann/apple/v1", mlx=runners["mlx"], llamacpp=None)
+    assert set(listed()) == {"plain:latest", "ann/listed:v1", "localhost:5000/ann/apple:v1"}
+    assert value(plan("plain"), "-m") == value(plan("ann/listed:v1"), "-m") == str(blob)
+    assert "not GGUF" in refusal(2, "localhost:5000/ann/apple:v1")

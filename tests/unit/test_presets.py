@@ -102,23 +102,7 @@ def test_a_mistake_is_named(presets, named):
 
 
 FIELDS = {"max_tokens": 5, "stop": ["x"], "seed": 1, "reasoning_effort": "low", ARGUMENTS: {"a": 1}}
-AS_SENT = {
-    CHAT: FIELDS,
-    MESSAGES: {
-        "max_tokens": 5,
-        "stop_sequences": ["x"],
-        "extra_params": {"seed": 1},
-        "output_config": {"effort": "low"},
-        ARGUMENTS: {"a": 1},
-    },
-    RESPONSES: {
-        "max_output_tokens": 5,
-        "stop": ["x"],
-        "seed": 1,
-        "reasoning": {"effort": "low"},
-        ARGUMENTS: {"a": 1},
-    },
-}
+NO_OPTIONS = ("model", "messages", "return_progress", "verbose", "response_fields")
 CLIENTS = {
     CHAT: {"n_predict": 9, "stop": "y", "seed": 0, ARGUMENTS: {"a": 0, "reasoning_effort": "high"}},
     MESSAGES: {
@@ -138,20 +122,20 @@ CLIENTS = {
 
 
 def under(preset, path, body, name="p", **settings):
+    """The options that the engine gets."""
     sent, _ = adapted(path, body | {"model": name}, presets={"p": preset}, **settings)
-    del sent["model"]
-    return sent
+    return {key: value for key, value in sent.items() if key not in NO_OPTIONS}
 
 
 @pytest.mark.parametrize("path", WRITERS)
 def test_defaults_fill_only_what_the_client_left_out_under_any_name(path):
-    assert under({"defaults": FIELDS}, path, {}) == AS_SENT[path]
-    assert under({"defaults": FIELDS}, path, CLIENTS[path]) == CLIENTS[path]
+    assert under({"defaults": FIELDS}, path, {}) == FIELDS
+    assert under({"defaults": FIELDS}, path, CLIENTS[path]) == under({}, path, CLIENTS[path])
 
 
 @pytest.mark.parametrize("path", WRITERS)
 def test_force_replaces_the_clients_field_under_any_name_even_with_no_adapt(path):
-    assert under({"force": FIELDS}, path, CLIENTS[path], adapt=False) == AS_SENT[path]
+    assert under({"force": FIELDS}, path, CLIENTS[path], adapt=False) == FIELDS
     assert under({"force": dict.fromkeys(FIELDS)}, path, CLIENTS[path]) == {}
 
 
@@ -167,7 +151,7 @@ def test_a_forced_template_argument_leaves_the_clients_others():
     [
         ({"type": "disabled"}, "defaults", True, False),
         ({"type": "disabled"}, "force", True, True),
-        ({"type": "enabled", "budget_tokens": 1024}, "defaults", False, None),
+        ({"type": "enabled", "budget_tokens": 1024}, "defaults", False, True),
         ({"type": "enabled", "budget_tokens": 1024}, "force", False, False),
         ({"type": "adaptive"}, "defaults", False, False),
     ],
@@ -181,7 +165,7 @@ def test_the_messages_apis_own_thinking_switch_beats_a_default_and_yields_to_for
 
 def test_a_forced_template_argument_is_not_lost_under_the_clients_extra_parameters():
     sent = under({"force": {ARGUMENTS: {"b": 2}}}, MESSAGES, {"extra_params": {ARGUMENTS: {"a": 1}}})
-    assert sent == {"extra_params": {ARGUMENTS: {"a": 1, "b": 2}}}
+    assert sent == {ARGUMENTS: {"a": 1, "b": 2}}
 
 
 @pytest.mark.parametrize(

@@ -20,10 +20,9 @@ ANSWERS = {
             "prompt_tokens_details": {"cached_tokens": 4000},
         }
     },
-    "responses": {
+    "transcription": {
         "usage": {"input_tokens": 4096, "output_tokens": 7, "input_tokens_details": {"cached_tokens": 4000}}
     },
-    "anthropic": {"usage": {"cache_read_input_tokens": 4000, "input_tokens": 96, "output_tokens": 7}},
 }
 
 
@@ -56,11 +55,17 @@ def test_what_the_model_writes_never_changes_a_figure(text, api):
 
 def test_a_tools_input_is_not_taken_for_the_usage():
     figures = {"completion_tokens": 999, "usage": {"output_tokens": 999}, "timings": {"prompt_n": 999}}
-    usage = answered({"content": [{"type": "tool_use", "input": figures}], **ANSWERS["anthropic"]})
-    assert (usage.computed_tokens, usage.completion_tokens) == (96, 7)
-    ending = {"type": "response.completed", "response": ANSWERS["responses"] | {"metadata": figures}}
+    ending = {"choices": [{"message": {"tool_calls": [figures]}}], **ANSWERS["chat"]}
+    assert (answered(ending).computed_tokens, answered(ending).completion_tokens) == (96, 7)
     (usage := Usage()).read_event(f"event: x\ndata: {json.dumps(ending)}\n\n".encode(), 0)
     assert (usage.computed_tokens, usage.completion_tokens) == (96, 7)
+
+
+def test_a_report_of_progress_is_not_the_first_token():
+    usage, progress = Usage(), b'data: {"choices":[{"delta":{}}],"prompt_progress":{}}\n\n'
+    usage.read_event(progress + b":\n\n", 1)
+    usage.read_event(progress + b'data: {"choices":[{"delta":{"content":"a"}}]}\n\n', 2)
+    assert usage.first_token_at == 2
 
 
 def test_the_usage_beside_vectors_is_found_before_or_after_them():
@@ -96,7 +101,7 @@ def timed(document, first_token_at=None, streams=False):
 
 
 def test_the_time_is_split_by_the_first_token_or_by_the_engines_figures():
-    assert timed(ANSWERS["anthropic"], first_token_at=108.0, streams=True) == [10.5, 2, 1, 7, 5, 2]
+    assert timed(ANSWERS["chat"], first_token_at=108.0, streams=True) == [10.5, 2, 1, 7, 5, 2]
     assert timed({"timings": {"prompt_n": 9, "predicted_n": 9, "predicted_ms": 3000}}) == [
         10.5,
         2,
@@ -106,7 +111,7 @@ def test_the_time_is_split_by_the_first_token_or_by_the_engines_figures():
         3,
     ]
     assert timed({}, streams=True) == [10.5, 2, 1, 7, 7, 0]
-    assert timed(ANSWERS["anthropic"]) == [10.5, 2, 1, 7, None, None]
+    assert timed(ANSWERS["chat"]) == [10.5, 2, 1, 7, None, None]
 
 
 @pytest.mark.parametrize("message", ["Failed to parse: my secret", "Failed to parse 'my secret'"])

@@ -19,6 +19,7 @@ def test_a_client_that_leaves_after_the_last_event_has_had_its_answer(sent, succ
     link = Mock(status=200, headers=[("Content-Type", "text/event-stream")], head=AsyncMock())
     link.read = AsyncMock(side_effect=[sent, asyncio.CancelledError])
     call = call_to(path, {})
+    call.engine_api = call.api
     relay = Relay(call, Mock(connect=AsyncMock(return_value=link)), ActiveRequest(1), "log")
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(relay.run(EngineRequest(path, {}, b"{}")))

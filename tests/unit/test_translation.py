@@ -150,23 +150,6 @@ def test_a_limit_is_lowered_to_the_room_that_the_prompt_leaves(wording, fitted):
     assert (seen.status, json.loads(seen.text)["error"]["type"]) == (400, "exceed_context_size_error")
 
 
-def test_an_anthropic_stream_that_reaches_its_limit_says_so():
-    end = {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 2}}
-    parts = (
-        {"type": "message_start"},
-        {"type": "ping"},
-        "event: message_delta\n",
-        end,
-        {"type": "message_stop"},
-    )
-    habits = Habits(says_stop_at_the_limit=True)
-    seen = exchange(lambda _: stream(*parts), "/v1/messages", habits, max_tokens=2, stream=True)
-    assert [each["type"] for each in events(seen.text)] == ["message_start", "message_delta", "message_stop"]
-    assert (
-        events(seen.text)[1]["delta"]["stop_reason"] == "max_tokens" and "event: message_delta\n" in seen.text
-    )
-
-
 _LINE = st.binary(max_size=12).map(lambda data: data.translate(None, b"\r\n"))
 
 
@@ -212,7 +195,7 @@ def test_chunks_of_any_shape_give_an_answer(chunks, streams):
     [
         (CHAT, {}, 0),
         (CHAT, {"stream": True, "tools": [{}], "max_tokens": 60}, 60),
-        ("/v1/messages", {"max_tokens": 500}, 100),
+        ("/v1/embeddings", {"max_tokens": 500}, 0),
     ],
 )
 def test_an_engine_may_be_silent_for_as_long_as_it_writes_what_it_cannot_stream(path, fields, silent):

@@ -110,10 +110,8 @@ def test_a_server_that_other_machines_can_reach_is_refused(monkeypatch):
 @pytest.mark.parametrize("trouble", [NO_ANSWER, NOT_ASKED])
 def test_a_question_that_got_no_answer_says_nothing_of_what_the_engine_can_do(monkeypatch, trouble):
     async def start(engine):
-        counts = [(200, {"input_tokens": count}) for count in (1, 3)]
-        engine.call = AsyncMock(
-            side_effect=[(200, {}), counts[0], (trouble, ""), (200, {}), *counts, (404, "")]
-        )
+        engine.plan.mode, layout = "chat", (200, {"prompt": "{prefix}|{suffix}"})
+        engine.call = AsyncMock(side_effect=[(200, {}), (trouble, ""), (200, {}), layout, (404, "")])
         monkeypatch.setattr(engine.kind, "try_request", AsyncMock(return_value=(200, {})))
         monkeypatch.setattr(warm_up, "watch_for_freeze", lambda _: asyncio.Event().wait())
         monkeypatch.setattr(warm_up, "silent_load_seconds", lambda _: 3600)
@@ -124,4 +122,4 @@ def test_a_question_that_got_no_answer_says_nothing_of_what_the_engine_can_do(mo
         with pytest.raises(EngineFaultError, match="did not answer"):
             with_engine(monkeypatch, errno.ECONNREFUSED, start)
     else:
-        assert not with_engine(monkeypatch, errno.ECONNREFUSED, start).ignores_extra_params
+        assert with_engine(monkeypatch, errno.ECONNREFUSED, start).infill_layout == "{prefix}|{suffix}"

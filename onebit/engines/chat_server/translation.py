@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from onebit.engines.chat_server import chunks
 from onebit.engines.chat_server.chunks import Document
-from onebit.engines.running import EngineAnswer, EngineRequest, Exchange, NoAnswerError
+from onebit.engines.running import LIMIT_KEYS, EngineAnswer, EngineRequest, Exchange, NoAnswerError
 from onebit.plan.values import Plan
 from onebit.wire import (
     DONE,
@@ -22,13 +22,7 @@ from onebit.wire import (
 )
 
 CHAT = "/v1/chat/completions"
-_CHUNKED_ROUTES = (CHAT, "/v1/completions")
-_LIMIT_OF_ROUTE = {
-    **dict.fromkeys((*_CHUNKED_ROUTES, "/v1/messages"), "max_tokens"),
-    "/v1/responses": "max_output_tokens",
-}
-_LIMIT_KEYS = ("n_predict", "max_completion_tokens", "max_output_tokens", "max_tokens")
-"""Strongest first."""
+_GENERATING_ROUTES = (CHAT, "/v1/completions")
 _LONGEST_ANSWER = 256 << 20
 _LONGEST_TOOL_CALL = 8192
 _MOST_HELD = 64
@@ -104,33 +98,33 @@ class Translation:
         self._client_streams = document.get("stream") is True
         options = document.get("stream_options")
         self._options = options if isinstance(options, dict) else {}
-        self._limit_key = _LIMIT_OF_ROUTE.get(request.route)
-        if self._limit_key:
-            self._state_one_limit(self._limit_key)
+        self._generates = request.route in _GENERATING_ROUTES
+        if self._generates:
+            self._state_one_limit()
         is_short = self._limit is not None and self._limit <= habits.longest_unstreamed
-        if request.route in _CHUNKED_ROUTES and (self._client_streams or not is_short):
+        if self._generates and (self._client_streams or not is_short):
             request.update({"stream": True, "stream_options": self._options | {"include_usage": True}})
 
-    def _state_one_limit(self, key: str) -> None:
+    def _state_one_limit(self) -> None:
         """Servers differ in which of the fields they know, and none takes a negative limit for no limit."""
         document, context = self._request.document, self._plan.limits.longest_context
-        limit = next((document[each] for each in _LIMIT_KEYS if document.get(each) is not None), None)
+        limit = next((document[each] for each in LIMIT_KEYS if document.get(each) is not None), None)
         if isinstance(limit, int | float) and limit < 0:
             limit = None
         if self._habits.needs_a_limit and (limit is None or isinstance(limit, int | float)):
             limit = context if limit is None else min(int(limit), context)
-        rest = {name: value for name, value in document.items() if name not in _LIMIT_KEYS}
-        self._request.replace(rest if limit is None else rest | {key: limit})
+        rest = {name: value for name, value in document.items() if name not in LIMIT_KEYS}
+        self._request.replace(rest if limit is None else rest | {"max_tokens": limit})
 
     @property
     def _limit(self) -> int | None:
-        limit = self._request.document.get(self._limit_key or "")
+        limit = self._request.document.get("max_tokens") if self._generates else None
         return limit if isinstance(limit, int) else None
 
     @property
     def silent_tokens(self) -> int:
         document, context = self._request.document, self._plan.limits.longest_context
-        if not self._limit_key:
+        if not self._generates:
             return 0
         most = min(self._limit or context, context)
         if document.get("stream") is not True:
@@ -145,10 +139,8 @@ class Translation:
             if answer.status not in (400, 422) or tries == _MOST_TRIES or not self._mend(error["message"]):
                 return self._refusal(answer.status, error)
             answer, tries = await exchange.send_again(self._request.body), tries + 1
-        if _has_type(answer, "text/event-stream"):
+        if self._generates and _has_type(answer, "text/event-stream"):
             events = read_events(answer.body)
-            if self._request.route not in _CHUNKED_ROUTES:
-                return EngineAnswer(answer.status, _EVENTS, self._named_events(events, exchange))
             if self._client_streams:
                 return EngineAnswer(answer.status, _EVENTS, _encoded(self._chunks(events, exchange)))
             return await _assembled(self._chunks(events, exchange))
@@ -160,10 +152,10 @@ class Translation:
         """Changes a request that the server refused for a reason that onebit can remove."""
         document, limit = self._request.document, self._limit
         prompt, context = self._sizes_in(message)
-        if self._limit_key and limit and prompt is not None and 0 < context - prompt < limit:
-            self._request.update({self._limit_key: context - prompt})
-        elif self._limit_key and limit and limit > 1 and _OVER_CONTEXT.search(message):
-            self._request.update({self._limit_key: limit // 2})
+        if limit and prompt is not None and 0 < context - prompt < limit:
+            self._request.update({"max_tokens": context - prompt})
+        elif limit and limit > 1 and _OVER_CONTEXT.search(message):
+            self._request.update({"max_tokens": limit // 2})
         elif "stream_options" in message and "stream_options" in document:
             self._leave_out("stream_options")
         elif "stream" in message.lower() and document.get("stream") is True and not self._client_streams:
@@ -200,7 +192,7 @@ class Translation:
             return _whole(500, {"error": _error_in(body, 500)})
         self._rename(document)
         self._finish([document], document.get("usage"))
-        if self._client_streams and self._request.route in _CHUNKED_ROUTES:
+        if self._client_streams and self._generates:
             return EngineAnswer(
                 status,
                 _EVENTS,
@@ -210,21 +202,17 @@ class Translation:
 
     def _rename(self, document: Document) -> None:
         """Answers carry the public name, and not the path that the server knows the model by."""
-        for each in (document, document.get("message"), document.get("response")):
-            if isinstance(each, dict) and "model" in each:
-                each["model"] = self._plan.name
+        if "model" in document:
+            document["model"] = self._plan.name
 
     def _finish(self, last: list[Document], usage: object) -> None:
         """Gives the last chunks of a stream, or a whole answer, their true reason to end and their cost."""
-        written = chunks.number_at(usage, "completion_tokens") or chunks.number_at(usage, "output_tokens")
+        written = chunks.number_at(usage, "completion_tokens")
         if self._habits.says_stop_at_the_limit and written and self._limit and written >= self._limit:
-            for document in last:
-                for each in (*chunks.choices_of(document), document, document.get("delta")):
-                    if isinstance(each, dict) and each.get("finish_reason") == "stop":
-                        each["finish_reason"] = "length"
-                    if isinstance(each, dict) and each.get("stop_reason") == "end_turn":
-                        each["stop_reason"] = "max_tokens"
-        if self._request.route in _CHUNKED_ROUTES and (timings := chunks.timings_from(usage)):
+            for choice in (each for document in last for each in chunks.choices_of(document)):
+                if choice.get("finish_reason") == "stop":
+                    choice["finish_reason"] = "length"
+        if self._generates and (timings := chunks.timings_from(usage)):
             last[-1].setdefault("timings", timings)
 
     async def _chunks(self, events: AsyncIterator[Event], exchange: Exchange) -> AsyncIterator[Document]:
@@ -257,27 +245,6 @@ class Translation:
             self._finish(held, usage)
         for each in held:
             yield each
-
-    async def _named_events(self, events: AsyncIterator[Event], exchange: Exchange) -> AsyncIterator[bytes]:
-        """A stream of Anthropic's API or of Responses. What comes before the first output waits for it."""
-        held: list[bytes] | None = []
-        async for event in events:
-            document = json_object(event.data)
-            if document is None or document.get("type") == "ping":
-                continue
-            if document.get("error") or document.get("type") == "error":
-                yield Event.of({"error": _error_in(event.data, 500)}).encode()
-                return
-            self._rename(document)
-            self._finish([document], document.get("usage"))
-            encoded = Event.of(document, event.name).encode()
-            if held is not None and "delta" not in document and len(held) < _MOST_HELD:
-                held.append(encoded)
-                continue
-            exchange.note_progress()
-            yield b"".join([*(held or ()), encoded])
-            held = None
-        yield b"".join(held or ())
 
 
 async def _encoded(stream: AsyncIterator[Document]) -> AsyncIterator[bytes]:

@@ -16,6 +16,7 @@ _BAD_REQUEST = re.compile(
     r"|tool(?:s|_choice) param requires --jinja|Failed to download image|Invalid base64 value"
     r"|Unknown reasoning format|JSON schema error"
 )
+_OTHER_MODE = re.compile(r"This server does not support (embeddings|reranking)")
 _TOO_LARGE = re.compile(r"input \((\d+) tokens\) is too large to process.*batch size: (\d+)")
 _TEMPLATE_ERROR = re.compile(
     r"(?:While executing .*?\nError: |Jinja Exception: )(?:Jinja Exception: )?(.*)", re.S
@@ -31,6 +32,10 @@ _OWN_LINE = re.compile(
 
 
 def refusal(plan: Plan, message: str) -> Refusal | None:
+    if lacking := _OTHER_MODE.match(message):
+        said = f"{plan.name} is served for {plan.mode}, and not for {lacking[1]}. Ask a model that is, or serve one: "
+        said += "onebit tells it by its file, or by --embedding or --reranking."
+        return Refusal(said, said)
     if known := _BAD_REQUEST.match(message):
         return Refusal(message, known[0])
     if counts := _TOO_LARGE.match(message):

@@ -16,6 +16,7 @@ from onebit.config.layers import Stack, derived
 from onebit.engines.llama.devices import NotBuiltError, find_devices
 from onebit.engines.llama.planning.apply_rules import RuleRefusalError
 from onebit.engines.llama.planning.facts import Facts
+from onebit.engines.llama.planning.flags import flags_of
 from onebit.engines.llama.planning.planner import plan
 from onebit.engines.llama.planning.request import lift, requested_flags
 from onebit.errors import EngineError, NotNowError, OnebitError, UsageError
@@ -23,10 +24,20 @@ from onebit.host.machine import Machine, read_machine, sysroot
 from onebit.models.chosen import Chooser, Chosen, choose_models
 from onebit.models.facts import ModelFacts
 from onebit.models.gguf import read_header
+from onebit.models.modelfile import SAMPLING_OPTIONS, Modelfile
 from onebit.plan.values import Notice, Plan
 
 _CONFIG_FILE = "llama.cpp/config.ini"
 _AUTO_ORDER = ("vulkan", "hip")
+_FLAG_OF_OPTION = {
+    "temperature": "--temp",
+    "num_predict": "-n",
+    "num_keep": "--keep",
+    "seed": "-s",
+    "typical_p": "--typical",
+    "mirostat_tau": "--mirostat-ent",
+    "mirostat_eta": "--mirostat-lr",
+}
 T = TypeVar("T")
 
 
@@ -67,7 +78,20 @@ def plan_model(stack: Stack, strict: bool = True, choose: Chooser = choose_model
         )
         return plan(facts)
 
-    return first_that_works(stack, machine, strict, on)
+    made = first_that_works(stack, machine, strict, on)
+    return _with_modelfile(made, chosen.modelfile) if chosen.modelfile else made
+
+
+def _with_modelfile(made: Plan, modelfile: Modelfile) -> Plan:
+    """Its parameters go into requests, where they would win over a flag. So those that have one are left out."""
+    flags, given = flags_of(made.argv), modelfile.options
+    flag_of = {key: _FLAG_OF_OPTION.get(key, "--" + key.replace("_", "-")) for key in SAMPLING_OPTIONS}
+    options = {key: value for key, value in given.items() if key in flag_of and not flags.get(flag_of[key])}
+    warnings = made.warnings
+    if for_loading := ", ".join(key for key in given if key not in flag_of):
+        message = f"The Modelfile's {for_loading} is for loading, and does not apply."
+        warnings += (Notice("ollama-modelfile", message, "Use onebit's options, such as --ctx-per-slot."),)
+    return replace(made, modelfile=replace(modelfile, options=options), warnings=warnings)
 
 
 def plan_from_headers(
@@ -95,7 +119,8 @@ def replan(old: Plan) -> Plan:
     if addresses and all(addresses) and not (passed.get("--device") or passed.get("-mg")):
         same["gpu"] = ",".join(map(str, addresses))
     model = {"model": str(old.model.path), "alias": old.aliases, "llama_server": str(old.engine.path)}
-    return plan_model(stack.over(stack.source("model"), **model).over(derived("auto"), **same))
+    made = plan_model(stack.over(stack.source("model"), **model).over(derived("auto"), **same))
+    return replace(made, modelfile=old.modelfile)
 
 
 def first_that_works(

@@ -1,7 +1,6 @@
 """How to reach a llama-server, warm it up and see its progress."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +30,6 @@ from onebit.plan.values import Plan
 
 _SECONDS = 120
 _CHAT_COUNTER = "/v1/chat/completions/input_tokens"
-_COUNTER_OF_ROUTE = {
-    "/chat/completions": _CHAT_COUNTER,
-    "/responses": "/v1/responses/input_tokens",
-    "/messages": "/v1/messages/count_tokens",
-}
 _MEDIA = {"vision": "image", "audio": "audio", "video": "video"}
 # The context is not among them: past its original one, a LongRoPE model turns every key by other angles.
 _NO_BEARING_ON_A_SLOT = """--alias --device --spec-draft-device -ngl -ts -ncmoe -t -tb -b -ub --load-mode -lv -v
@@ -55,21 +49,20 @@ async def _count_text(engine: RunningEngine, prompt: Any) -> int | None:
     return len(tokens) if isinstance(tokens, list) and isinstance(prompt, str | list) else None
 
 
-async def _count_chat(engine: RunningEngine, counter: str, body: bytes) -> int | None:
-    counted = await _ask(engine, counter, body, "input_tokens")
+async def _count_chat(engine: RunningEngine, body: bytes) -> int | None:
+    counted = await _ask(engine, _CHAT_COUNTER, body, "input_tokens")
     # Older engines have no route that counts, but can render the prompt. Images would be missing from that.
-    if counted is None and counter == _CHAT_COUNTER and not engine.plan.projector:
+    if counted is None and not engine.plan.projector:
         text = await _ask(engine, "/apply-template", body, "prompt")
         return await _count_text(engine, text) if text else None
     return counted if isinstance(counted, int) else None
 
 
-async def _reads_extra_params(engine: RunningEngine) -> bool:
-    """If it does, the longer conversation in that field changes the count."""
-    three = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
-    short = {"messages": three[:1]}
-    count = partial(ask_json, engine, _COUNTER_OF_ROUTE["/messages"], timeout=_SECONDS)
-    return await count(short) != await count(short | {"extra_params": {"messages": three}})
+async def _infill_layout(engine: RunningEngine, start_token: str) -> str | None:
+    """Only the engine knows the model's tokens for this. It will add the start token to a prompt again."""
+    body = {"input_prefix": "{prefix}", "input_suffix": "{suffix}", "n_predict": 0, "cache_prompt": False}
+    prompt = await _ask(engine, "/infill", body, "prompt") if engine.plan.mode == "chat" else None
+    return prompt.removeprefix(start_token) if isinstance(prompt, str) and "{suffix}" in prompt else None
 
 
 def _progress(slot: dict[str, Any]) -> SlotProgress:
@@ -132,13 +125,11 @@ class Llama(Kind):
     async def learn_capabilities(self, engine: RunningEngine) -> Capabilities:
         properties = await ask_json(engine, "/props", timeout=_SECONDS)
         taken = properties.get("modalities")
-        reads_extra = await _reads_extra_params(engine)
         return Capabilities(
             reports_progress=True,
             slots=LlamaSlots(),
-            # The engines that read `extra_params` on Anthropic's route are those that pass `id_slot` on there.
-            routes_ignoring_slot=() if reads_extra else ("/v1/messages",),
-            ignores_extra_params=not reads_extra,
+            is_llama_server=True,
+            infill_layout=await _infill_layout(engine, properties.get("bos_token") or ""),
             renders_template="chat_template" in properties,
             media=frozenset(_MEDIA[key] for key in _MEDIA if taken.get(key)) if taken else None,
             # 415 is how an engine says that it has the page, but only compressed.
@@ -149,13 +140,17 @@ class Llama(Kind):
         return await TemplateProber(engine).learn()
 
     async def count_tokens(self, engine: RunningEngine, request: EngineRequest) -> int | None:
-        route = request.route.removeprefix("/v1")
-        if counter := _COUNTER_OF_ROUTE.get(route):
-            return await _count_chat(engine, counter, request.body)
-        if route == "/infill":
+        if request.is_chat:
+            return await _count_chat(engine, request.body)
+        if request.route == "/infill":
             return None
         counts = [await _count_text(engine, each) for each in prompts_in(request.document)]
         return None if None in counts else max(count or 0 for count in counts)
+
+    async def can_decode(self, engine: RunningEngine, part: dict[str, Any]) -> bool:
+        """Counting decodes it. An engine without that route answers 404."""
+        body = {"messages": [{"role": "user", "content": [part]}]}
+        return (await engine.call(_CHAT_COUNTER, body, timeout=_SECONDS))[0] not in (400, 500)
 
     async def progress(self, engine: RunningEngine, timeout: float) -> list[SlotProgress] | None:
         status, slots = await engine.call("/slots", timeout=timeout)

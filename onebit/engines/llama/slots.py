@@ -22,8 +22,15 @@ _COPY_SECONDS = 600
 _PREFILL_SECONDS = 6 * 3600
 """The watchdog ends an engine that makes no progress long before this."""
 _ACTION = re.compile(r"/slots/\D*(\d{0,9})")
-_ABOUT_THE_ANSWER = ("stream", "stream_options", "n", "n_cmpl", "n_predict", "max_completion_tokens",
-                     "max_output_tokens", "continue_final_message")  # fmt: skip
+_ABOUT_THE_ANSWER = (
+    "stream",
+    "stream_options",
+    "n",
+    "n_cmpl",
+    "n_predict",
+    "max_completion_tokens",
+    "continue_final_message",
+)
 _PACKED_MARK = -1
 
 
@@ -82,8 +89,7 @@ def _tokens_in(file: Path) -> list[int]:
 
 class LlamaSlots(SlotApi):
     def options(self, request: EngineRequest) -> SlotOptions:
-        extra = request.document.get("extra_params")
-        fields = request.document | extra if isinstance(extra, dict) else request.document
+        fields = request.document
         slot = fields.get("id_slot")
         return SlotOptions(
             slot=int(slot) if isinstance(slot, int | float) and slot >= 0 else None,
@@ -105,9 +111,6 @@ class LlamaSlots(SlotApi):
         # every conversation shares. So a model that cannot rewind loses nothing, whatever its template.
         only_read = {"id_slot": slot, "max_tokens": 1, "add_generation_prompt": False}
         body = {key: value for key, value in document.items() if key not in _ABOUT_THE_ANSWER} | only_read
-        if path.startswith("/v1/messages"):
-            extra = document.get("extra_params")
-            body["extra_params"] = (extra if isinstance(extra, dict) else {}) | only_read | {"n_predict": 1}
         status, answer = await engine.call(path, body, timeout=_PREFILL_SECONDS)
         return dumps(answer) if status == 200 else None
 

@@ -20,7 +20,7 @@ _SEE_PLAN = "See `onebit plan` for where it comes from."
 
 class Lucebox(ChatServer):
     name = "lucebox"
-    routes = (CHAT, "/v1/messages", "/v1/messages/count_tokens", "/v1/responses")
+    routes = (CHAT, "/v1/messages/count_tokens")
     # Only an unstreamed answer states how much of the draft was accepted.
     habits = Habits(needs_a_limit=True, says_stop_at_the_limit=True, longest_unstreamed=1024)
     signs = (

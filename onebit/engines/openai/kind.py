@@ -13,8 +13,7 @@ from onebit.errors import UsageError
 from onebit.plan.values import Plan
 
 _ROUTES = (
-    "chat/completions completions embeddings rerank responses messages messages/count_tokens "
-    "audio/speech audio/transcriptions"
+    "chat/completions completions embeddings rerank messages/count_tokens audio/speech audio/transcriptions"
 )
 
 

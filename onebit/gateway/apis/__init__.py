@@ -1,1 +1,1 @@
-"""One module for each API that clients speak."""
+"""The APIs that clients speak. Each is translated to chat, completions or embeddings, and its answers back."""

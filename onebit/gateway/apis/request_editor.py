@@ -1,36 +1,69 @@
-"""A request while it is being adapted."""
+"""A request while it is being translated and adapted, and reading its fields."""
 
 import operator
 import re
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from onebit.gateway.apis.answers import AnswerRewriter
+from onebit.gateway.errors import ApiError
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 _MOST_ADAPTATIONS = 24
 _LONGEST_DETAIL = 48
 _UNSAFE_IN_HEADER = re.compile(r"[^\w.-]", re.ASCII)
-_LISTS_OF_OBJECTS = ("messages", "input", "tools")
-_OBJECTS_OF_OPTIONS = ("reasoning", "text", "extra_params", "stream_options")
+_TYPE_NAMES = {
+    str: "a string",
+    list: "a list",
+    dict: "an object",
+    bool: "true or false",
+    int: "a whole number",
+}
 
 
-def _without_nulls(value: Any) -> Any:
+def typed(holder: Json, key: str, default: T) -> T:
+    """Reads an optional field, which must have the type of its default."""
+    value = holder.get(key)
+    if value is None:
+        return default
+    if not isinstance(value, type(default)):
+        raise ApiError(400, f"`{key}` must be {_TYPE_NAMES[type(default)]}.")
+    return value
+
+
+def object_at(holder: Json, key: str) -> Json:
+    return typed(holder, key, {})
+
+
+def objects_at(holder: Json, key: str) -> list[Json]:
+    items: list[Any] = typed(holder, key, [])
+    for item in items:
+        if not isinstance(item, dict):
+            raise ApiError(400, f"Each of `{key}` must be an object.")
+    return items
+
+
+def type_of(value: Any) -> str:
+    """The `type` of a part, an item or a tool. Empty if it has none."""
+    named = value.get("type") if isinstance(value, dict) else None
+    return named if isinstance(named, str) else ""
+
+
+def without_nulls(value: T) -> T:
     if not isinstance(value, dict) or None not in value.values():
         return value
-    return {key: each for key, each in value.items() if each is not None}
+    return {key: each for key, each in value.items() if each is not None}  # type: ignore[return-value]
 
 
 def _item_without_nulls(item: Any) -> Any:
     """Cleans a message or a tool. A message's null content is part of the chat API, and stays."""
-    if not isinstance(item, dict):
+    item = changed_at(item, "function", without_nulls)
+    if not isinstance(item, dict) or None not in item.values():
         return item
-    if "function" in item and (function := _without_nulls(item["function"])) is not item["function"]:
-        item = item | {"function": function}
-    if None not in item.values():
-        return item
-    kept = {
-        key: each for key, each in item.items() if each is not None or (key == "content" and "role" in item)
-    }
+    kept = {key: each for key, each in item.items() if each is not None or key == "content"}
     return item if len(kept) == len(item) else kept
 
 
@@ -46,21 +79,41 @@ def map_list(items: Any, change: Callable[[Any], Any]) -> Any:
     return items if are_the_same(changed, items) else changed
 
 
+def changed_at(holder: T, key: str, change: Callable[[Any], Any]) -> T:
+    """Changes one value of an object. Gives the very same holder if the value stayed, or if it is no object."""
+    if not isinstance(holder, dict):
+        return holder
+    old = holder.get(key)
+    new = change(old)
+    return holder if new is old else holder | {key: new}  # type: ignore[return-value]
+
+
+@dataclass(slots=True)
 class RequestEditor:
     """Nothing in the client's document is ever changed in place, since it may have to be adapted again."""
 
-    __slots__ = ("adaptations", "document")
-
-    def __init__(self, document: Json) -> None:
-        self.document = document
-        self.adaptations: list[str] = []
+    document: Json
+    asked_model: str | None = None
+    adaptations: tuple[str, ...] = ()
+    rewriters: tuple[AnswerRewriter, ...] = ()
+    """What the answer passes through, in order."""
+    repairs: bool = True
+    """False with --no-adapt, unless the request was translated."""
+    llama_fields: Json | None = None
+    """Fields that make llama-server tell more in its answer, and that another server might refuse."""
+    may_truncate: bool = False
+    """Whether the client has asked for a prompt that is too long to be cut."""
 
     def note(self, name: str, detail: object = None) -> None:
         """Names an adaptation. The names go into a header and the log, so a client's word is made safe."""
         if detail is not None:
             name += "=" + _UNSAFE_IN_HEADER.sub("_", str(detail)[:_LONGEST_DETAIL])
         if name not in self.adaptations and len(self.adaptations) < _MOST_ADAPTATIONS:
-            self.adaptations.append(name)
+            self.adaptations += (name,)
+
+    def rewrite_answer(self, rewriter: AnswerRewriter) -> None:
+        """The last change to a request is the first to be undone in its answer."""
+        self.rewriters = (rewriter, *self.rewriters)
 
     def list_at(self, key: str) -> list[Any]:
         value = self.document.get(key)
@@ -70,9 +123,9 @@ class RequestEditor:
         if self.document.get(key) is not value:
             self.document = self.document | {key: value}
 
-    def remove(self, key: str) -> None:
-        if key in self.document:
-            self.document = {name: value for name, value in self.document.items() if name != key}
+    def remove(self, *keys: str) -> None:
+        if not self.document.keys().isdisjoint(keys):
+            self.document = {name: value for name, value in self.document.items() if name not in keys}
 
     def map(self, key: str, change: Callable[[Any], Any]) -> None:
         self.set(key, map_list(self.document.get(key), change))
@@ -80,11 +133,8 @@ class RequestEditor:
     def remove_nulls(self) -> None:
         """SDKs write an absent field as null, and the engine takes that for a value of the wrong type."""
         before = self.document
-        self.document = _without_nulls(before)
-        for key, value in self.document.items():
-            if key in _LISTS_OF_OBJECTS:
-                self.map(key, _item_without_nulls)
-            elif key in _OBJECTS_OF_OPTIONS:
-                self.set(key, _without_nulls(value))
+        self.document = changed_at(without_nulls(before), "stream_options", without_nulls)
+        self.map("messages", _item_without_nulls)
+        self.map("tools", _item_without_nulls)
         if self.document is not before:
             self.note("nulls-removed")

@@ -1,19 +1,28 @@
-"""The engine's answers, rewritten as Ollama gives them: one JSON object a line."""
+"""The engine's answers, as Ollama gives them: one JSON object a line."""
 
-import math
 import time
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from onebit import wire
-from onebit.gateway.apis.base import AnswerRewriter
-from onebit.gateway.apis.request_editor import Json
+from onebit.gateway.apis.answers import (
+    CALL,
+    TEXT,
+    THINKING,
+    AnswerRewriter,
+    Block,
+    BlockKind,
+    Json,
+    TranslatedAnswer,
+    logprobs_with,
+    object_from_engine,
+)
+from onebit.gateway.apis.embeddings import unit_length
+from onebit.gateway.apis.ollama import context
 from onebit.gateway.errors import ApiError
 from onebit.gateway.records import Record
 from onebit.wire import dumps, json_object
-
-_DONE = b"data: [DONE]"
 
 
 def timestamp(seconds: float) -> str:
@@ -30,12 +39,6 @@ def _totals(record: Record) -> Json:
         "load_duration": _nanoseconds(record.load_seconds),
         "prompt_eval_count": record.usage.prompt_tokens,
     }
-
-
-def _object_from_engine(body: bytes) -> Json:
-    if (found := json_object(body)) is None:
-        raise ApiError(502, "The engine's answer is not a JSON object.")
-    return found
 
 
 @dataclass(frozen=True)
@@ -56,88 +59,61 @@ class Lines:
         return {"model": self.model, "created_at": timestamp(time.time()), **body, "done": False}
 
 
-@dataclass
-class _ToolCall:
-    id: str = ""
-    name: str = ""
-    arguments: list[str] = field(default_factory=list)
+class Generation(TranslatedAnswer):
+    """Text goes on at once, and calls when they are whole."""
 
+    def __init__(
+        self, lines: Lines, record: Record, top_logprobs: int | None, turns: list[Json] | None
+    ) -> None:
+        """`turns` are those to give back as the `context`, with the answer after them."""
+        super().__init__(record.usage)
+        self._lines, self._record, self._top_logprobs, self._turns = lines, record, top_logprobs, turns
 
-def _probability(entry: Json, alternatives: int) -> Json:
-    own = {key: entry.get(key) for key in ("token", "logprob", "bytes")}
-    others = [_probability(each, 0) for each in (entry.get("top_logprobs") or [])[:alternatives]]
-    return own | {"top_logprobs": others} if others else own
+    def _logprobs(self, entries: list[Json]) -> Json:
+        is_wanted = entries and self._top_logprobs is not None
+        return {"logprobs": logprobs_with(entries, self._top_logprobs or 0)} if is_wanted else {}
 
+    def _text(self, kind: BlockKind) -> str:
+        return "".join(block.text for block in self.blocks if block.kind is kind)
 
-class GenerationRewriter(AnswerRewriter):
-    """Reads the engine's chat, completion and infill answers. Text goes on at once, and calls when they are whole."""
+    def grow(self, block: Block, piece: str, logprobs: list[Json]) -> Iterator[Json]:
+        if block.kind is not CALL:
+            line = self._lines.make(piece) if block.kind is TEXT else self._lines.make(thinking=piece)
+            yield line | self._logprobs(logprobs)
 
-    def __init__(self, lines: Lines, record: Record, top_logprobs: int | None) -> None:
-        self._lines, self._record, self._top_logprobs = lines, record, top_logprobs
-        self._calls: dict[int, _ToolCall] = {}
-        self._reason = "stop"
+    def end(self) -> Iterator[Json]:
+        if calls := self._whole_calls():  # Some clients read calls only from a line that is not the last.
+            yield self._lines.make(calls=calls)
+        yield self._lines.make() | self._ending()
 
-    def must_see(self, data: bytes) -> bool:
-        return True
+    def whole(self) -> Json:
+        line = self._lines.make(self._text(TEXT), self._text(THINKING), self._whole_calls())
+        return (
+            line | self._logprobs([each for block in self.blocks for each in block.logprobs]) | self._ending()
+        )
 
-    def rewrite_events(self, data: bytes) -> bytes:
-        objects = []
-        for event in wire.split_events(data):
-            chunk = wire.event_payload(event) or {}
-            text, thinking, more = self._read(chunk)
-            if text or thinking or more:
-                objects.append(self._lines.make(text, thinking) | more)
-            if event.startswith(_DONE) or chunk.get("stop") is True:
-                # Some clients read calls only from a line that is not the last.
-                if calls := self._whole_calls():
-                    objects.append(self._lines.make(calls=calls))
-                objects.append(self._lines.make() | self._ending())
-        return b"".join(dumps(each) + b"\n" for each in objects)
-
-    def rewrite_body(self, body: bytes) -> bytes:
-        text, thinking, more = self._read(_object_from_engine(body))
-        return dumps(self._lines.make(text, thinking, self._whole_calls()) | more | self._ending())
-
-    def _read(self, chunk: Json) -> tuple[str, str, Json]:
-        """Notes a chunk's calls and its ending. Gives its text, its thinking, and any probabilities."""
-        choice = (chunk.get("choices") or [chunk])[0]
-        said = choice.get("delta") or choice.get("message") or choice
-        if choice.get("finish_reason") == "length" or choice.get("stop_type") == "limit":
-            self._reason = "length"
-        for at, piece in enumerate(said.get("tool_calls") or ()):
-            call, function = (
-                self._calls.setdefault(piece.get("index", at), _ToolCall()),
-                piece.get("function", {}),
-            )
-            call.id, call.name = call.id or piece.get("id") or "", call.name + (function.get("name") or "")
-            call.arguments.append(function.get("arguments") or "")
-        more = {}
-        entries = (choice.get("logprobs") or {}).get("content") or choice.get("completion_probabilities")
-        if entries and self._top_logprobs is not None:
-            more["logprobs"] = [_probability(each, self._top_logprobs) for each in entries]
-        thinking = said.get("reasoning_content") or said.get("reasoning") or ""
-        return said.get("content") or said.get("text") or "", thinking, more
+    def encode(self, event: Json) -> bytes:
+        return dumps(event) + b"\n"
 
     def _whole_calls(self) -> list[Json]:
         """Leaves out a call that the limit cut short, since its arguments are no object."""
         found: list[Json] = []
-        for call in self._calls.values():
-            text = "".join(call.arguments) or ("" if self._reason == "length" else "{}")
-            if (arguments := json_object(text.encode())) is not None:
-                function = {"index": len(found), "name": call.name, "arguments": arguments}
-                found.append(
-                    {"id": call.id or f"call_{len(found)}", "index": len(found), "function": function}
-                )
-            elif self._reason != "length":
+        for block in (each for each in self.blocks if each.kind is CALL):
+            if (arguments := json_object(block.text.encode())) is not None:
+                function = {"index": len(found), "name": block.name, "arguments": arguments}
+                found.append({"id": block.call_id, "index": len(found), "function": function})
+            elif not self.was_cut:
                 raise ApiError(502, "The model called a tool with arguments that are not a JSON object.")
         return found
 
     def _ending(self) -> Json:
-        usage, now = self._record.usage, time.monotonic()
+        usage, now = self.usage, time.monotonic()
         decode_seconds = usage.figure("predicted_ms") / 1000 or now - (usage.first_token_at or usage.sent_at)
+        answer = {"role": "assistant", "content": self._text(TEXT)}
         return {
             "done": True,
-            "done_reason": self._reason,
+            "done_reason": "length" if self.was_cut else "stop",
+            **({"context": context.pack([*self._turns, answer])} if self._turns else {}),
             **_totals(self._record),
             "prompt_eval_duration": _nanoseconds(usage.prefill_seconds or 0),
             "eval_count": usage.completion_tokens,
@@ -145,13 +121,8 @@ class GenerationRewriter(AnswerRewriter):
         }
 
 
-def _unit_length(vector: list[float]) -> list[float]:
-    length = math.hypot(*vector) or 1.0
-    return [value / length for value in vector]
-
-
 @dataclass
-class Embeddings(AnswerRewriter):
+class Vectors(AnswerRewriter):
     model: str | None
     """None for the old route, which gives one vector and nothing else."""
     dimensions: int
@@ -159,8 +130,8 @@ class Embeddings(AnswerRewriter):
     record: Record
 
     def rewrite_body(self, body: bytes) -> bytes:
-        data: list[Any] = sorted(_object_from_engine(body).get("data", ()), key=lambda each: each["index"])
-        vectors = [_unit_length(each["embedding"][: self.dimensions or None]) for each in data]
+        data: list[Any] = sorted(object_from_engine(body).get("data", ()), key=lambda each: each["index"])
+        vectors = [unit_length(each["embedding"][: self.dimensions or None]) for each in data]
         if self.model is None:
             return dumps({"embedding": vectors[0] if vectors else []})
         return dumps({"model": self.model, "embeddings": vectors, **_totals(self.record)})

@@ -1,70 +1,88 @@
-"""How Ollama's API frames errors, streams and keep-alives."""
+"""How Ollama's API reaches the engine, and how it frames errors, streams and keep-alives."""
 
-from collections.abc import Callable
-from typing import Any
-
-from onebit.engines.running import EngineRequest
-from onebit.gateway.apis.base import AnswerRewriter, Api
-from onebit.gateway.apis.openai import CHAT, COMPLETION, NATIVE, OPENAI
-from onebit.gateway.apis.request_editor import Json, RequestEditor
+from onebit.gateway.apis.base import Api, EngineApi
+from onebit.gateway.apis.chat import CHAT
+from onebit.gateway.apis.completions import COMPLETIONS
+from onebit.gateway.apis.embeddings import EMBEDDINGS
+from onebit.gateway.apis.ollama import requests
+from onebit.gateway.apis.ollama.answers import Generation, Lines, Vectors
+from onebit.gateway.apis.request_editor import Json, RequestEditor, typed
+from onebit.gateway.apis.verdicts import VERDICTS
 from onebit.gateway.errors import ApiError
-from onebit.runtime.engine import Engine
+from onebit.gateway.records import Record
+from onebit.plan.values import Plan
 from onebit.wire import dumps
-
-_API_OF_PATH = {
-    "/v1/chat/completions": CHAT,
-    "/v1/completions": COMPLETION,
-    "/infill": NATIVE,
-    "/v1/embeddings": OPENAI,
-}
 
 
 class Ollama(Api):
     """Its clients parse every line of a stream as JSON, so there can be no comment and no blank line."""
 
-    passes_engine_errors = False
     stream_type = "application/x-ndjson"
+
+    def streams(self, document: Json) -> bool:
+        return False
 
     def comment(self, text: str) -> bytes:
         return b""
 
     def error_status(self, error: ApiError) -> int:
-        if error.status == 501 and error.from_the_engine:  # The model lacks an ability, such as infill.
-            return 400
         return 503 if error.status == 429 else error.status
 
-    def error_document(self, error: ApiError) -> dict[str, Any]:
+    def error_document(self, error: ApiError) -> Json:
         return {"error": f"{error.message} {error.fields.get('hint') or ''}".strip()}
 
     def error_event(self, error: ApiError) -> bytes:
         return dumps(self.error_document(error)) + b"\n"
 
 
-class Rewritten(Ollama):
-    """The API of one request that has been rewritten for a route of the engine's."""
+class Generate(Ollama):
+    def __init__(self, is_chat: bool) -> None:
+        self._is_chat, self.conversation_key = is_chat, "messages" if is_chat else None
 
-    def __init__(
-        self,
-        path: str,
-        new_answer: Callable[[], AnswerRewriter],
-        empty_line: Callable[[], dict[str, Any]] = dict,
-        ignored_options: tuple[str, ...] = (),
-    ) -> None:
-        like = _API_OF_PATH[path]
-        self.engine_path, self.form, self.last_event = path, like.form, like.last_event
-        self.fields, self.turns = like.fields, like.turns
-        self._new_answer, self._empty_line, self._ignored_options = new_answer, empty_line, ignored_options
+    def lines(self, document: Json) -> Lines:
+        return Lines(requests.asked_name(document), self._is_chat)
 
-    async def adapt(self, editor: RequestEditor, engine: Engine, model: str | None, uses_slot: bool) -> None:
-        for option in self._ignored_options:
-            editor.note("option-ignored", option)
-        await super().adapt(editor, engine, model, uses_slot)
+    def streams(self, document: Json) -> bool:
+        return document.get("stream") is not False
 
-    def answer(self, sent: Json, request: EngineRequest, engine: Engine) -> AnswerRewriter:
-        return self._new_answer()
+    def translate(self, editor: RequestEditor, record: Record, plan: Plan) -> EngineApi:
+        VERDICTS["ollama"].check(editor)
+        sent = editor.document
+        fields = requests.chat(sent) if self._is_chat else requests.generate(sent)
+        editor.document = requests.common(sent, plan.limits.longest_context) | fields
+        editor.may_truncate = typed(sent, "truncate", False)
+        turns = (
+            requests.turns_to_remember(sent, fields) if "messages" in fields and not self._is_chat else None
+        )
+        editor.rewrite_answer(Generation(self.lines(sent), record, requests.top_logprobs(sent), turns))
+        return CHAT if "messages" in fields else COMPLETIONS
 
-    def keep_alive(self) -> bytes:
-        return dumps(self._empty_line()) + b"\n"
+    def keep_alive(self, document: Json) -> bytes:
+        return dumps(self.lines(document).make()) + b"\n"
+
+
+class Embed(Ollama):
+    def __init__(self, is_old_form: bool) -> None:
+        self.is_old_form = is_old_form
+
+    def texts(self, document: Json) -> list[str]:
+        given = (typed(document, "prompt", "") if self.is_old_form else document.get("input")) or []
+        texts = [given] if isinstance(given, str) else given
+        if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+            raise ApiError(400, "`input` must be a string or a list of strings.")
+        return texts
+
+    def translate(self, editor: RequestEditor, record: Record, plan: Plan) -> EngineApi:
+        VERDICTS["ollama"].check(editor)
+        sent, name = editor.document, requests.asked_name(editor.document)
+        if (dimensions := typed(sent, "dimensions", 0)) < 0:
+            raise ApiError(400, "`dimensions` must not be negative.")
+        editor.document = VERDICTS["ollama"].passed_on(sent) | {"model": name, "input": self.texts(sent)}
+        editor.may_truncate = typed(sent, "truncate", not self.is_old_form)
+        editor.rewrite_answer(Vectors(None if self.is_old_form else name, dimensions, record))
+        return EMBEDDINGS
 
 
 OLLAMA = Ollama()
+OLLAMA_CHAT, OLLAMA_GENERATE = Generate(is_chat=True), Generate(is_chat=False)
+OLLAMA_EMBED, OLLAMA_OLD_EMBED = Embed(is_old_form=False), Embed(is_old_form=True)

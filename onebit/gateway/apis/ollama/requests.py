@@ -6,32 +6,20 @@ import math
 import re
 from collections import deque
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
-from onebit.gateway.apis.request_editor import Json
+from onebit.engines.capabilities import EFFORTS
+from onebit.gateway.apis.messages import image_part, text_part, tool_call
+from onebit.gateway.apis.ollama import context
+from onebit.gateway.apis.request_editor import Json, object_at, objects_at, typed
+from onebit.gateway.apis.verdicts import VERDICTS
 from onebit.gateway.errors import ApiError
-from onebit.wire import dumps
-
-T = TypeVar("T")
+from onebit.models.modelfile import SAMPLING_OPTIONS, as_chat_fields
 
 MAX_TOP_LOGPROBS = 20
-_SAMPLING_OPTIONS = (
-    "temperature top_k top_p min_p typical_p seed stop repeat_penalty repeat_last_n presence_penalty "
-    "frequency_penalty mirostat mirostat_tau mirostat_eta"
-)
-_OPTIONS = {"num_predict": "n_predict", "num_keep": "n_keep"} | {
-    key: key for key in _SAMPLING_OPTIONS.split()
-}
+_TABLE = VERDICTS["ollama"]
 _MAY_BE_NULL = ("const", "default")
 _DEEPEST_SCHEMA = 64
-_EFFORTS = ("low", "medium", "high", "max")
-_TYPE_NAMES = {
-    str: "a string",
-    list: "a list",
-    dict: "an object",
-    bool: "true or false",
-    int: "a whole number",
-}
 _UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _DURATION_TERM = re.compile(
     rf"(\d{{1,20}}(?:\.\d{{0,20}})?|\.\d{{1,20}})({'|'.join(_UNIT_SECONDS)})", re.ASCII
@@ -50,21 +38,10 @@ _MEDIA_TYPES = {
 }
 
 
-def typed(holder: Json, key: str, default: T) -> T:
-    """Reads an optional field, which must have the type of its default."""
-    value = holder.get(key)
-    if value is None:
-        return default
-    if not isinstance(value, type(default)):
-        raise ApiError(400, f"`{key}` must be {_TYPE_NAMES[type(default)]}.")
-    return value
-
-
-def _objects(holder: Json, key: str) -> list[Json]:
-    items: list[Any] = typed(holder, key, [])
-    if not all(isinstance(item, dict) for item in items):
-        raise ApiError(400, f"Each of `{key}` must be an object.")
-    return items
+def asked_name(document: Json) -> str:
+    if name := typed(document, "model", "") or typed(document, "name", ""):
+        return name
+    raise ApiError(400, "The body must be a JSON object that names a `model`.")
 
 
 def keep_alive(document: Json) -> float | None:
@@ -84,12 +61,6 @@ def keep_alive(document: Json) -> float | None:
     return seconds if 0 <= seconds < _FOR_EVER_SECONDS else math.inf
 
 
-def ignored_options(document: Json) -> list[str]:
-    """Names the options that the engine does not get. Most are for loading, which onebit's plan decides."""
-    options: Json = typed(document, "options", {})
-    return [key for key, value in options.items() if key not in _OPTIONS and value is not None]
-
-
 def _format(document: Json) -> Json:
     form = document.get("format")
     if form in (None, ""):
@@ -107,9 +78,9 @@ def _thinking(document: Json) -> Json:
         return {}
     if isinstance(think, bool):
         return {"chat_template_kwargs": {"enable_thinking": think}}
-    if think in _EFFORTS:
-        return {"chat_template_kwargs": {"enable_thinking": True, "reasoning_effort": think}}
-    raise ApiError(400, f"`think` must be true, false, or one of {', '.join(_EFFORTS)}.")
+    if think in EFFORTS:
+        return {"chat_template_kwargs": {"enable_thinking": True}, "reasoning_effort": think}
+    raise ApiError(400, f"`think` must be true, false, or one of {', '.join(EFFORTS)}.")
 
 
 def top_logprobs(document: Json) -> int | None:
@@ -120,12 +91,10 @@ def top_logprobs(document: Json) -> int | None:
     return count if typed(document, "logprobs", False) else None
 
 
-def _common(document: Json) -> Json:
-    options: Json = typed(document, "options", {})
-    fields = {_OPTIONS[key]: value for key, value in options.items() if key in _OPTIONS and value is not None}
-    if isinstance(limit := fields.get("n_predict"), int | float) and limit <= 0:
-        fields["n_predict"] = -1  # Ollama takes 0 and -2, like -1, for no limit.
-    return {"model": document.get("model"), "stream": typed(document, "stream", True), **fields}
+def common(document: Json, context_size: int) -> Json:
+    options = _TABLE.passed_on(object_at(document, "options"), SAMPLING_OPTIONS, within="options.")
+    own = {"model": asked_name(document), "stream": typed(document, "stream", True)}
+    return _TABLE.passed_on(document) | as_chat_fields(options, context_size) | own
 
 
 def _media_part(encoded: Any) -> Json:
@@ -144,11 +113,11 @@ def _media_part(encoded: Any) -> Json:
             "type": "input_audio",
             "input_audio": {"data": encoded, "format": media_type.partition("/")[2]},
         }
-    return {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{encoded}"}}
+    return image_part(f"data:{media_type};base64,{encoded}")
 
 
 def _content(text: str, images: list[Any]) -> Any:
-    return [{"type": "text", "text": text}, *map(_media_part, images)] if images else text
+    return [text_part(text), *map(_media_part, images)] if images else text
 
 
 class _History:
@@ -165,7 +134,7 @@ class _History:
         message = {"role": role, "content": _content(typed(given, "content", ""), typed(given, "images", []))}
         if thinking := typed(given, "thinking", ""):
             message["reasoning_content"] = thinking
-        if calls := _objects(given, "tool_calls"):
+        if calls := objects_at(given, "tool_calls"):
             self._unanswered, self._by_name = {}, {"": deque()}
             message["tool_calls"] = [self._call(each) for each in calls]
         if role == "tool":
@@ -173,15 +142,13 @@ class _History:
         return message
 
     def _call(self, given: Json) -> Json:
-        function: Json = typed(given, "function", {})
+        function = object_at(given, "function")
         self._calls += 1
         call_id, name = typed(given, "id", "") or f"call{self._calls:05}", typed(function, "name", "")
         self._unanswered[call_id] = name
         for key in {"", name}:
             self._by_name.setdefault(key, deque()).append(call_id)
-        arguments = function.get("arguments") or {}
-        text = arguments if isinstance(arguments, str) else dumps(arguments).decode()
-        return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
+        return tool_call(call_id, name, function.get("arguments") or {})
 
     def _answered(self, call_id: str, name: str) -> Json:
         """Pairs a result with its call: by id, else with the first open call of its name, else of any name."""
@@ -194,7 +161,7 @@ class _History:
 
 
 def _templated(document: Json, messages: list[Json]) -> Json:
-    fields = _common(document) | _format(document) | _thinking(document)
+    fields = _format(document) | _thinking(document)
     if (count := top_logprobs(document)) is not None:
         fields |= {"logprobs": True, "top_logprobs": max(count, 1)}
     return fields | {"messages": messages}
@@ -220,43 +187,35 @@ def _without_unset(schema: Any, depth: int = 0) -> Any:
 
 
 def chat(document: Json) -> Json:
-    fields = _templated(document, list(map(_History().message, _objects(document, "messages"))))
-    if tools := _objects(document, "tools"):
+    fields = _templated(document, list(map(_History().message, objects_at(document, "messages"))))
+    if tools := objects_at(document, "tools"):
         fields["tools"] = [{"type": "function"} | _without_unset(tool) for tool in tools]
     return fields
 
 
-def generate(document: Json) -> tuple[str, Json]:
-    """Gives the engine's route, and the request for it."""
-    if document.get("template"):
-        raise ApiError(
-            400, "onebit uses the model's own chat template. Leave `template` out, or send `raw: true`."
-        )
-    if document.get("context"):
-        raise ApiError(400, "onebit takes no `context`. Send the conversation to /api/chat.")
+def generate(document: Json) -> Json:
+    """A chat request, or else a completion, which has no `messages`."""
     prompt, system = typed(document, "prompt", ""), typed(document, "system", "")
     suffix, images = typed(document, "suffix", ""), typed(document, "images", list[Any]())
+    numbers = typed(document, "context", list[Any]())
     if not suffix and not typed(document, "raw", False):
         messages = [{"role": "system", "content": system}] if system else []
-        messages.append({"role": "user", "content": _content(prompt, images)})
-        return "/v1/chat/completions", _templated(document, messages)
-    if system or images:
+        messages += context.unpack(numbers) if numbers else []
+        return _templated(document, [*messages, {"role": "user", "content": _content(prompt, images)}])
+    if system or images or numbers:
         raise ApiError(
-            400, "`system` and `images` need the chat template, which `raw` and `suffix` leave out."
+            400,
+            "`system`, `images` and `context` need the chat template, which `raw` and `suffix` leave out.",
         )
-    fields = _common(document)
+    fields: Json = {"prompt": prompt} | ({"suffix": suffix} if suffix else {})
     if form := _format(document).get("response_format"):
         fields["json_schema"] = form.get("json_schema", {}).get("schema") or {"type": "object"}
     if (count := top_logprobs(document)) is not None:
         fields["n_probs"] = max(count, 1)
-    if suffix:
-        return "/infill", fields | {"input_prefix": prompt, "input_suffix": suffix}
-    return "/v1/completions", fields | {"prompt": prompt}
+    return fields
 
 
-def texts_to_embed(document: Json) -> list[str]:
-    given = document.get("input") or []
-    texts = [given] if isinstance(given, str) else given
-    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
-        raise ApiError(400, "`input` must be a string or a list of strings.")
-    return texts
+def turns_to_remember(document: Json, chat: Json) -> list[Json]:
+    """What the next `context` holds before the answer. As in Ollama, an image is not in it."""
+    earlier = chat["messages"][1 if document.get("system") else 0 : -1]
+    return [*earlier, {"role": "user", "content": typed(document, "prompt", "")}]
