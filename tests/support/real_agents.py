@@ -4,7 +4,7 @@
 
 Each agent is asked what a file says. The model calls the agent's tool to read it, and gives its last answer only if
 the file's text is in its prompt. Then a second conversation does the same, with settings for another provider in
-the agent's home. The agents are third parties' programs, so they and their server run with only loopback, an empty
+the agent's home. Three more setups each take one agent through a trouble of its own. The agents are third parties' programs, so they and their server run with only loopback, an empty
 environment, a new home and a made-up key.
 """
 
@@ -21,6 +21,7 @@ from scripts import testbed
 from tests.support import scripted_model
 from tests.support.cli import ONEBIT
 from tests.support.serving import serving
+from tests.support.templated import EFFORT_GUARD
 
 NPM_PACKAGES = ("@anthropic-ai/claude-code@2.1.358", "@openai/codex@0.177.3", "opencode-ai@1.19.5")
 AIDER = "aider-chat==0.86.2"
@@ -35,14 +36,26 @@ CONVERSATION_SECONDS = 300
 class Setup:
     template: str
     flags: tuple[str, ...] = ("-np", "2", "-c", "131072")
+    only: str | None = None
+    """The one agent that it is for."""
+    adaptation: str | None = None
+    """One that the run must show."""
 
 
+EFFORT, SCHEMA, OVERFLOW = "effort", "schema", "overflow"
 SETUPS = {
     "Qwen3.5": Setup("Qwen3.5-4B"),
     "gpt-oss": Setup("openai-gpt-oss-120b"),
     "Qwen3-Coder": Setup("Qwen3-Coder"),
     "HRX": Setup("Qwen3.5-4B", ("-np", "4", "-c", "32768", "--", "-kvu")),
+    EFFORT: Setup("Qwen3.5-4B", only="claude", adaptation="effort=xhigh"),
+    SCHEMA: Setup("Qwen3.5-4B", only="codex", adaptation="schema-as-tool"),
+    OVERFLOW: Setup("Qwen3.5-4B", ("-np", "1", "-c", "24576"), only="codex"),
 }
+UNCUT_OUTPUT = ("-c", "tool_output_token_limit=10000")
+COMPACTED_CUE = "Another language model"
+"""Codex begins its summary of a conversation so."""
+ANSWER_SCHEMA = {"type": "object", "properties": {"said": {"type": "string"}}, "required": ["said"]}
 ARGUMENTS = {
     "claude": lambda question: ["--print", question],
     "codex": lambda question: ["exec", "-c", "hide_agent_reasoning=true", question],
@@ -62,32 +75,40 @@ def install(folder):
         subprocess.run([folder / "aider" / "bin" / "pip", "install", "--quiet", AIDER], check=True)
 
 
-def write_model(path, template, note):
+def write_model(path, name, note):
     """Each agent's cue is a word from the definition of its own tool, so a request without tools gets no call."""
+    template = SETUPS[name].template
     thought = ("Hm.\n", "</think>") if template.startswith("Qwen3.5") else ()
     harmony = "gpt-oss" in template
 
     def say(text):
         return ("<|channel|>", "final", "<|message|>", text) if harmony else (*thought, text)
 
-    def call(tool, name, value):
+    def call(tool, parameter, value):
         if harmony:
             header = ("<|channel|>", f"commentary to=functions.{tool} ", "<|constrain|>", "json")
-            return (*header, "<|message|>", json.dumps({name: value}))
-        function = f"\n<function={tool}>\n<parameter={name}>\n{value}\n</parameter>\n</function>\n"
-        return (*thought, "<tool_call>", function, "</tool_call>")
+            return (*header, "<|message|>", json.dumps({parameter: value}))
+        return (*thought, "<tool_call>", scripted_model.xml_call(tool, parameter, value), "</tool_call>")
 
     replies = {
         "file_path": call("Read", "file_path", str(note)),
         "filePath": call("read", "filePath", str(note)),
-        "exec_command": call("exec_command", "cmd", f"cat {note.name}"),
+        "exec_command": call(
+            "exec_command", "cmd", f"cat {note.name}" + (" digits.txt" if name == OVERFLOW else "")
+        ),
         AIDER_CUE: say(
             f"Please add {note.name} to the chat."
         ),  # aider has no tools, and adds a file that is named.
-        FILE_TEXT: say(LAST_ANSWER),
+        FILE_TEXT: call("final_answer", "answer", json.dumps({"said": LAST_ANSWER}))
+        if name == SCHEMA
+        else say(LAST_ANSWER),
     }
+    if name == OVERFLOW:
+        replies[COMPACTED_CUE] = say(LAST_ANSWER)
     markers = ("<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>") if harmony else ()
-    return scripted_model.write(path, template, say("Hello."), replies, markers)
+    return scripted_model.write(
+        path, template, say("Hello."), replies, markers, EFFORT_GUARD if name == EFFORT else ""
+    )
 
 
 def write_other_settings(home, url):
@@ -107,10 +128,10 @@ def write_other_settings(home, url):
         (home / name).write_text(text)
 
 
-def converse(server, agent, question, project, env):
+def converse(server, agent, arguments, project, env):
     """Gives the records of one conversation's requests, and what went wrong, if anything."""
     before = server.instance.get("/onebit/requests?limit=1")["requests"]
-    command = [ONEBIT, "agent", agent, "--", *ARGUMENTS[agent](question)]
+    command = [ONEBIT, "agent", agent, "--", *arguments]
     options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
     try:
         done = subprocess.run(command, cwd=project, env=env, timeout=CONVERSATION_SECONDS, **options)
@@ -118,12 +139,19 @@ def converse(server, agent, question, project, env):
         done = subprocess.CompletedProcess(command, -1, "", f"It took over {CONVERSATION_SECONDS} s.")
     found = server.instance.get(f"/onebit/requests?after={before[0]['number'] if before else 0}")["requests"]
     turns = [each for each in found if each["computed_tokens"]]
-    if failed := next((each for each in found if each["outcome"] in ("failed", "rejected")), None):
-        return turns, f"{failed['route']}: {failed['status']} {failed['cause']}"
+    failed = [each for each in found if each["outcome"] in ("failed", "rejected")]
+    if UNCUT_OUTPUT[1] in arguments:
+        if not failed:
+            return turns, "The context did not overflow."
+        failed = [each for each in failed if "exceeds the available context" not in each["cause"]]
+    if failed:
+        return turns, f"{failed[0]['route']}: {failed[0]['status']} {failed[0]['cause']}"
     if stray := next((each for each in turns if each["asked_model"] != each["model"]), None):
         return turns, f"It asked for the model {stray['asked_model']}."
     if done.returncode or LAST_ANSWER not in done.stdout:
         return turns, f"exit {done.returncode}: {(done.stdout + done.stderr)[-1500:]}"
+    if "--output-schema" in arguments and done.stdout.strip() != json.dumps({"said": LAST_ANSWER}):
+        return turns, f"Its answer is not the JSON that was asked for: {done.stdout}"
     return turns, None
 
 
@@ -135,23 +163,31 @@ def _reuse(turn):
     return f"{(turn['reused_tokens'] or 0) / _prompt(turn):.0%} reused"
 
 
-def try_agent(server, agent, project, home):
-    """Gives the cells of its row, and whether it passed."""
+def try_agent(server, name, agent, project, home):
+    """Gives the cells of its row, and what went wrong, if anything."""
     home.mkdir()
     # The key is left out: `onebit agent` must find it.
-    env = {name: os.environ[name] for name in ("PATH", "ONEBIT_HOME", "PYTHONPATH")} | {"HOME": str(home)}
+    env = {each: os.environ[each] for each in ("PATH", "ONEBIT_HOME", "PYTHONPATH")} | {"HOME": str(home)}
+    commands = [ARGUMENTS[agent](question) for question in QUESTIONS]
+    if name == SCHEMA:
+        (home / "schema.json").write_text(json.dumps(ANSWER_SCHEMA))
+        commands = [[*each, "--output-schema", str(home / "schema.json")] for each in commands]
+    if name == OVERFLOW:
+        # The first conversation lifts the limit that `onebit agent` sets. With it, the second must not overflow.
+        commands[0] = [*UNCUT_OUTPUT, *commands[0]]
     conversations = []
-    for question in QUESTIONS:
-        turns, fault = converse(server, agent, question, project, env)
+    for arguments in commands:
+        turns, fault = converse(server, agent, arguments, project, env)
         if fault:
-            print(f"{agent}: {fault}", file=sys.stderr)
-            return ["failed", "", "", ""], False
+            return [], fault
         # An agent may also ask for a title, with a much shorter prompt.
         conversations.append([each for each in turns if _prompt(each) > max(map(_prompt, turns)) / 2])
         write_other_settings(home, server.url)
     first, second = conversations
-    adapted = sorted({name for turn in first + second for name in turn["adaptations"]})
-    return [f"{_prompt(first[0]):,} tokens", _reuse(first[-1]), _reuse(second[0]), ", ".join(adapted)], True
+    adapted = sorted({each for turn in first + second for each in turn["adaptations"]})
+    if (needed := SETUPS[name].adaptation) and needed not in adapted:
+        return [], f"No request needed {needed}."
+    return [f"{_prompt(first[0]):,} tokens", _reuse(first[-1]), _reuse(second[0]), ", ".join(adapted)], None
 
 
 def run_isolated(engine, setups, agents):
@@ -159,6 +195,7 @@ def run_isolated(engine, setups, agents):
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     (project := root / NOTE.parent).mkdir()
     (root / NOTE).write_text(f"{FILE_TEXT}\n")
+    (project / "digits.txt").write_text("".join(f"{number}\n" for number in range(10**9, 10**9 + 4000)))
     for git in ("init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -qm Note"):
         subprocess.run(["git", *git.split()], cwd=project, check=True)
     print(
@@ -171,12 +208,13 @@ def run_isolated(engine, setups, agents):
         model = root / f"{name}.gguf"
         options = ("--llama-server", engine, "--device", "cpu", "--threads", "1", "--no-self-check")
         with serving(model, *options, *SETUPS[name].flags, env={"ONEBIT_API_KEY": "made-up"}) as server:
-            for agent in agents:
-                cells, passed = try_agent(server, agent, project, root / f"home-{name}-{agent}")
-                print(f"| {' | '.join([name, agent, *cells])} |", flush=True)
-                if not passed:
+            for agent in (each for each in agents if SETUPS[name].only in (None, each)):
+                cells, fault = try_agent(server, name, agent, project, root / f"home-{name}-{agent}")
+                print(f"| {' | '.join([name, agent, *(cells or ['failed', '', '', ''])])} |", flush=True)
+                if fault:
+                    print(f"{agent}: {fault}", file=sys.stderr)
                     subprocess.run([ONEBIT, "requests", "-n", "6"], stdout=sys.stderr, check=False)
-                everything_passed &= passed
+                everything_passed &= not fault
     return 0 if everything_passed else 1
 
 
@@ -196,7 +234,7 @@ def main():
     install(folder)
     with tempfile.TemporaryDirectory(prefix="agents") as root:
         for name in given.setup or SETUPS:
-            write_model(Path(root, f"{name}.gguf"), SETUPS[name].template, root / NOTE)
+            write_model(Path(root, f"{name}.gguf"), name, root / NOTE)
         env = {
             "HOME": root,
             "ONEBIT_HOME": f"{root}/server",

@@ -19,7 +19,7 @@ _ROPE_BASE, _UNTURNED = 1e30, _WIDTH - 2
 _FOLLOWS, _CUED, _UNCUED = 100, 5, 10
 
 
-def write(path, template, otherwise, replies, markers=()):
+def write(path, template, otherwise, replies, markers=(), before_template=""):
     """replies: for each cue, the pieces of its reply. Of several cues in a prompt, the one listed last wins.
 
     markers: the template's special tokens that Qwen2's vocabulary lacks.
@@ -60,7 +60,7 @@ def write(path, template, otherwise, replies, markers=()):
         "llama.attention.head_count_kv": 1,
         "llama.attention.layer_norm_rms_epsilon": 1e-6,
         "llama.rope.freq_base": _ROPE_BASE,
-        "tokenizer.chat_template": tiny_models.template_file(template).read_text(),
+        "tokenizer.chat_template": before_template + tiny_models.template_file(template).read_text(),
     }
     for name, setting in (keys | tokenizer).items():
         random_model.add_key(writer, name, setting)
