@@ -1,4 +1,4 @@
-"""Write docs/cli.md, docs/rules.md and profiles/schema.json from the code; with --check, fail if they are stale."""
+"""Write the manual's generated pages and profiles/schema.json from the code; with --check, fail if they are stale."""
 
 import json
 import sys
@@ -10,6 +10,7 @@ from onebit.cli.main import COMMANDS, load_command
 from onebit.config.devices import Rule, device_profile
 from onebit.config.files import write_atomic
 from onebit.config.schema import DEVICES, OPTIONS, json_schema
+from onebit.gateway.apis.verdicts import VERDICTS, Row, Verdict
 
 ROOT = Path(__file__).parent.parent
 GENERATED = "<!-- Written by `make docs`. Edit the source, not this page. -->"
@@ -150,10 +151,48 @@ def rules_page() -> Iterator[str]:
             )
 
 
+API_TITLES = {
+    "chat": "Chat: `/v1/chat/completions`",
+    "completions": "Completions: `/v1/completions`",
+    "embeddings": "Embeddings: `/v1/embeddings`",
+    "responses": "Responses: `/v1/responses`",
+    "messages": "Messages: `/v1/messages`",
+    "ollama": "Ollama: `/api/chat`, `/api/generate`, `/api/embed`, `/api/embeddings`",
+}
+VERDICT_MEANINGS = {
+    Verdict.HONOURED: "The engine does what it asks. Tests show each of these on the real engine.",
+    Verdict.ADAPTED: "onebit does it, or puts it another way. See [Adaptations](adaptations.md).",
+    Verdict.LEFT_OUT: "Adapted by leaving it out. `X-Onebit-Adapted` then says `option-ignored=NAME`.",
+    Verdict.NO_EFFECT: "It cannot change the answer.",
+    Verdict.REFUSED: "A 400 that says what to do. Null, false, 0, an empty text and an empty list are not refused.",
+}
+
+
+def verdict_row(row: Row) -> tuple[object, ...]:
+    unless = "".join(f" `{json.dumps(each)}` passes." for each in row.unless)
+    return ", ".join(f"`{name}`" for name in row.names), row.verdict.replace("_", " "), row.note + unless
+
+
+def fields_page() -> Iterator[str]:
+    yield from ("# What becomes of each field", "", GENERATED, "")
+    yield "Every field that the official SDKs know has one verdict. Any other goes on to the engine, which has many of its"
+    yield "own, such as `min_p` and `grammar`. [Other engines](other-engines.md) have their own verdicts on chat and completions."
+    yield ""
+    meanings = [(verdict.replace("_", " "), meaning) for verdict, meaning in VERDICT_MEANINGS.items()]
+    yield from table(("Verdict", "Meaning"), [*meanings])
+    yield "`message`, `item`, `block`, `call` and `tool` stand for each one in a request's lists, and `block[text]` for one"
+    yield from ("type of them. A verdict covers all that lies within a field, unless that has its own.", "")
+    for api, verdicts in VERDICTS.items():
+        yield from (f"## {API_TITLES[api]}", "")
+        rows = sorted(verdicts.rows, key=lambda row: list(Verdict).index(row.verdict))
+        yield from table(("Fields", "Verdict", "Note"), list(map(verdict_row, rows)))
+
+
 def main() -> None:
     pages = {
         "docs/cli.md": "\n".join(cli_page()),
         "docs/rules.md": "\n".join(rules_page()),
+        "docs/fields.md": "\n".join(fields_page()),
         "profiles/schema.json": json.dumps(json_schema(), indent=2) + "\n",
     }
     stale = [
