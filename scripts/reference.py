@@ -169,19 +169,22 @@ VERDICT_MEANINGS = {
 
 
 def verdict_row(row: Row) -> tuple[object, ...]:
-    unless = "".join(f" `{json.dumps(each)}` passes." for each in row.unless)
+    harmless = ", ".join(f"`{json.dumps(each)}`" for each in row.unless)
+    unless = harmless and f" These pass: {harmless}."
     return ", ".join(f"`{name}`" for name in row.names), row.verdict.replace("_", " "), row.note + unless
 
 
 def fields_page() -> Iterator[str]:
     yield from ("# What becomes of each field", "", GENERATED, "")
-    yield "Every field that the official SDKs know has one verdict. Any other goes on to the engine, which has many of its"
-    yield "own, such as `min_p` and `grammar`. [Other engines](other-engines.md) have their own verdicts on chat and completions."
+    yield "Every field that the official SDKs know has one verdict. Any other goes on to the engine, which has many"
+    yield "of its own, such as `min_p` and `grammar`."
+    yield "This page is about llama-server. [Other engines](other-engines.md#what-differs-from-llama-server) differ."
     yield ""
     meanings = [(verdict.replace("_", " "), meaning) for verdict, meaning in VERDICT_MEANINGS.items()]
     yield from table(("Verdict", "Meaning"), [*meanings])
-    yield "`message`, `item`, `block`, `call` and `tool` stand for each one in a request's lists, and `block[text]` for one"
-    yield from ("type of them. A verdict covers all that lies within a field, unless that has its own.", "")
+    yield "`message`, `item`, `block`, `call` and `tool` stand for each one in a request's lists, and `block[text]`"
+    yield "for one type of them. A verdict covers all that lies within a field, unless that has its own."
+    yield ""
     for api, verdicts in VERDICTS.items():
         yield from (f"## {API_TITLES[api]}", "")
         rows = sorted(verdicts.rows, key=lambda row: list(Verdict).index(row.verdict))

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from onebit.engines.running import EngineRequest
 from onebit.gateway.apis.answers import AnswerRewriter
-from onebit.gateway.apis.base import OTHER, Api, EngineApi
+from onebit.gateway.apis.base import ANY_API, Api, EngineApi
 from onebit.gateway.apis.request_editor import RequestEditor
 from onebit.gateway.records import Record
 from onebit.gateway.reply import Reply
@@ -37,7 +37,7 @@ class Call:
     document: dict[str, Any] = field(default_factory=dict)
     held_bytes: int = 0
     """The most memory that it takes while it waits."""
-    engine_api: EngineApi = OTHER
+    engine_api: EngineApi = ANY_API
     translated: RequestEditor = field(init=False)
     """The request in that API. Both are set by `translate`."""
     rewriters: tuple[AnswerRewriter, ...] = ()
@@ -68,6 +68,7 @@ class Call:
             self.document, self.model if self.document else None, self.record.adaptations
         )
         self.engine_api = self.api.translate(editor, self.record, plan)
+        editor.is_translated = self.is_translated
         editor.repairs = plan.settings.adapt or self.is_translated
         if editor.repairs and (self.task or self.api.conversation_key):
             editor.remove_nulls()

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from aiohttp import web
 
-from onebit.gateway.apis.base import OTHER
+from onebit.gateway.apis.base import ANY_API
 from onebit.gateway.body import MAX_HEADER_BYTES, MAX_HEADERS
 from onebit.gateway.errors import ApiError
 from onebit.gateway.reply import STUCK_READER_SECONDS
@@ -58,7 +58,7 @@ class _Refusal(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         message = f"onebit has no room for more than {self._limit} connections at once."
-        body = dumps(OTHER.error_document(ApiError(503, message)))
+        body = dumps(ANY_API.error_document(ApiError(503, message)))
         cast(asyncio.Transport, transport).write(
             b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 2\r\nConnection: close\r\n"
             b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)

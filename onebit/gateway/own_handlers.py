@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from aiohttp import web
 
 from onebit.gateway import model_cards, status
-from onebit.gateway.apis.base import OTHER
+from onebit.gateway.apis.base import ANY_API
 from onebit.gateway.apis.request_editor import Json
 from onebit.gateway.auth import Guard, preflight_headers
 from onebit.gateway.call import Call
@@ -70,7 +70,7 @@ async def preflight(_: Context, call: Call) -> web.Response:
 async def health(context: Context, _: Call) -> web.Response | Json:
     if (reason := status.unready_reason(context.fleet)) is None:
         return {"status": "ok"}
-    error = OTHER.error_document(ApiError(503, reason, type="unavailable_error"))
+    error = ANY_API.error_document(ApiError(503, reason, type="unavailable_error"))
     return json_response({"status": "unavailable", **error}, 503, [("Retry-After", "2")])
 
 

@@ -36,7 +36,7 @@ _UNLOADED_SECONDS = 1
 
 def _prepare(call: Call, plan: Plan) -> None:
     """Translates the request, and refuses what can be refused without an engine."""
-    if call.task is Task.GENERATE and plan.mode != "chat":
+    if call.task is Task.GENERATE and "chat" not in (plan.mode, plan.model.role):
         raise ApiError(
             400, f"{plan.name} is served for {plan.mode}, and writes no text. Ask a chat model, or serve one."
         )
@@ -109,7 +109,7 @@ class Proxy:
                     await call.reply.annotate(ADAPTED_HEADER, ", ".join(adaptations))
                 if call.task is None and call.is_translated:  # It asks for a count.
                     if (tokens := await engine.count_tokens(request)) is not None:
-                        return json_response({"input_tokens": tokens, "object": "response.input_tokens"})
+                        return json_response(call.api.count_document(tokens))
                     request, call.rewriters = EngineRequest(call.request.path, call.document, call.body), ()
                 engine.kind.fit_request(engine.plan, request)
                 if call.task is None:

@@ -10,7 +10,7 @@ from aiohttp import web
 from onebit.gateway import ollama_handlers as ollama
 from onebit.gateway import own_handlers as own
 from onebit.gateway.apis.anthropic.api import ANTHROPIC
-from onebit.gateway.apis.base import OTHER, Api
+from onebit.gateway.apis.base import ANY_API, Api
 from onebit.gateway.apis.chat import CHAT
 from onebit.gateway.apis.completions import COMPLETIONS, NATIVE
 from onebit.gateway.apis.embeddings import EMBEDDINGS
@@ -41,7 +41,7 @@ class Route:
     handler: Handler
     role: Role
     """The lowest role that may call it."""
-    api: Api = OTHER
+    api: Api = ANY_API
     task: Task | None = None
     """None for a route that takes no slot."""
     loads_model: bool = False
@@ -58,10 +58,10 @@ ROUTES = (
     _of_model("/v1/completions", COMPLETIONS, Task.GENERATE),
     _of_model("/completion /completions /infill", NATIVE, Task.GENERATE),
     _of_model("/v1/embeddings", EMBEDDINGS, Task.EMBED),
-    _of_model("/embeddings /v1/embedding /embedding", OTHER, Task.EMBED),
-    _of_model("/v1/rerank /rerank /v1/reranking /reranking /v1/systemone /systemone", OTHER, Task.SCORE),
-    _of_model("/v1/audio/transcriptions /audio/transcriptions", OTHER, Task.AUDIO),
-    _of_model("/v1/audio/speech /audio/speech /v1/tts /tts", OTHER, Task.AUDIO),
+    _of_model("/embeddings /v1/embedding /embedding", ANY_API, Task.EMBED),
+    _of_model("/v1/rerank /rerank /v1/reranking /reranking /v1/systemone /systemone", ANY_API, Task.SCORE),
+    _of_model("/v1/audio/transcriptions /audio/transcriptions", ANY_API, Task.AUDIO),
+    _of_model("/v1/audio/speech /audio/speech /v1/tts /tts", ANY_API, Task.AUDIO),
     # A prompt is counted and rendered as it would be sent, so these are adapted too.
     _of_model("/v1/chat/completions/input_tokens /chat/completions/input_tokens /apply-template", CHAT, None),
     _of_model("/v1/responses/input_tokens /responses/input_tokens", RESPONSES, None),

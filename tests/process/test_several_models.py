@@ -175,7 +175,7 @@ def test_vectors_are_never_given_under_another_models_name(fake, home):
     for fallback in "ab":
         with serving(*BOTH, "--fallback-model", fallback) as server:
             assert embed(server, "text-embedding-3-small").status_code == 404
-            assert server.chat(model="other").status_code == (200 if fallback == "b" else 400)
+            assert server.chat(model="other").status_code == 200
 
 
 @pytest.mark.parametrize("disposition", ['name="model"', "name=model", 'NAME="model"; x=y'])

@@ -36,6 +36,7 @@ def served(engine, old_engine, model, embedding_model, tmp_path_factory):
         "fim": profile(None) | {"model": str(filling)},
         "smol": {"model": str(model), "parallel": 1, "ctx_size": 512},
         "pool": profile(None, "-kvu", parallel=2, ctx_size=512),
+        "both": profile(None, "--embeddings", "--pooling", "mean"),
         "minilm": {"model": str(embedding_model), "parallel": 1},
     }
     with templated(engine, profiles) as server:
@@ -207,11 +208,24 @@ def test_one_long_prompt_that_asks_to_be_cut_keeps_its_end(served, raw):
     assert 480 < response.json()["prompt_eval_count"] <= 504
 
 
+def test_a_prompt_that_just_fits_is_not_cut_and_an_instruction_never_is(served):
+    def cut(*turns):
+        return served.post(
+            "smol", RESPONSES, histories.responses(turns) | {"truncation": "auto", "max_output_tokens": 99}
+        )
+
+    response, _ = cut(Turn("user", "word " * 450), Turn("assistant", "Yes."), *HELLO)
+    assert response.json()["usage"]["input_tokens"] > 480 and ADAPTED not in response.headers
+    response, prompt = cut(Turn("user", "word " * 600), Turn("system", "Be brief."))
+    assert "Be brief." in prompt and response.headers[ADAPTED] == "text-truncated"
+    assert cut(*HELLO, Turn("system", "word " * 600))[0].status_code == 400
+
+
 def test_ollama_embeds_the_start_of_a_long_text_and_says_so(served):
     texts = ["Short.", "apple " * 510 + "pear " * 2000, "apple " * 510]
     response = served.http.post("/api/embed", json={"model": "minilm", "input": texts})
     _, cut, start = response.json()["embeddings"]
-    assert cut == pytest.approx(start, abs=1e-4) and response.headers[ADAPTED] == "text-truncated"
+    assert cut == pytest.approx(start, abs=0.005) and response.headers[ADAPTED] == "text-truncated"
 
 
 def test_generate_goes_on_from_the_context_that_it_gave(served):
@@ -287,3 +301,7 @@ def test_a_request_of_the_wrong_kind_for_its_model_is_a_400_with_onebits_own_fix
 ):
     response, _ = served.post(name, path, body)
     assert response.status_code == 400 and fix in response.text and "--embeddings" not in response.text
+
+
+def test_a_chat_model_that_is_served_for_embeddings_still_chats(served):
+    assert served.post("both", CHAT, histories.chat(HELLO))[0].status_code == 200

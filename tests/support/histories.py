@@ -81,7 +81,7 @@ def chat(turns):
 
 
 def _as_object(arguments):
-    return {"path": each for each in markers(arguments)}
+    return {"path": found[0]} if (found := markers(arguments)) else {}
 
 
 def messages(turns):

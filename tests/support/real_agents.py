@@ -4,8 +4,10 @@
 
 Each agent is asked what a file says. The model calls the agent's tool to read it, and gives its last answer only if
 the file's text is in its prompt. Then a second conversation does the same, with settings for another provider in
-the agent's home. Three more setups each take one agent through a trouble of its own. The agents are third parties' programs, so they and their server run with only loopback, an empty
-environment, a new home and a made-up key.
+the agent's home. Three more setups each take one agent through a trouble of its own.
+
+The agents are third parties' programs, so they and their server run with only loopback, an empty environment, a new
+home and a made-up key.
 """
 
 import argparse

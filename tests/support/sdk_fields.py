@@ -10,7 +10,6 @@ from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import input_token_count_params, response_create_params
 from pydantic import BaseModel
-from typing_extensions import Literal as OlderLiteral
 from typing_extensions import get_type_hints, is_typeddict
 
 from onebit.gateway.apis.verdicts import VERDICTS, Verdict
@@ -53,7 +52,7 @@ def _objects_in(hint):
 
 
 def _literals_in(hint):
-    if get_origin(hint) in (Literal, OlderLiteral):
+    if get_origin(hint) is Literal:
         return list(get_args(hint))
     return [each for inner in get_args(hint) for each in _literals_in(inner)]
 

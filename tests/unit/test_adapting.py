@@ -72,11 +72,11 @@ def test_a_chat_request_that_needs_nothing_keeps_its_bytes(opening, more):
     assert request.body is call.body and not call.record.adaptations
 
 
-KEYS = "role content type text tool_calls tool_call_id refusal tool definition input name namespace tools source output summary id call_id function format"
-WORDS = (
-    "user system assistant tool text input_text image document tool_use tool_result namespace custom function "
-    "function_call function_call_output custom_tool_call reasoning search_result content compaction tool_addition thinking allowed_tools additional_tools refusal"
-)
+KEYS = """role content type text tool_calls tool_call_id refusal tool definition input name namespace tools
+source output summary id call_id function format"""
+WORDS = """user system assistant tool text input_text image document tool_use tool_result namespace custom
+function function_call function_call_output custom_tool_call reasoning search_result content
+compaction tool_addition thinking allowed_tools additional_tools refusal"""
 junk = st.recursive(
     st.none() | st.integers(0, 2) | st.sampled_from(WORDS.split()),
     lambda inner: (
@@ -87,7 +87,8 @@ junk = st.recursive(
 messages = st.fixed_dictionaries(
     {"role": st.sampled_from(WORDS.split()[:4])}, optional={"content": junk, "type": junk}
 )
-TOP = "system instructions tools tool_choice extra_params reasoning thinking output_config text response_format reasoning_effort chat_template_kwargs"
+TOP = """system instructions tools tool_choice extra_params reasoning thinking output_config text
+response_format reasoning_effort chat_template_kwargs"""
 
 
 @settings(max_examples=300)
@@ -156,7 +157,7 @@ def test_fields_that_no_sdk_knows_pass_on_and_extra_params_win(path):
     ],
 )
 def test_only_the_billing_line_is_taken_from_a_system_text(system):
-    sent, names = adapted(MESSAGES, {"system": system})
+    sent, names = adapted(MESSAGES, {"system": system, "messages": []})
     assert (sent["messages"], names) == (
         [{"role": "system", "content": "Be brief.\nVery."}],
         ["billing-line-removed"],
@@ -188,6 +189,73 @@ def test_a_template_without_tools_takes_earlier_calls_as_text_and_refuses_an_off
     assert names == ["tools-dropped", "call-as-text", "result-as-text"]
     with pytest.raises(ApiError, match="does not support tools"):
         adapted(CHAT, conversations.chat(turns), template)
+
+
+def calling(*ids):
+    return histories.Turn("assistant", calls=tuple((each, "{}") for each in ids))
+
+
+def result(call_id):
+    return histories.Turn("tool", f"{call_id}'s", call_id=call_id)
+
+
+@pytest.mark.parametrize("path", WRITERS)
+def test_calls_in_several_turns_keep_their_own_results(path):
+    turns = [
+        histories.Turn("user", "Go."),
+        calling("a"),
+        calling("b"),
+        histories.Turn("assistant", "Both."),
+        result("a"),
+    ]
+    _, asked, first, second = messages_for(path, turns, Template())
+    assert ([each["id"] for each in asked["tool_calls"]], asked["content"]) == (["a", "b"], "Both.")
+    assert (first["tool_call_id"], first["content"]) == ("a", "a's") and "no result" in second["content"]
+
+
+def test_a_late_result_is_never_taken_for_another_calls():
+    turns = [calling("a"), histories.Turn("user", "Go."), calling("b"), result("a")]
+    *_, missing, late = messages_for(CHAT, turns, Template())
+    assert "no result" in missing["content"] and late == {
+        "role": "user",
+        "content": "<tool_result>\na's\n</tool_result>",
+    }
+
+
+def test_an_item_between_calls_does_not_part_them_from_their_results():
+    items = histories.responses([calling("a", "b"), result("a"), result("b")])["input"]
+    items.insert(1, {"type": "shell_call_output", "stdout": "a.txt\n" * 200 + "漢" * 600})
+    asked, *results = adapted(RESPONSES, {"input": items})[0]["messages"]
+    assert [each["content"] for each in results] == ["a's", "b's"]
+    assert asked["content"].count("a.txt") == 200 and "漢" * 600 in asked["content"]
+
+
+def test_without_its_empty_last_turn_a_chat_is_not_continued():
+    body = conversations.chat([("user", "Go."), ("assistant", "")], tools=False)
+    sent, _ = adapted(CHAT, body | {"continue_final_message": True, "add_generation_prompt": False})
+    assert sent == conversations.chat([("user", "Go.")], tools=False)
+
+
+@pytest.mark.parametrize("media", [frozenset(), None])
+def test_a_file_that_comes_with_a_result_becomes_a_note(media):
+    body = conversations.messages(marked(["user", "call", "result"]))
+    body["messages"][-1]["content"].append({"type": "document", "source": {"type": "base64", "data": "AAAA"}})
+    assert adapted(MESSAGES, body, media=media)[1] == ["file-replaced"]
+
+
+def test_text_under_a_wrong_name_is_not_answered_as_if_there_were_none():
+    for path, key in ((RESPONSES, "input"), (MESSAGES, "messages")):
+        with pytest.raises(ApiError, match=f"`{key}` is required"):
+            adapted(path, {"prompt_text": "Hello."})
+    body = {"messages": [{"role": "user", "text": "Hello."}]}
+    assert adapted(CHAT, body) == (body, [])
+
+
+@pytest.mark.parametrize("path", WRITERS)
+@pytest.mark.parametrize(("named", "mode"), [("auto", "auto"), ("any", "required"), ("none", "none")])
+def test_a_mode_of_calling_may_be_an_object_on_every_api(path, named, mode):
+    body = WRITERS[path](marked(["user"])) | {"tool_choice": {"type": named}}
+    assert adapted(path, body)[0]["tool_choice"] == mode
 
 
 def test_results_are_put_in_the_order_of_their_calls():
@@ -286,7 +354,7 @@ def test_a_schema_beside_tools_keeps_its_references_and_takes_no_tools_name():
 
 @pytest.mark.parametrize("choice", [{"type": "tool", "name": "web_search"}, {"type": "any"}])
 def test_a_tool_that_anthropic_would_run_is_reported_and_cannot_be_required(choice):
-    body = {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}
+    body = {"messages": [], "tools": [{"type": "web_search_20250305", "name": "web_search"}]}
     sent, names = adapted(MESSAGES, body)
     assert "tools" not in sent and names == ["tool-dropped=web_search_20250305"]
     with pytest.raises(ApiError, match="tool_choice"):

@@ -7,6 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from onebit.engines.usage import Usage
+from onebit.gateway.apis.responses.answers import Response
 from onebit.wire import dig
 from tests.support import conversations
 from tests.support.apis import ScriptedEngine, call_to, relayed
@@ -52,7 +54,7 @@ def stream(words):
 
 
 def streamed(path, **more):
-    return call_to(path, {"stream": True, **more})
+    return call_to(path, {"stream": True, "input" if path == RESPONSES else "messages": [], **more})
 
 
 def text_in(sent):
@@ -136,6 +138,7 @@ def test_a_custom_tools_call_comes_back_with_its_free_text(places):
     [
         (calling(0, "final_answer", '{"answer"', ': {"a": 1} }'), "tool_calls", '{"a": 1}', [], "stop"),
         (calling(0, "final_answer", '{"answer":{"a":'), "length", '{"a":', [], "length"),
+        (calling(0, "final_answer", '{"answer":{"a":1}'), "tool_calls", '{"a":1}', [], "stop"),
         (
             calling(0, "final_answer", '{"answer":{}}') + calling(1, "look", "{}"),
             "tool_calls",
@@ -152,6 +155,13 @@ def test_beside_tools_only_the_answer_to_a_schema_is_text(said, reason, text, ca
     assert (text_in(sent), choices[-1]["finish_reason"]) == (text, ending)
     assert [call["index"] for each in choices for call in each["delta"].get("tool_calls", ())] == calls
     assert choices[0]["delta"]["reasoning_content"] == "Let me see." and b"final_answer" not in sent
+
+
+def test_an_unstreamed_response_has_the_probabilities_of_its_text_and_not_of_its_thinking():
+    entries = [{"token": each, "logprob": -1} for each in ("Say", " Hi", "</think>", "\n", "Hi", ".")]
+    choice = {"message": {"reasoning_content": "Say Hi", "content": "Hi."}, "logprobs": {"content": entries}}
+    answer = json.loads(Response(Usage(), {}, {}).rewrite_body(json.dumps({"choices": [choice]}).encode()))
+    assert [each["token"] for each in answer["output"][1]["content"][0]["logprobs"]] == ["Hi", "."]
 
 
 def through_ollama(pieces):
@@ -202,7 +212,7 @@ def test_ollama_is_not_given_a_call_that_the_limit_cut():
     ],
 )
 def test_only_a_failure_of_the_engines_own_makes_it_suspect(message, status):
-    call, engine = call_to(MESSAGES, {}), ScriptedEngine()
+    call, engine = streamed(MESSAGES), ScriptedEngine()
     _, error = relayed(call, [json.dumps({"error": ERROR | {"message": message}}).encode()], 500, engine)
     assert (error.status, engine.suspect.is_set()) == (status, status == 500)
     assert "SECRET" not in (call.record.cause or "")

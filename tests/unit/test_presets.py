@@ -123,7 +123,12 @@ CLIENTS = {
 
 def under(preset, path, body, name="p", **settings):
     """The options that the engine gets."""
-    sent, _ = adapted(path, body | {"model": name}, presets={"p": preset}, **settings)
+    sent, _ = adapted(
+        path,
+        body | {"model": name, "input" if path == RESPONSES else "messages": []},
+        presets={"p": preset},
+        **settings,
+    )
     return {key: value for key, value in sent.items() if key not in NO_OPTIONS}
 
 

@@ -2,10 +2,11 @@
 
 import secrets
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
 from onebit import wire
@@ -70,10 +71,10 @@ class ChoiceRewriter(AnswerRewriter, ABC):
 class BlockKind(Enum):
     THINKING = auto()
     TEXT = auto()
-    CALL = auto()
+    TOOL_CALL = auto()
 
 
-THINKING, TEXT, CALL = BlockKind
+THINKING, TEXT, TOOL_CALL = BlockKind
 
 
 @dataclass(slots=True)
@@ -157,12 +158,24 @@ class TranslatedAnswer(AnswerRewriter, ABC):
             said = choice.get("delta") or choice.get("message") or choice
             self.was_cut |= choice.get("finish_reason") == "length"
             self._unplaced_logprobs += wire.dig(choice.get("logprobs") or {}, "content") or ()
+            text = said.get("content") or said.get("text")
             if thinking := said.get("reasoning_content") or said.get("reasoning"):
+                later = self._logprobs_after(thinking, text) if text else []
                 yield from self._write(THINKING, thinking)
-            if text := said.get("content") or said.get("text"):
+                self._unplaced_logprobs = later
+            if text:
                 yield from self._write(TEXT, text)
             for at, call in enumerate(said.get("tool_calls") or ()):
                 yield from self._write_call(call.get("index", at), call.get("id"), call.get("function") or {})
+
+    def _logprobs_after(self, thinking: str, text: str) -> list[Json]:
+        """A whole answer has one list for all its tokens. This takes off those from where the text begins."""
+        entries = self._unplaced_logprobs
+        tokens = [entry.get("token") or "" for entry in entries]
+        start = "".join(tokens).find(text[:16], len(thinking))
+        count = bisect_right(list(accumulate(map(len, tokens))), start)
+        self._unplaced_logprobs = entries[:count]
+        return entries[count:]
 
     def _begin_once(self) -> Iterable[Json]:
         had_begun, self._has_begun = self._has_begun, True
@@ -172,7 +185,7 @@ class TranslatedAnswer(AnswerRewriter, ABC):
         yield from self._begin_once()
         if self.blocks:
             last = self.blocks[-1]
-            if last.kind is CALL and not (last.pieces or self.was_cut):
+            if last.kind is TOOL_CALL and not (last.pieces or self.was_cut):
                 yield from self._add(last, "{}")
             yield from self.close(last)
 
@@ -197,7 +210,9 @@ class TranslatedAnswer(AnswerRewriter, ABC):
         block = self._calls.get(index)
         if block is None or (call_id and call_id != block.call_id):
             call_id = call_id or f"call_{secrets.token_hex(12)}"
-            block = self._calls[index] = Block(CALL, len(self.blocks), call_id, function.get("name") or "")
+            block = self._calls[index] = Block(
+                TOOL_CALL, len(self.blocks), call_id, function.get("name") or ""
+            )
             yield from self._enter(block)
         if arguments := function.get("arguments"):
             yield from self._add(block, arguments)

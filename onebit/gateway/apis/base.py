@@ -23,7 +23,10 @@ class Api:
 
     def translate(self, editor: RequestEditor, record: Record, plan: Plan) -> "EngineApi":
         """Puts the request into one of the engine's APIs, and gives that. It needs no running engine."""
-        return OTHER
+        return ANY_API
+
+    def count_document(self, tokens: int) -> Json:
+        return {"input_tokens": tokens}
 
     def keep_alive(self, document: Json) -> bytes:
         return b": keep-alive\n\n"
@@ -62,4 +65,4 @@ class EngineApi(Api):
         """Makes the request that this engine will get. It starts over if the engine is replaced meanwhile."""
 
 
-OTHER = EngineApi()
+ANY_API = EngineApi()

@@ -76,7 +76,8 @@ class Completions(EngineApi):
             _fill_in(editor, engine.capabilities.infill_layout)
         elif editor.may_truncate:
             prompt, room = typed(editor.document, "prompt", ""), truncation.room_for_prompt(editor, engine)
-            editor.set("prompt", await truncation.cut_text(editor, engine, prompt, room, keep_end=True))
+            most = engine.plan.limits.longest_context - 1
+            editor.set("prompt", await truncation.cut_text(editor, engine, prompt, most, room, keep_end=True))
         if type(count := editor.document.get("logprobs")) is int:
             editor.set("logprobs", count or 1)  # The engine takes 0 for none at all.
             editor.rewrite_answer(_TokenLogprobs())

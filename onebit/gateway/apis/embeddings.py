@@ -54,7 +54,9 @@ class Embeddings(EngineApi):
             raise ApiError(400, _TOKEN_IDS)
         if editor.may_truncate:
             room = min(limits.ubatch_size, limits.longest_context - 1)
-            cut = [await truncation.cut_text(editor, engine, each, room, keep_end=False) for each in inputs]
+            cut = [
+                await truncation.cut_text(editor, engine, each, room, room, keep_end=False) for each in inputs
+            ]
             editor.set("input", cut)
         if "dimensions" in document:
             if (dimensions := typed(document, "dimensions", 0)) < 1:

@@ -4,7 +4,7 @@ from typing import Any
 
 import xxhash
 
-from onebit.gateway.apis.messages import ASSISTANT, CALL, USER, role_of, text_part
+from onebit.gateway.apis.messages import INSTRUCTION, RESULT, USER, role_of, text_part
 from onebit.gateway.apis.request_editor import RequestEditor, changed_at, map_list, type_of
 from onebit.gateway.errors import ApiError
 from onebit.runtime.engine import Engine
@@ -18,6 +18,8 @@ _MEDIUM_OF_PART = {
     "file": "file",
 }
 _PLURALS = {"image": "images", "audio": "audio", "video": "video", "file": "files"}
+_IN_ANY_CHAT_SERVER = frozenset(("image", "audio", "video"))
+"""What is left to an engine that does not say. Few take a file, and the client did not send one in this form."""
 _MOST_REMEMBERED = 4096
 
 
@@ -37,6 +39,8 @@ async def _can_decode(engine: Engine, part: Any) -> bool:
 async def replace_unreadable(editor: RequestEditor, engine: Engine) -> None:
     """Puts a note in the place of each. One in the user's unanswered message is refused: the question is about it."""
     taken, messages = engine.capabilities.media, editor.list_at("messages")
+    if taken is None and editor.is_translated:
+        taken = _IN_ANY_CHAT_SERVER
     found = [
         (message, part)
         for message in messages
@@ -46,8 +50,10 @@ async def replace_unreadable(editor: RequestEditor, engine: Engine) -> None:
     ]
     if taken is None or not found:
         return
-    last = next((each for each in reversed(messages) if role_of(each) in (USER, ASSISTANT, CALL)), None)
-    unanswered = last if role_of(last) is USER else None
+    # What comes straight after a result is the tool's: agents put the image or the file that it gave there.
+    roles = [(role_of(each), each) for each in messages if role_of(each) is not INSTRUCTION][-2:]
+    is_question = roles and roles[-1][0] is USER and roles[0][0] is not RESULT
+    unanswered = roles[-1][1] if is_question else None
     notes = {}
     for message, part in found:
         medium = _MEDIUM_OF_PART[part["type"]]

@@ -13,7 +13,7 @@ Content = Any
 """A text, or a list of parts."""
 
 _NOT_FOR_A_READER = ("type", "id", "cache_control", "signature", "encrypted_content", "fingerprint")
-_ENCODED = re.compile(r'"[^"\s]{512,}"')
+_ENCODED = re.compile(r'"(?:data:[\w/+.;=-]{1,100},)?[A-Za-z0-9+/=_-]{512,}"')
 
 
 class Role(Enum):

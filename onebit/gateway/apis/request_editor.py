@@ -34,6 +34,11 @@ def typed(holder: Json, key: str, default: T) -> T:
     return value
 
 
+def require(document: Json, key: str) -> None:
+    if document.get(key) is None:
+        raise ApiError(400, f"`{key}` is required.")
+
+
 def object_at(holder: Json, key: str) -> Json:
     return typed(holder, key, {})
 
@@ -97,6 +102,7 @@ class RequestEditor:
     adaptations: tuple[str, ...] = ()
     rewriters: tuple[AnswerRewriter, ...] = ()
     """What the answer passes through, in order."""
+    is_translated: bool = False
     repairs: bool = True
     """False with --no-adapt, unless the request was translated."""
     llama_fields: Json | None = None

@@ -8,8 +8,10 @@ from onebit.gateway.apis.answers import ChoiceRewriter
 from onebit.gateway.apis.messages import function_tool
 from onebit.gateway.apis.request_editor import Json, RequestEditor, object_at, objects_at, type_of, typed
 from onebit.gateway.errors import ApiError
-from onebit.wire import dig
+from onebit.wire import dig, json_object
 
+MODES = {"auto": "auto", "none": "none", "any": "required", "required": "required"}
+"""By the type of a `tool_choice` in Anthropic's form, which some clients send to the other APIs too."""
 _ANSWER_TOOL = "final_answer"
 _ABOUT_THE_ANSWER_TOOL = "Gives the user your final answer. Call it when you need no other tool."
 _AROUND_THE_ANSWER = re.compile(r'\s*\{\s*"answer"\s*:\s*')
@@ -27,6 +29,9 @@ def choice_among(names: Iterable[str], mode: str = "required") -> Json:
 
 def narrow_choice(editor: RequestEditor) -> None:
     """The engine takes any object for `auto`. So only the tools that may be called are offered."""
+    if mode := MODES.get(type_of(editor.document.get("tool_choice"))):
+        editor.set("tool_choice", mode)
+        editor.note("tool-choice-narrowed")
     choice, tools = editor.document.get("tool_choice"), editor.list_at("tools")
     if choice == "required" and not tools:
         raise ApiError(400, "`tool_choice` asks for a call, and there is no tool that the model could call.")
@@ -113,7 +118,8 @@ class _AnswerFromCall(ChoiceRewriter):
         if (reason := choice.get("finish_reason")) and calls.answers and not calls.real:
             arguments = "".join(next(iter(calls.answers.values())))
             start = _AROUND_THE_ANSWER.match(arguments)
-            said["content"] = arguments[start.end() :] if start else ""
-            if reason != "length":
-                said["content"], choice["finish_reason"] = said["content"].rstrip()[:-1].rstrip(), "stop"
+            text = arguments[start.end() :] if start else ""
+            is_whole = json_object(arguments.encode()) is not None
+            said["content"] = text.rstrip()[:-1].rstrip() if is_whole else text
+            choice["finish_reason"] = "length" if reason == "length" else "stop"
         return True

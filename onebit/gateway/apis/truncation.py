@@ -8,6 +8,7 @@ from onebit.gateway.apis.messages import INSTRUCTION, RESULT, role_of
 from onebit.gateway.apis.presets import read_field
 from onebit.gateway.apis.request_editor import Json, RequestEditor
 from onebit.runtime.engine import Engine
+from onebit.wire import dig
 
 _SPECIAL_TOKENS = 4
 
@@ -24,9 +25,7 @@ def room_for_prompt(editor: RequestEditor, engine: Engine) -> int:
 
 async def _least_to_drop(most: int, count: Callable[[int], Awaitable[int]], room: int) -> int:
     """`count` gives the tokens that are left when so much is dropped. Gives `most` if no less will do."""
-    if await count(0) <= room:
-        return 0
-    low, high = min(1, most), most
+    low, high = 0, most
     while low < high:
         middle = (low + high) // 2
         low, high = (low, middle) if await count(middle) <= room else (middle + 1, high)
@@ -40,42 +39,48 @@ async def _shortened(text: str, count: Callable[[str], Awaitable[int]], room: in
     return without(await _least_to_drop(len(text), lambda each: count(without(each)), room))
 
 
-async def cut_text(editor: RequestEditor, engine: Engine, text: str, room: int, keep_end: bool) -> str:
-    """For a raw prompt, or a text to embed."""
-    if len(text.encode()) + _SPECIAL_TOKENS <= room:
+async def cut_text(
+    editor: RequestEditor, engine: Engine, text: str, most: int, room: int, keep_end: bool
+) -> str:
+    """Cuts a raw prompt, or a text to embed, to `room` tokens if it has over `most`."""
+
+    async def count(each: str) -> int:
+        return await _count(engine, "", {"prompt": each})
+
+    if len(text.encode()) + _SPECIAL_TOKENS <= most or await count(text) <= most:
         return text
-    cut = await _shortened(text, lambda each: _count(engine, "", {"prompt": each}), room, keep_end)
-    if cut != text:
-        editor.note("text-truncated")
-    return cut
+    editor.note("text-truncated")
+    return await _shortened(text, count, room, keep_end)
 
 
 async def cut_conversation(
     editor: RequestEditor, engine: Engine, path: str, fit: Callable[[RequestEditor], None]
 ) -> None:
-    """Drops as few of the oldest turns as will do, and never an instruction. Then it cuts the last turn's start."""
-    messages, room = editor.list_at("messages"), room_for_prompt(editor, engine)
+    """Drops as few of the oldest turns as will do, and then the start of the last. It never cuts an instruction."""
+    messages, context = editor.list_at("messages"), engine.plan.limits.longest_context
     roles = list(map(role_of, messages))
-    starts = [at for at, role in enumerate(roles) if role not in (INSTRUCTION, RESULT)]
+    turns = [at for at, role in enumerate(roles) if role is not INSTRUCTION]
+    starts = [at for at in turns if roles[at] is not RESULT]
 
-    def kept_from(start: int) -> list[Json]:
-        return [each for at, each in enumerate(messages) if at >= start or roles[at] is INSTRUCTION]
+    def kept(start: int, last: Json) -> list[Json]:
+        changed = [*messages[: turns[-1]], last, *messages[turns[-1] + 1 :]]
+        return [each for at, each in enumerate(changed) if at >= start or roles[at] is INSTRUCTION]
 
-    async def count(kept: list[Json]) -> int:
-        fit(trial := replace(editor, document=editor.document | {"messages": kept}))
+    async def count(shortened: list[Json]) -> int:
+        fit(trial := replace(editor, document=editor.document | {"messages": shortened}))
         return await _count(engine, path, trial.document)
 
-    if not starts or await count(messages) <= room:
+    if not starts or await count(messages) < context:
         return
-    turns = await _least_to_drop(len(starts) - 1, lambda each: count(kept_from(starts[each])), room)
-    *before, last = kept_from(starts[turns])
-    if dropped := len(messages) - len(before) - 1:
+    last, room = messages[turns[-1]], room_for_prompt(editor, engine)
+    start = starts[await _least_to_drop(len(starts) - 1, lambda each: count(kept(starts[each], last)), room)]
+    if dropped := turns.index(start):
         editor.note("messages-truncated", dropped)
-    if isinstance(last, dict) and isinstance(text := last.get("content"), str):
+    if isinstance(text := dig(last, "content"), str) and await count(kept(start, last)) >= context:
         cut = await _shortened(
-            text, lambda each: count([*before, last | {"content": each}]), room, keep_end=True
+            text, lambda each: count(kept(start, last | {"content": each})), room, keep_end=True
         )
-        if cut and cut != text:  # If none of it fits, the client is told that the prompt is too long.
+        if cut:  # If none of it fits, the client is told that the prompt is too long.
             editor.note("text-truncated")
             last = last | {"content": cut}
-    editor.set("messages", [*before, last])
+    editor.set("messages", kept(start, last))

@@ -2,7 +2,7 @@
 #
 # A name is a field of the request, with dots for what lies within one, or a field of a `message`, `item`, `block`,
 # `call` or `tool`. `NAME[TYPE]` is one type of it. A verdict covers what lies within, unless that has its own.
-# verdicts.py enforces `refused` and `left_out`. Null, false, 0 and what is empty ask for nothing, as does `unless`.
+# verdicts.py enforces `refused` and `left_out`. Null, false, 0, "" and [] ask for nothing, as does `unless`.
 
 chat:
 - honoured: >
@@ -36,9 +36,10 @@ chat:
 - no_effect: block.image_url.detail
   note: &detail The model's projector decides.
 - refused: audio modalities message.audio
-  unless: [[text]]
+  unless: [[text], {}]
   note: The answer can only be text. Leave it out.
 - refused: functions function_call message[function] message.function_call
+  unless: [none, auto, {}]
   note: Use `tools`, `tool_choice` and `tool_calls`, which replaced it.
 - refused: tool[custom] tool_choice[custom] call[custom]
   note: Offer a function tool, or use /v1/responses, which takes custom tools.
@@ -80,7 +81,7 @@ responses:
     item[message] item[function_call] item[function_call_output] item[reasoning] item.role item.content item.name
     item.arguments item.output block[input_text] block[output_text] block[reasoning_text] block[refusal] block.text
     block.refusal block[input_image] block.image_url tool[function] tool.name tool.description tool.parameters
-  note: Of `include`, only `message.output_text.logprobs` has anything to add.
+  note: Of `include`, only `message.output_text.logprobs` has anything to add. The engine refuses that in a stream with tools.
 - adapted: model
   note: Chooses the model and the preset.
 - adapted: extra_params
@@ -172,6 +173,7 @@ messages:
     output_config output_config.format output_format message[user] message[assistant] message[system] message.role
     message.content block[text] block[image] block[thinking] block[tool_use] block[tool_result] block.text block.source
     block.thinking block.name block.input block.content tool[custom] tool.name tool.description tool.input_schema
+  note: Build 9222 does not say which stop sequence matched, so its answer ends with `end_turn`.
 - adapted: model
   note: Chooses the model and the preset.
 - adapted: extra_params

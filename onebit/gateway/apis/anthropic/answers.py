@@ -4,13 +4,13 @@ import secrets
 from collections.abc import Iterator
 
 from onebit.engines.usage import Usage
-from onebit.gateway.apis.answers import CALL, TEXT, THINKING, Block, Json, TranslatedAnswer
+from onebit.gateway.apis.answers import TEXT, THINKING, TOOL_CALL, Block, Json, TranslatedAnswer
 from onebit.wire import dig, json_object
 
 _DELTAS = {
     THINKING: ("thinking_delta", "thinking"),
     TEXT: ("text_delta", "text"),
-    CALL: ("input_json_delta", "partial_json"),
+    TOOL_CALL: ("input_json_delta", "partial_json"),
 }
 
 
@@ -53,7 +53,7 @@ class Message(TranslatedAnswer):
         elif self._stop_sequence:
             reason = "stop_sequence"
         else:
-            reason = "tool_use" if any(block.kind is CALL for block in self.blocks) else "end_turn"
+            reason = "tool_use" if any(block.kind is TOOL_CALL for block in self.blocks) else "end_turn"
         return {"stop_reason": reason, "stop_sequence": self._stop_sequence}
 
     def _total(self) -> Json:

@@ -10,17 +10,17 @@ from onebit.gateway.apis.request_editor import (
     RequestEditor,
     object_at,
     objects_at,
+    require,
     type_of,
     typed,
     without_nulls,
 )
-from onebit.gateway.apis.tools import choice_among
+from onebit.gateway.apis.tools import MODES, choice_among
 from onebit.gateway.apis.verdicts import VERDICTS
 from onebit.wire import dig, dumps
 
 # Claude Code's first line differs between conversations. Its pairs may run straight on into the instructions.
 _BILLING_LINE = re.compile(r"x-anthropic-billing-header:(?:(?:[ \t]*[\w.-]+=[^;\s]*;?)+|.*)\s*")
-_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _THINKS = {"enabled": True, "disabled": False}
 _TABLE = VERDICTS["messages"]
 
@@ -179,7 +179,7 @@ def _options(sent: Json) -> dict[str, Any]:
     return {
         "stop": sent.get("stop_sequences"),
         "thinking_budget_tokens": thinking.get("budget_tokens"),
-        "tool_choice": _CHOICES.get(type_of(choice), named),
+        "tool_choice": MODES.get(type_of(choice), named),
         "parallel_tool_calls": False if choice.get("disable_parallel_tool_use") else None,
         "response_format": {"type": "json_schema", "json_schema": {"name": "answer"} | form}
         if form
@@ -189,6 +189,7 @@ def _options(sent: Json) -> dict[str, Any]:
 
 def as_chat(editor: RequestEditor) -> Json:
     _TABLE.check(editor)
+    require(editor.document, "messages")
     sent, reader = editor.document, _Reader(editor)
     reader.read_system()
     messages = objects_at(sent, "messages")

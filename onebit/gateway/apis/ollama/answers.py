@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from onebit.gateway.apis.answers import (
-    CALL,
     TEXT,
     THINKING,
+    TOOL_CALL,
     AnswerRewriter,
     Block,
     BlockKind,
@@ -77,7 +77,7 @@ class Generation(TranslatedAnswer):
         return "".join(block.text for block in self.blocks if block.kind is kind)
 
     def grow(self, block: Block, piece: str, logprobs: list[Json]) -> Iterator[Json]:
-        if block.kind is not CALL:
+        if block.kind is not TOOL_CALL:
             line = self._lines.make(piece) if block.kind is TEXT else self._lines.make(thinking=piece)
             yield line | self._logprobs(logprobs)
 
@@ -98,7 +98,7 @@ class Generation(TranslatedAnswer):
     def _whole_calls(self) -> list[Json]:
         """Leaves out a call that the limit cut short, since its arguments are no object."""
         found: list[Json] = []
-        for block in (each for each in self.blocks if each.kind is CALL):
+        for block in (each for each in self.blocks if each.kind is TOOL_CALL):
             if (arguments := json_object(block.text.encode())) is not None:
                 function = {"index": len(found), "name": block.name, "arguments": arguments}
                 found.append({"id": block.call_id, "index": len(found), "function": function})

@@ -6,15 +6,23 @@ import time
 from collections.abc import Iterator, Mapping
 
 from onebit.engines.usage import Usage
-from onebit.gateway.apis.answers import CALL, TEXT, THINKING, Block, Json, TranslatedAnswer, logprobs_with
+from onebit.gateway.apis.answers import (
+    TEXT,
+    THINKING,
+    TOOL_CALL,
+    Block,
+    Json,
+    TranslatedAnswer,
+    logprobs_with,
+)
 from onebit.gateway.apis.responses.tools import Declared
 from onebit.gateway.errors import ApiError
 from onebit.wire import json_object, named_event
 
 _ECHOED: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "metadata": None}
 """The fields of a request that its response repeats, with their defaults."""
-_ID_PREFIXES = {THINKING: "rs", TEXT: "msg", CALL: "fc"}
-_EVENTS = {THINKING: "reasoning_text", TEXT: "output_text", CALL: "function_call_arguments"}
+_ID_PREFIXES = {THINKING: "rs", TEXT: "msg", TOOL_CALL: "fc"}
+_EVENTS = {THINKING: "reasoning_text", TEXT: "output_text", TOOL_CALL: "function_call_arguments"}
 
 
 class Response(TranslatedAnswer):
@@ -53,7 +61,7 @@ class Response(TranslatedAnswer):
             "id": self._id(block),
             "status": "in_progress" if is_open else "incomplete" if is_cut else "completed",
         }
-        if block.kind is not CALL:
+        if block.kind is not TOOL_CALL:
             own = (
                 {"type": "message", "role": "assistant"}
                 if block.kind is TEXT
@@ -72,7 +80,7 @@ class Response(TranslatedAnswer):
         return item | {"type": "function_call", "arguments": text}
 
     def _event(self, name: str, block: Block, /, **fields: object) -> Json:
-        within = {} if block.kind is CALL else {"content_index": 0}
+        within = {} if block.kind is TOOL_CALL else {"content_index": 0}
         return (
             {"type": f"response.{name}", "item_id": self._id(block), "output_index": block.index}
             | within
@@ -86,7 +94,7 @@ class Response(TranslatedAnswer):
     def open(self, block: Block) -> Iterator[Json]:
         item = self._item(block, is_open=True)
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
-        if block.kind is not CALL:
+        if block.kind is not TOOL_CALL:
             yield self._event("content_part.added", block, part=self._part(block))
 
     def grow(self, block: Block, piece: str, logprobs: list[Json]) -> Iterator[Json]:
@@ -99,7 +107,7 @@ class Response(TranslatedAnswer):
 
     def close(self, block: Block) -> Iterator[Json]:
         item, done = self._item(block), f"{_EVENTS[block.kind]}.done"
-        if block.kind is not CALL:
+        if block.kind is not TOOL_CALL:
             (part,) = item["content"]
             yield self._event(done, block, **{key: part[key] for key in ("text", "logprobs") if key in part})
             yield self._event("content_part.done", block, part=part)

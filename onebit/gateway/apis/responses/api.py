@@ -25,6 +25,9 @@ class Responses(Api):
         editor.rewrite_answer(Response(record.usage, sent, toolbox.declared))
         return CHAT
 
+    def count_document(self, tokens: int) -> Json:
+        return {"input_tokens": tokens, "object": "response.input_tokens"}
+
     def reports_in_stream(self, error: ApiError) -> bool:
         """Codex takes any 400 for a faulty request. It shortens its history only after `response.failed`."""
         return error.fields.get("type") == _OVERFLOW

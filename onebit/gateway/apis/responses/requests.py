@@ -8,12 +8,13 @@ from onebit.gateway.apis.request_editor import (
     RequestEditor,
     object_at,
     objects_at,
+    require,
     type_of,
     typed,
     without_nulls,
 )
 from onebit.gateway.apis.responses.tools import Toolbox
-from onebit.gateway.apis.tools import choice_among
+from onebit.gateway.apis.tools import MODES, choice_among
 from onebit.gateway.apis.verdicts import VERDICTS
 
 _SAME_IN_CHAT = ("model", "stream", "temperature", "top_p", "parallel_tool_calls")
@@ -89,7 +90,16 @@ class _Reader:
                 self._editor.note("reasoning-dropped")
         elif type_name not in ("additional_tools", "configuration_update"):
             self._editor.note("item-as-text", type_name)
-            self._turns.append({"role": "user", "content": as_text(item | {"tools": None})})
+            text, last = (
+                as_text(item | {"tools": None} if type_name == "tool_search_output" else item),
+                self._turns[-1] if self._turns else None,
+            )
+            if (
+                isinstance(last, _Answer) and last.calls
+            ):  # A turn of its own would part them from their results.
+                last.said.append(text)
+            else:
+                self._turns.append({"role": "user", "content": text})
 
     def messages(self) -> list[Json]:
         return [each.message() if isinstance(each, _Answer) else each for each in self._turns]
@@ -109,7 +119,7 @@ def _with_updates(editor: RequestEditor, items: list[Json], toolbox: Toolbox) ->
 
 
 def _tool_choice(sent: Json, toolbox: Toolbox) -> Any:
-    if not isinstance(choice := sent.get("tool_choice"), dict):
+    if not isinstance(choice := sent.get("tool_choice"), dict) or type_of(choice) in MODES:
         return choice
     if type_of(choice) != "allowed_tools":
         return choice_among([toolbox.name_of(choice)])
@@ -141,12 +151,17 @@ def _options(sent: Json) -> Json:
 
 def as_chat(editor: RequestEditor, toolbox: Toolbox) -> Json:
     _TABLE.check(editor)
+    require(editor.document, "input")
     given = editor.document.get("input")
     items = (
         [{"role": "user", "content": given}]
         if isinstance(given, str)
         else objects_at(editor.document, "input")
     )
+    # A reference may leave out its type, as a message may.
+    items = [
+        each if each.get("type") or "role" in each else each | {"type": "item_reference"} for each in items
+    ]
     _TABLE.check_each(editor, "item", items)
     sent, reader = _with_updates(editor, items, toolbox), _Reader(editor, toolbox)
     if instructions := typed(sent, "instructions", ""):
