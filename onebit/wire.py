@@ -35,9 +35,11 @@ def json_object(body: bytes) -> dict[str, Any] | None:
 def dig(value: Any, *path: str | int) -> Any:
     """Gives a part of someone else's JSON, or None where it has another shape."""
     for step in path:
-        try:
-            value = None if isinstance(value, str) else value[step]
-        except (KeyError, IndexError, TypeError):
+        if isinstance(value, dict):
+            value = value.get(step)
+        elif isinstance(value, list | tuple) and isinstance(step, int) and -len(value) <= step < len(value):
+            value = value[step]
+        else:
             return None
     return value
 

@@ -62,7 +62,10 @@ class Usage:
 
     def figure(self, *names: str) -> float:
         """The first of these that the engine gave, or 0."""
-        return next((self._figures[name] for name in names if name in self._figures), 0.0)
+        for name in names:
+            if name in self._figures:
+                return self._figures[name]
+        return 0.0
 
     @property
     def reached_engine(self) -> bool:

@@ -70,7 +70,7 @@ class Call:
         self.engine_api = self.api.translate(editor, self.record, plan)
         editor.is_translated = self.is_translated
         editor.repairs = plan.settings.adapt or self.is_translated
-        if editor.repairs and (self.task or self.api.conversation_key):
+        if plan.settings.adapt and not self.is_translated and (self.task or self.api.conversation_key):
             editor.remove_nulls()
 
     async def adapted_for(self, engine: Engine) -> EngineRequest:

@@ -75,13 +75,14 @@ def check_size(document: dict[str, Any], conversation_key: str | None) -> None:
     messages = _list_at(document, conversation_key or "messages")
     count = len(messages)
     if count <= MAX_MESSAGES:
-        count = sum(
-            max(len(_list_at(each, "content")), len(_list_at(each, "tool_calls")), 1) for each in messages
+        parts = (
+            each.get(key) for each in messages if isinstance(each, dict) for key in ("content", "tool_calls")
         )
+        count += sum(len(each) - 1 for each in parts if each and isinstance(each, list))
     _check_count(count, MAX_MESSAGES, "messages and parts of messages")
     tools = [tool for each in _list_at(document, "tools") for tool in _list_at(each, "tools") or [each]]
     _check_count(len(tools), MAX_TOOLS, "tools")
-    for schema in (*tools, {key: document[key] for key in _SCHEMA_KEYS if key in document}):
+    for schema in filter(None, (*tools, {key: document[key] for key in _SCHEMA_KEYS if key in document})):
         _check_schema(schema)
 
 

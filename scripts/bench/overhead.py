@@ -14,7 +14,13 @@ from scripts.bench.rig import Client, Front, Rig, nginx, onebit, planned_argv, r
 from tests.support import tiny_models
 
 _ONE_TOKEN = {"model": "small", "prompt": "Hi", "max_tokens": 1, "temperature": 0}
-_REQUESTS = {"/tokenize": {"model": "small", "content": "Hello there"}, "/v1/completions": _ONE_TOKEN}
+_ONE_MESSAGE = {"model": "small", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+_REQUESTS = {
+    "/tokenize": {"model": "small", "content": "Hello there"},
+    "/v1/completions": _ONE_TOKEN,
+    "/v1/chat/completions": _ONE_MESSAGE,
+    "/v1/messages": _ONE_MESSAGE,
+}
 
 
 def _options(rig: Rig) -> list[object]:

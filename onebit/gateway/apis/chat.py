@@ -23,6 +23,7 @@ from onebit.gateway.errors import ApiError
 from onebit.runtime.engine import Engine
 from onebit.wire import dig
 
+_ADAPTED_FIELDS = frozenset(("tools", "tool_choice", "response_format", "verbosity"))
 _VERBOSITY = {"low": "Keep your answers short.", "high": "Give full and detailed answers."}
 
 
@@ -95,35 +96,35 @@ def _check_tools(editor: RequestEditor, template: Template) -> None:
     editor.note("tools-dropped")
 
 
-def _depends_on_template(editor: RequestEditor) -> bool:
-    """False for a lone text from the user, which every chat template takes."""
+def _is_plain(editor: RequestEditor) -> bool:
+    """Whether it is a lone text from the user, with no field that is adapted. Every chat template takes that."""
     messages = editor.list_at("messages")
-    if len(messages) > 1 or editor.document.get("tools") or read_field(editor.document, EFFORT):
-        return True
-    return any(
-        role_of(each) is not USER or len(each) > 2 or type(each.get("content")) is not str
-        for each in messages
+    if (
+        len(messages) != 1
+        or not _ADAPTED_FIELDS.isdisjoint(editor.document)
+        or read_field(editor.document, EFFORT)
+    ):
+        return False
+    return (
+        role_of(messages[0]) is USER and len(messages[0]) == 2 and isinstance(messages[0].get("content"), str)
     )
 
 
-def _adapt_to_llama_server(editor: RequestEditor) -> None:
+def _adapt_to_llama_server(editor: RequestEditor, is_plain: bool) -> None:
     """Another server has its own verdict on each of these fields."""
     document, verdicts = editor.document, VERDICTS["chat"]
     if document.get("stream") is True and not editor.rewriters:
         editor.rewrite_answer(_RoleFirst(document.get("n_cmpl") or document.get("n")))
     if editor.llama_fields:
         editor.document = document | editor.llama_fields
-    if editor.repairs:
-        verdicts.check(editor)
-        verdicts.check_each(editor, "message", editor.list_at("messages"))
-        verdicts.check_each(editor, "tool", editor.list_at("tools"))
-        calls = [
-            call
-            for each in editor.list_at("messages")
-            if role_of(each) is CALL
-            for call in each["tool_calls"]
-        ]
-        verdicts.check_each(editor, "call", calls)
+    if not editor.repairs:
+        return
+    verdicts.check(editor)
+    if not is_plain:
+        messages = editor.list_at("messages")
+        calls = [call for each in messages if role_of(each) is CALL for call in each["tool_calls"]]
+        for scope, objects in (("message", messages), ("call", calls), ("tool", editor.list_at("tools"))):
+            verdicts.check_each(editor, scope, objects)
         _add_instructions(editor)
         tools.narrow_choice(editor)
         tools.offer_schema_as_tool(editor)
@@ -136,12 +137,13 @@ class Chat(EngineApi):
 
     async def adapt(self, editor: RequestEditor, engine: Engine) -> None:
         apply_defaults(editor, engine.plan)
+        is_plain = _is_plain(editor)
         if engine.capabilities.is_llama_server:
-            _adapt_to_llama_server(editor)
+            _adapt_to_llama_server(editor, is_plain)
         elif editor.repairs:
             tools.narrow_choice(editor)
         template = None
-        if engine.plan.settings.adapt and _depends_on_template(editor):
+        if engine.plan.settings.adapt and not is_plain:
             template = await engine.template()
             _check_tools(editor, template)
             _fit_effort(editor, template)

@@ -42,7 +42,7 @@ def role_of(message: Any) -> Role:
     named = message.get("role") if isinstance(message, dict) else None
     role = _ROLES.get(named, OTHER) if isinstance(named, str) else OTHER
     if role is ASSISTANT and (calls := message.get("tool_calls")):
-        return CALL if isinstance(calls, list) and all(isinstance(each, dict) for each in calls) else OTHER
+        return CALL if isinstance(calls, list) and set(map(type, calls)) == {dict} else OTHER
     return role
 
 

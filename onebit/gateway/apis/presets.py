@@ -36,8 +36,10 @@ def with_value(document: Json, place: Place, value: Any) -> Json:
 
 
 def read_field(document: Json, field: Place) -> Any:
-    found = (dig(document, *place) for place in _SYNONYMS.get(field, (field,)))
-    return next((value for value in found if value is not None), None)
+    for place in _SYNONYMS.get(field, (field,)):
+        if (value := dig(document, *place)) is not None:
+            return value
+    return None
 
 
 def write_field(editor: RequestEditor, field: Place, value: Any) -> None:
@@ -59,6 +61,8 @@ def _entries(given: Mapping[str, Any]) -> Iterator[tuple[Place, Any]]:
 def apply_defaults(editor: RequestEditor, plan: Plan) -> None:
     """What a preset forces wins over the client, the client over its defaults, and those over a Modelfile."""
     presets, modelfile = plan.settings.presets, plan.modelfile
+    if not (presets or modelfile):
+        return
     name = preset_named(plan, editor.asked_model) if presets else None
     preset = presets[name] if presets and name else {}
     from_modelfile = as_chat_fields(modelfile.options, plan.limits.longest_context) if modelfile else {}

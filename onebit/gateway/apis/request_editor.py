@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from onebit.gateway.apis.answers import AnswerRewriter
@@ -105,7 +105,7 @@ class RequestEditor:
     is_translated: bool = False
     repairs: bool = True
     """False with --no-adapt, unless the request was translated."""
-    llama_fields: Json | None = None
+    llama_fields: Json = field(default_factory=dict)
     """Fields that make llama-server tell more in its answer, and that another server might refuse."""
     may_truncate: bool = False
     """Whether the client has asked for a prompt that is too long to be cut."""

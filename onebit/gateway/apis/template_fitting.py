@@ -98,9 +98,9 @@ class _Fitter:
         if role is CALL:
             if template.text_beside_calls and not template.text_beside_reasoned_calls:
                 message = self._reasoning_in_text(message)
-            return changed_at(message, "tool_calls", partial(map_list, change=self._fit_call))
+            return changed_at(message, "tool_calls", lambda calls: map_list(calls, self._fit_call))
         if role is RESULT:
-            return changed_at(message, "tool_call_id", self._fit_id)
+            return message if template.any_call_id else changed_at(message, "tool_call_id", self._short_id)
         if (name := message.get("name")) and not template.names:
             self._editor.note("name-as-text")
             message = message | {"content": join([f"{name}:", message["content"]], gap=" ")}
@@ -139,21 +139,16 @@ class _Fitter:
         }
 
     def _fit_call(self, call: Json) -> Json:
-        if not self._template.any_arguments:
-            call = changed_at(call, "function", partial(changed_at, key="arguments", change=self._as_json))
-        return changed_at(call, "id", self._fit_id)
-
-    def _as_json(self, arguments: Any) -> Any:
         """Agents keep a call that a limit cut short in their history, where it would fail every later turn."""
-        if not isinstance(arguments, str) or json_object(arguments.encode()) is not None:
-            return arguments
-        self._editor.note("arguments-mended")
-        return dumps({"invalid_json": arguments} if arguments.strip() else {}).decode()
+        text = None if self._template.any_arguments else dig(call, "function", "arguments")
+        if isinstance(text, str) and json_object(text.encode()) is None:
+            self._editor.note("arguments-mended")
+            mended = dumps({"invalid_json": text} if text.strip() else {}).decode()
+            call = call | {"function": call["function"] | {"arguments": mended}}
+        return call if self._template.any_call_id else changed_at(call, "id", self._short_id)
 
-    def _fit_id(self, given: Any) -> Any:
-        if self._template.any_call_id or not isinstance(given, str):
-            return given
-        if len(given) == _SHORT_ID_LENGTH and given.isalnum():
+    def _short_id(self, given: Any) -> Any:
+        if not isinstance(given, str) or (len(given) == _SHORT_ID_LENGTH and given.isalnum()):
             return given
         self._editor.note("call-ids-shortened")
         return hashlib.sha256(given.encode()).hexdigest()[:_SHORT_ID_LENGTH]

@@ -43,11 +43,19 @@ class _Check:
     path: tuple[str, ...]
     type_name: str
 
-    def asked_by(self, holder: Any) -> bool:
-        value = dig(holder, *self.path)
+    def asked_by_any(self, objects: list[Any]) -> bool:
+        """It runs over every message, and few have the field. So the first step of the path is taken in line."""
+        values = objects
+        if self.path:
+            first, deeper = self.path[0], self.path[1:]
+            values = [
+                dig(each[first], *deeper) for each in objects if isinstance(each, dict) and first in each
+            ]
         if self.type_name:
-            return self.type_name in (dig(value, "type"), dig(value, "role"))
-        return value not in _ASKS_FOR_NOTHING and value not in self.row.unless
+            return self.type_name in [
+                each.get("type") or each.get("role") for each in values if isinstance(each, dict)
+            ]
+        return any(each not in _ASKS_FOR_NOTHING and each not in self.row.unless for each in values)
 
 
 class Verdicts:
@@ -66,17 +74,16 @@ class Verdicts:
                 path = tuple(field.split("."))
                 scope, path = (path[0], path[1:]) if path[0] in SCOPES else ("", path)
                 self._checks.setdefault(scope, []).append(_Check(name, row, path, type_name))
+        self._checked_fields = {check.path[0] for check in self._checks.get("", ())}
 
     def check(self, editor: RequestEditor) -> None:
         """Refuses, or names as left out, what the table says of the request's own fields."""
-        self.check_each(editor, "", [editor.document])
+        if not self._checked_fields.isdisjoint(editor.document):
+            self.check_each(editor, "", [editor.document])
 
     def check_each(self, editor: RequestEditor, scope: str, objects: list[Any]) -> None:
-        for check in self._checks.get(scope, ()):
-            holders = objects
-            if check.path:  # Few have the field, and this is much the quickest way to find them.
-                holders = [each for each in objects if isinstance(each, dict) and check.path[0] in each]
-            if any(map(check.asked_by, holders)):
+        for check in self._checks.get(scope, ()) if objects else ():
+            if check.asked_by_any(objects):
                 if check.row.verdict is Verdict.REFUSED:
                     message = f"onebit cannot honour `{check.name}`. {check.row.note}"
                     raise ApiError(400, message, param=check.name)

@@ -19,7 +19,10 @@ class Anthropic(Api):
 
     def translate(self, editor: RequestEditor, record: Record, plan: Plan) -> EngineApi:
         editor.document = requests.as_chat(editor)
-        editor.llama_fields = _TELL_PROMPT_SIZE | _TELL_STOP_SEQUENCE
+        if self.streams(editor.document):
+            editor.llama_fields |= _TELL_PROMPT_SIZE
+        if "stop" in editor.document:
+            editor.llama_fields |= _TELL_STOP_SEQUENCE
         editor.rewrite_answer(Message(record.usage))
         return CHAT
 
