@@ -338,7 +338,8 @@ def test_only_the_tools_that_may_be_called_are_offered(path, other, choice, mode
 def test_a_schema_beside_tools_keeps_its_references_and_takes_no_tools_name():
     schema = {"properties": {"a": {"$ref": "#/$defs/a"}, "more": {"$ref": "#"}}, "$defs": {"a": {"const": 1}}}
     body = {"tools": [{"function": {"name": "final_answer"}}], "json_schema": schema}
-    sent, _ = adapted(CHAT, body)
+    sent, _ = adapted(CHAT, body | {"messages": [{"role": "user", "content": "Go."}]})
+    assert "by calling final_answer_," in sent["messages"][0]["content"]
     added = sent["tools"][1]["function"]
     assert (added["name"], sent["tool_choice"], "json_schema" in sent) == ("final_answer_", "required", False)
     validator = jsonschema.Draft202012Validator(added["parameters"])

@@ -1,14 +1,12 @@
 """OpenAI's chat API. Every conversation reaches the engine in it, so this is where one is adapted."""
 
-from itertools import takewhile
-
 from onebit.config.presets import TEMPLATE_ARGUMENTS
 from onebit.engines.capabilities import EFFORTS, Template
 from onebit.gateway.apis import media, template_fitting, tools, truncation
 from onebit.gateway.apis.answers import ChoiceRewriter
 from onebit.gateway.apis.base import EngineApi
 from onebit.gateway.apis.completions import Completions
-from onebit.gateway.apis.messages import CALL, INSTRUCTION, USER, role_of
+from onebit.gateway.apis.messages import CALL, USER, add_instruction, role_of
 from onebit.gateway.apis.presets import (
     EFFORT,
     THINKING_SWITCH,
@@ -58,9 +56,8 @@ def _add_instructions(editor: RequestEditor) -> None:
         "description": dig(document.get("response_format") or {}, "json_schema", "description"),
     }
     for field, text in meant.items():
-        if text and isinstance(text, str) and (messages := editor.list_at("messages")):
-            opening = list(takewhile(lambda each: role_of(each) is INSTRUCTION, messages))
-            editor.set("messages", [*opening, {"role": "system", "content": text}, *messages[len(opening) :]])
+        if text and isinstance(text, str):
+            add_instruction(editor, text)
             editor.note("instruction-added", field)
 
 

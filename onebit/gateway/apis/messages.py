@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable
 from enum import Enum, auto
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
-from onebit.gateway.apis.request_editor import Json, type_of
+from onebit.gateway.apis.request_editor import Json, RequestEditor, type_of
 from onebit.wire import dumps
 
 Content = Any
@@ -44,6 +44,13 @@ def role_of(message: Any) -> Role:
     if role is ASSISTANT and (calls := message.get("tool_calls")):
         return CALL if isinstance(calls, list) and set(map(type, calls)) == {dict} else OTHER
     return role
+
+
+def add_instruction(editor: RequestEditor, text: str) -> None:
+    """It goes after the client's first ones, where it stays as the conversation grows."""
+    if messages := editor.list_at("messages"):
+        opening = list(takewhile(lambda each: role_of(each) is INSTRUCTION, messages))
+        editor.set("messages", [*opening, {"role": "system", "content": text}, *messages[len(opening) :]])
 
 
 def text_part(text: str) -> Json:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from onebit.gateway.apis.answers import ChoiceRewriter
-from onebit.gateway.apis.messages import function_tool
+from onebit.gateway.apis.messages import add_instruction, function_tool
 from onebit.gateway.apis.request_editor import Json, RequestEditor, object_at, objects_at, type_of, typed
 from onebit.gateway.errors import ApiError
 from onebit.wire import dig, json_object
@@ -82,6 +82,9 @@ def offer_schema_as_tool(editor: RequestEditor) -> None:
     parameters = {"type": "object", "properties": {"answer": answer}, "required": ["answer"]}
     editor.set("tools", [*tools, function_tool(name, [_ABOUT_THE_ANSWER_TOOL], parameters)])
     editor.set("tool_choice", "required")
+    add_instruction(
+        editor, f"Always call a tool. Give your final answer by calling {name}, and never as plain text."
+    )
     editor.note("schema-as-tool")
     editor.rewrite_answer(_AnswerFromCall(name))
 

@@ -32,7 +32,7 @@ chat:
     prompt_cache_retention block.prompt_cache_breakpoint stream_options.include_obfuscation response_format[text]
     response_format.json_schema.name
 - no_effect: response_format.json_schema.strict tool.function.strict
-  note: &strict The engine's grammar always applies.
+  note: &strict The engine's grammar applies either way.
 - no_effect: block.image_url.detail
   note: &detail The model's projector decides.
 - refused: audio modalities message.audio
