@@ -7,6 +7,8 @@ from typing import Any
 
 import orjson
 
+Json = dict[str, Any]
+
 EVENT_STREAM = "text/event-stream"
 END_OF_EVENT = b"\n\n"
 DONE = b"[DONE]"

@@ -15,13 +15,14 @@ from onebit.bench.lanes import LaneOptions, choose_lanes, compared, spare_tokens
 from onebit.bench.provenance import describe_setup
 from onebit.config.files import FORMAT
 from onebit.config.layers import Stack
-from onebit.engines.generation import Json, Prompt
+from onebit.engines.generation import Prompt
 from onebit.engines.registry import make_plan
 from onebit.errors import OnebitError
 from onebit.verify.private_server import need_chat, started, without_draft
 from onebit.verify.suite import Progress
 from onebit.verify.target import Target
 from onebit.verify.timing import Lane, LaneResult, Meter
+from onebit.wire import Json
 
 
 @dataclass(frozen=True)

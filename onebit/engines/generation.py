@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onebit.wire import dig
-
-Json = dict[str, Any]
+from onebit.wire import Json, dig
 
 CHAT = "/v1/chat/completions"
 NATIVE = "/completion"

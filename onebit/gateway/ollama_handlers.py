@@ -7,13 +7,13 @@ from aiohttp import web
 from onebit.gateway import ollama_models
 from onebit.gateway.apis.ollama import requests
 from onebit.gateway.apis.ollama.api import OLLAMA, Embed, Generate
-from onebit.gateway.apis.request_editor import Json, typed
+from onebit.gateway.apis.request_editor import typed
 from onebit.gateway.call import Call
 from onebit.gateway.errors import ApiError
 from onebit.gateway.model_names import find_model, model_named
 from onebit.gateway.own_handlers import Context
 from onebit.runtime.served_model import ServedModel
-from onebit.wire import dumps
+from onebit.wire import Json, dumps
 
 VERSION = "0.17.6-onebit"
 """Clients choose features by this number, and read it only up to the hyphen."""

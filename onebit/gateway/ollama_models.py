@@ -8,7 +8,6 @@ from typing import Any
 
 from onebit.engines.registry import kind_of
 from onebit.gateway.apis.ollama.answers import timestamp
-from onebit.gateway.apis.request_editor import Json
 from onebit.gateway.model_cards import input_modalities, supports_tools
 from onebit.gateway.model_names import LATEST, preset_named, served_names
 from onebit.gateway.status import STARTED
@@ -18,7 +17,7 @@ from onebit.models.modelfile import as_chat_fields
 from onebit.plan.values import Plan
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.served_model import ServedModel
-from onebit.wire import dumps
+from onebit.wire import Json, dumps
 
 _WEIGHTS_PER_BYTE = {name: weights / size for name, weights, size in TYPES.values()}
 _THINKING = re.compile(r"think|reasoning", re.IGNORECASE)

@@ -11,7 +11,6 @@ from aiohttp import web
 
 from onebit.gateway import model_cards, status
 from onebit.gateway.apis.base import ANY_API
-from onebit.gateway.apis.request_editor import Json
 from onebit.gateway.auth import Guard, preflight_headers
 from onebit.gateway.call import Call
 from onebit.gateway.errors import ApiError
@@ -24,6 +23,7 @@ from onebit.runtime.fleet import Fleet
 from onebit.runtime.log import Log
 from onebit.runtime.served_model import ServedModel
 from onebit.scheduler.request import Role
+from onebit.wire import Json
 
 _MOST_LOG_LINES = 1000
 _STATIC = Path(__file__).with_name("static")

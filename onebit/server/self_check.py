@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
-from onebit.engines.generation import CHAT, NATIVE, Generation, Json, is_completion, is_unparsed, text_of
+from onebit.engines.generation import CHAT, NATIVE, Generation, is_completion, is_unparsed, text_of
 from onebit.errors import OnebitError, RefusedError
 from onebit.runtime.engine import Engine
 from onebit.runtime.progress import prefill_allowance
 from onebit.server import markers
-from onebit.wire import dig, error_message
+from onebit.wire import Json, dig, error_message
 
 Post = Callable[[str, Json], Awaitable[tuple[int, Any]]]
 """Sends a body to one of the engine's routes, and gives the status and the answer. A status under 1 is no answer."""

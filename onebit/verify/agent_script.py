@@ -3,8 +3,9 @@
 import random
 from dataclasses import dataclass, field, replace
 
-from onebit.engines.generation import Generation, Json
+from onebit.engines.generation import Generation
 from onebit.verify.workloads import PromptWriter
+from onebit.wire import Json
 
 SYSTEM_UNITS = 12
 TASK_UNITS = 4

@@ -16,7 +16,6 @@ from onebit.engines.generation import (
     CHAT,
     NATIVE,
     Generation,
-    Json,
     Prompt,
     first_count,
     generation_from,
@@ -25,7 +24,7 @@ from onebit.engines.generation import (
     text_of,
 )
 from onebit.errors import OnebitError, UsageError
-from onebit.wire import DONE, EventReader, EventTooLongError, dig, error_message, json_or_text
+from onebit.wire import DONE, EventReader, EventTooLongError, Json, dig, error_message, json_or_text
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from onebit.config import folders
-from onebit.engines.running import NOT_ASKED, EngineRequest, RunningEngine
+from onebit.engines.running import LIMIT_KEYS, NOT_ASKED, EngineRequest, RunningEngine
 from onebit.engines.slots import Copied, CopyError, CopyNotTriedError, SlotAction, SlotApi, SlotOptions
 from onebit.plan.values import Plan
 from onebit.wire import dumps, error_message
@@ -22,15 +22,7 @@ _COPY_SECONDS = 600
 _PREFILL_SECONDS = 6 * 3600
 """The watchdog ends an engine that makes no progress long before this."""
 _ACTION = re.compile(r"/slots/\D*(\d{0,9})")
-_ABOUT_THE_ANSWER = (
-    "stream",
-    "stream_options",
-    "n",
-    "n_cmpl",
-    "n_predict",
-    "max_completion_tokens",
-    "continue_final_message",
-)
+_ABOUT_THE_ANSWER = ("stream", "stream_options", "n", "n_cmpl", "continue_final_message", *LIMIT_KEYS)
 _PACKED_MARK = -1
 
 

@@ -7,13 +7,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import accumulate, chain
-from typing import Any
 
 from onebit import wire
 from onebit.engines.usage import Usage
 from onebit.gateway.errors import ApiError
-
-Json = dict[str, Any]
+from onebit.wire import Json
 
 
 def object_from_engine(body: bytes) -> Json:

@@ -4,11 +4,12 @@ import re
 from typing import Any
 
 from onebit import wire
-from onebit.gateway.apis.request_editor import Json, RequestEditor
+from onebit.gateway.apis.request_editor import RequestEditor
 from onebit.gateway.errors import ApiError
 from onebit.gateway.records import Record
 from onebit.plan.values import Plan
 from onebit.runtime.engine import Engine
+from onebit.wire import Json
 
 
 class Api:

@@ -15,11 +15,11 @@ from onebit.gateway.apis.presets import (
     with_value,
     write_field,
 )
-from onebit.gateway.apis.request_editor import Json, RequestEditor
+from onebit.gateway.apis.request_editor import RequestEditor
 from onebit.gateway.apis.verdicts import VERDICTS
 from onebit.gateway.errors import ApiError
 from onebit.runtime.engine import Engine
-from onebit.wire import dig
+from onebit.wire import Json, dig
 
 _ADAPTED_FIELDS = frozenset(("tools", "tool_choice", "response_format", "verbosity"))
 _VERBOSITY = {"low": "Keep your answers short.", "high": "Give full and detailed answers."}

@@ -6,11 +6,11 @@ from onebit.gateway.apis import truncation
 from onebit.gateway.apis.answers import ChoiceRewriter
 from onebit.gateway.apis.base import EngineApi
 from onebit.gateway.apis.presets import apply_defaults
-from onebit.gateway.apis.request_editor import Json, RequestEditor, map_list, typed
+from onebit.gateway.apis.request_editor import RequestEditor, map_list, typed
 from onebit.gateway.apis.verdicts import VERDICTS
 from onebit.gateway.errors import ApiError
 from onebit.runtime.engine import Engine
-from onebit.wire import dig
+from onebit.wire import Json, dig
 
 
 class Native(EngineApi):

@@ -21,7 +21,8 @@ from onebit.gateway.apis.messages import (
     role_of,
     tagged,
 )
-from onebit.gateway.apis.request_editor import Json, RequestEditor, map_list, type_of
+from onebit.gateway.apis.request_editor import RequestEditor, map_list, type_of
+from onebit.wire import Json
 
 Turn = tuple[Role, Any]
 
@@ -120,9 +121,8 @@ def _said(editor: RequestEditor) -> list[Turn]:
             continue
         editor.note("empty-turn-removed")
         if message is messages[-1] and editor.document.get("continue_final_message"):
-            editor.remove(
-                "continue_final_message", "add_generation_prompt"
-            )  # Or the user's turn would be continued.
+            # Otherwise the user's turn would be continued.
+            editor.remove("continue_final_message", "add_generation_prompt")
     return turns
 
 

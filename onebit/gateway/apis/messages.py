@@ -6,8 +6,8 @@ from enum import Enum, auto
 from itertools import groupby, takewhile
 from typing import Any
 
-from onebit.gateway.apis.request_editor import Json, RequestEditor, type_of
-from onebit.wire import dumps
+from onebit.gateway.apis.request_editor import RequestEditor, type_of
+from onebit.wire import Json, dumps
 
 Content = Any
 """A text, or a list of parts."""

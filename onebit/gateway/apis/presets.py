@@ -5,11 +5,11 @@ from typing import Any
 
 from onebit.config.presets import TEMPLATE_ARGUMENTS
 from onebit.engines.running import LIMIT_KEYS
-from onebit.gateway.apis.request_editor import Json, RequestEditor
+from onebit.gateway.apis.request_editor import RequestEditor
 from onebit.gateway.model_names import preset_named
 from onebit.models.modelfile import as_chat_fields
 from onebit.plan.values import Plan
-from onebit.wire import dig
+from onebit.wire import Json, dig
 
 Place = tuple[str, ...]
 """The keys that lead to a value."""

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from onebit.gateway.apis.answers import AnswerRewriter
 from onebit.gateway.errors import ApiError
+from onebit.wire import Json
 
-Json = dict[str, Any]
 T = TypeVar("T")
 
 _MOST_ADAPTATIONS = 24

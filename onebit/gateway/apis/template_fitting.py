@@ -26,16 +26,9 @@ from onebit.gateway.apis.messages import (
     tagged,
     text_part,
 )
-from onebit.gateway.apis.request_editor import (
-    Json,
-    RequestEditor,
-    are_the_same,
-    changed_at,
-    map_list,
-    type_of,
-)
+from onebit.gateway.apis.request_editor import RequestEditor, are_the_same, changed_at, map_list, type_of
 from onebit.gateway.errors import ApiError
-from onebit.wire import dig, dumps, json_object
+from onebit.wire import Json, dig, dumps, json_object
 
 OTHER_TEMPLATE = "Use another model, or give this one another template with `-- --chat-template-file FILE`."
 _SHORT_ID_LENGTH = 9

@@ -6,9 +6,9 @@ from typing import Any
 
 from onebit.gateway.apis.answers import ChoiceRewriter
 from onebit.gateway.apis.messages import add_instruction, function_tool
-from onebit.gateway.apis.request_editor import Json, RequestEditor, object_at, objects_at, type_of, typed
+from onebit.gateway.apis.request_editor import RequestEditor, object_at, objects_at, type_of, typed
 from onebit.gateway.errors import ApiError
-from onebit.wire import dig, json_object
+from onebit.wire import Json, dig, json_object
 
 MODES = {"auto": "auto", "none": "none", "any": "required", "required": "required"}
 """By the type of a `tool_choice` in Anthropic's form, which some clients send to the other APIs too."""

@@ -6,9 +6,9 @@ from dataclasses import replace
 from onebit.engines.running import EngineRequest
 from onebit.gateway.apis.messages import INSTRUCTION, RESULT, role_of
 from onebit.gateway.apis.presets import read_field
-from onebit.gateway.apis.request_editor import Json, RequestEditor
+from onebit.gateway.apis.request_editor import RequestEditor
 from onebit.runtime.engine import Engine
-from onebit.wire import dig
+from onebit.wire import Json, dig
 
 _SPECIAL_TOKENS = 4
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from onebit.gateway.apis.request_editor import Json, RequestEditor
+from onebit.gateway.apis.request_editor import RequestEditor
 from onebit.gateway.errors import ApiError
-from onebit.wire import dig
+from onebit.wire import Json, dig
 
 SCOPES = ("message", "item", "block", "call", "tool")
 """The objects that come in lists. A name that starts with another word is a field of the request."""

@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from onebit.engines.generation import CHAT, Json, first_count
+from onebit.engines.generation import CHAT, first_count
 from onebit.verify.client import Client, ServerError
 from onebit.verify.probes.tools import EXAMPLE_ARGUMENTS, EXAMPLE_CALL, TOOL
 from onebit.verify.results import Check
 from onebit.verify.target import Target
-from onebit.wire import dig
+from onebit.wire import Json, dig
 
 Texts = Mapping[str, str]
 

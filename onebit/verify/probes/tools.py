@@ -4,13 +4,13 @@ import json
 import re
 from typing import Any
 
-from onebit.engines.generation import CHAT, Json
+from onebit.engines.generation import CHAT
 from onebit.server import markers
 from onebit.verify.client import NO_THINKING, ServerError
 from onebit.verify.probes.ability import WEAK, Ability
 from onebit.verify.results import Check
 from onebit.verify.target import Target
-from onebit.wire import dig
+from onebit.wire import Json, dig
 
 _NAME = "get_weather"
 _TOKENS = 96

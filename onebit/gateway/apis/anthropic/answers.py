@@ -4,8 +4,8 @@ import secrets
 from collections.abc import Iterator
 
 from onebit.engines.usage import Usage
-from onebit.gateway.apis.answers import TEXT, THINKING, TOOL_CALL, Block, Json, TranslatedAnswer
-from onebit.wire import dig, json_object
+from onebit.gateway.apis.answers import TEXT, THINKING, TOOL_CALL, Block, TranslatedAnswer
+from onebit.wire import Json, dig, json_object
 
 _DELTAS = {
     THINKING: ("thinking_delta", "thinking"),

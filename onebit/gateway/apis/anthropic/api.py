@@ -5,10 +5,11 @@ from onebit.gateway.apis.anthropic import requests
 from onebit.gateway.apis.anthropic.answers import Message
 from onebit.gateway.apis.base import Api, EngineApi
 from onebit.gateway.apis.chat import CHAT
-from onebit.gateway.apis.request_editor import Json, RequestEditor
+from onebit.gateway.apis.request_editor import RequestEditor
 from onebit.gateway.errors import ApiError
 from onebit.gateway.records import Record
 from onebit.plan.values import Plan
+from onebit.wire import Json
 
 _TELL_PROMPT_SIZE = {"return_progress": True}
 _TELL_STOP_SEQUENCE = {"verbose": True, "response_fields": ["stopping_word"]}

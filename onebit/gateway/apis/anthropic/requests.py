@@ -6,7 +6,6 @@ from typing import Any
 from onebit.gateway.apis.messages import Content, as_text, function_tool, image_part, join, tool_call
 from onebit.gateway.apis.presets import THINKING_SWITCH, read_field, with_value
 from onebit.gateway.apis.request_editor import (
-    Json,
     RequestEditor,
     object_at,
     objects_at,
@@ -17,7 +16,7 @@ from onebit.gateway.apis.request_editor import (
 )
 from onebit.gateway.apis.tools import MODES, choice_among
 from onebit.gateway.apis.verdicts import VERDICTS
-from onebit.wire import dig, dumps
+from onebit.wire import Json, dig, dumps
 
 # Claude Code's first line differs between conversations. Its pairs may run straight on into the instructions.
 _BILLING_LINE = re.compile(r"x-anthropic-billing-header:(?:(?:[ \t]*[\w.-]+=[^;\s]*;?)+|.*)\s*")

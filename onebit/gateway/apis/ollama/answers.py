@@ -13,7 +13,6 @@ from onebit.gateway.apis.answers import (
     AnswerRewriter,
     Block,
     BlockKind,
-    Json,
     TranslatedAnswer,
     logprobs_with,
     object_from_engine,
@@ -22,7 +21,7 @@ from onebit.gateway.apis.embeddings import unit_length
 from onebit.gateway.apis.ollama import context
 from onebit.gateway.errors import ApiError
 from onebit.gateway.records import Record
-from onebit.wire import dumps, json_object
+from onebit.wire import Json, dumps, json_object
 
 
 def timestamp(seconds: float) -> str:

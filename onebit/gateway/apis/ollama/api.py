@@ -6,12 +6,12 @@ from onebit.gateway.apis.completions import COMPLETIONS
 from onebit.gateway.apis.embeddings import EMBEDDINGS
 from onebit.gateway.apis.ollama import requests
 from onebit.gateway.apis.ollama.answers import Generation, Lines, Vectors
-from onebit.gateway.apis.request_editor import Json, RequestEditor, typed
+from onebit.gateway.apis.request_editor import RequestEditor, typed
 from onebit.gateway.apis.verdicts import VERDICTS
 from onebit.gateway.errors import ApiError
 from onebit.gateway.records import Record
 from onebit.plan.values import Plan
-from onebit.wire import dumps
+from onebit.wire import Json, dumps
 
 
 class Ollama(Api):

@@ -7,9 +7,9 @@ import struct
 from contextlib import suppress
 from typing import Any
 
-from onebit.gateway.apis.request_editor import Json, objects_at
+from onebit.gateway.apis.request_editor import objects_at
 from onebit.gateway.errors import ApiError
-from onebit.wire import dumps, json_object
+from onebit.wire import Json, dumps, json_object
 
 
 def pack(messages: list[Json]) -> list[int]:

@@ -11,10 +11,11 @@ from typing import Any
 from onebit.engines.capabilities import EFFORTS
 from onebit.gateway.apis.messages import image_part, text_part, tool_call
 from onebit.gateway.apis.ollama import context
-from onebit.gateway.apis.request_editor import Json, object_at, objects_at, typed
+from onebit.gateway.apis.request_editor import object_at, objects_at, typed
 from onebit.gateway.apis.verdicts import VERDICTS
 from onebit.gateway.errors import ApiError
 from onebit.models.modelfile import SAMPLING_OPTIONS, as_chat_fields
+from onebit.wire import Json
 
 MAX_TOP_LOGPROBS = 20
 _TABLE = VERDICTS["ollama"]

@@ -6,18 +6,10 @@ import time
 from collections.abc import Iterator, Mapping
 
 from onebit.engines.usage import Usage
-from onebit.gateway.apis.answers import (
-    TEXT,
-    THINKING,
-    TOOL_CALL,
-    Block,
-    Json,
-    TranslatedAnswer,
-    logprobs_with,
-)
+from onebit.gateway.apis.answers import TEXT, THINKING, TOOL_CALL, Block, TranslatedAnswer, logprobs_with
 from onebit.gateway.apis.responses.tools import Declared
 from onebit.gateway.errors import ApiError
-from onebit.wire import json_object, named_event
+from onebit.wire import Json, json_object, named_event
 
 _ECHOED: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "metadata": None}
 """The fields of a request that its response repeats, with their defaults."""

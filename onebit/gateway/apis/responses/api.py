@@ -5,13 +5,14 @@ import secrets
 from onebit import wire
 from onebit.gateway.apis.base import Api, EngineApi
 from onebit.gateway.apis.chat import CHAT
-from onebit.gateway.apis.request_editor import Json, RequestEditor
+from onebit.gateway.apis.request_editor import RequestEditor
 from onebit.gateway.apis.responses import requests
 from onebit.gateway.apis.responses.answers import Response
 from onebit.gateway.apis.responses.tools import Toolbox
 from onebit.gateway.errors import ApiError
 from onebit.gateway.records import Record
 from onebit.plan.values import Plan
+from onebit.wire import Json
 
 _OVERFLOW = "exceed_context_size_error"
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from onebit.gateway.apis.messages import Content, as_text, image_part, join, tool_call
 from onebit.gateway.apis.request_editor import (
-    Json,
     RequestEditor,
     object_at,
     objects_at,
@@ -16,6 +15,7 @@ from onebit.gateway.apis.request_editor import (
 from onebit.gateway.apis.responses.tools import Toolbox
 from onebit.gateway.apis.tools import MODES, choice_among
 from onebit.gateway.apis.verdicts import VERDICTS
+from onebit.wire import Json
 
 _SAME_IN_CHAT = ("model", "stream", "temperature", "top_p", "parallel_tool_calls")
 _TABLE = VERDICTS["responses"]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from onebit.gateway.apis.messages import function_tool
-from onebit.gateway.apis.request_editor import Json, RequestEditor, object_at, objects_at, type_of, typed
-from onebit.wire import dumps
+from onebit.gateway.apis.request_editor import RequestEditor, object_at, objects_at, type_of, typed
+from onebit.wire import Json, dumps
 
 _FREE_TEXT = {
     "type": "object",
