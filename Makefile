@@ -8,7 +8,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test quick bench soak docs agents check-memory check-architectures check-other-engine check-hip check-bare check-systemd
+.PHONY: run test quick bench soak docs agents check-memory check-architectures check-patches check-other-engine check-hip check-bare check-systemd
 
 run: $(VENV)/.has-run
 	@$(BIN)/python -m scripts.starter $(ARGS)
@@ -41,6 +41,9 @@ check-memory: $(VENV)/.has-dev
 
 check-architectures: $(VENV)/.has-dev
 	$(BIN)/python -m scripts.check_architectures $(ARGS)
+
+check-patches: $(VENV)/.has-dev
+	$(BIN)/python -m scripts.check_patches $(ARGS)
 
 check-hip: $(VENV)/.has-dev
 	$(BIN)/python -m scripts.machines.hip $(ARGS)

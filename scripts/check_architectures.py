@@ -24,21 +24,20 @@ CONTEXTS = (
 )
 
 
+def compiled(source: Path, binaries: Path, folder: Path) -> Path:
+    """Compiles a program against the libraries of an engine that onebit has built."""
+    build, tree, program = binaries.parent, binaries.parent.parent / "src", folder / source.stem
+    includes = [f"-I{tree / each}" for each in ("common", "include", "ggml/include", "vendor")]
+    libraries = [f"-l{name}" for name in ("llama-common", "llama", "ggml", "ggml-base")]
+    inputs = [tree / source, build / "common/libllama-common-base.a", f"-L{binaries}", *libraries]
+    command = ["c++", "-std=c++17", "-w", *includes, *inputs, f"-Wl,-rpath,{binaries}", "-o", program]
+    subprocess.run(command, check=True, timeout=600)
+    return program
+
+
 def write_models(binaries: Path, folder: Path) -> None:
-    build, source = binaries.parent, binaries.parent.parent / "src"
-    includes = [f"-I{source / each}" for each in ("common", "include", "ggml/include", "vendor")]
-    libraries = [
-        f"-L{binaries}",
-        f"-Wl,-rpath,{binaries}",
-        "-lllama-common",
-        "-lllama",
-        "-lggml",
-        "-lggml-base",
-    ]
-    inputs = [source / "tests/test-llama-archs.cpp", build / "common/libllama-common-base.a"]
-    tool = folder / "test-llama-archs"
-    subprocess.run(["c++", "-std=c++17", *includes, *inputs, *libraries, "-o", tool], check=True, timeout=600)
-    subprocess.run([tool, "--out", folder], check=True, capture_output=True, timeout=600)
+    writer = compiled(Path("tests/test-llama-archs.cpp"), binaries, folder)
+    subprocess.run([writer, "--seed", "1", "--out", folder], check=True, capture_output=True, timeout=600)
 
 
 def engine_mib(binaries: Path, model: Path, context: kv_cache.ContextParams) -> int | None:

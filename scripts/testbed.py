@@ -63,12 +63,18 @@ def _which(program: str) -> str | None:
     return shutil.which(program, path=f"{_ENVIRONMENT.get('PATH', os.defpath)}:/usr/sbin")
 
 
+def _built(*options: str) -> Path:
+    build = (sys.executable, "-m", "onebit", "build", "--device", "cpu", "--json", *options)
+    with locked(FOLDER / "pinned.lock"):
+        record = _run(*build, timeout=7200, ONEBIT_HOME=str(FOLDER / "home"), ONEBIT_ENGINE_SOURCE="mirror")
+    return Path(json.loads(record)["binary"])
+
+
 @cache
 def pinned_engine() -> Path:
     """The pinned llama-server, with ggml-rpc-server and llama-fit-params beside it."""
     if given := _ENVIRONMENT.get("ONEBIT_TEST_ENGINE"):
         return Path(given).absolute()
-    build = (sys.executable, "-m", "onebit", "build", "--device", "cpu", "--json")
     inputs = sorted(path for path in (_CHECKOUT / "vendor").rglob("*") if path.is_file())
     was_built = FOLDER / f"pinned-{hashlib.sha256(b''.join(map(Path.read_bytes, inputs))).hexdigest()[:12]}"
     if (
@@ -77,10 +83,15 @@ def pinned_engine() -> Path:
         raise SetupError(
             "The pinned engine has not been built. Run `make test`, or `python -m scripts.testbed`."
         )
-    with locked(FOLDER / "pinned.lock"):
-        record = _run(*build, timeout=7200, ONEBIT_HOME=str(FOLDER / "home"), ONEBIT_ENGINE_SOURCE="mirror")
+    binary = _built()
     was_built.touch()
-    return Path(json.loads(record)["binary"])
+    return binary
+
+
+@cache
+def plain_engine() -> Path:
+    """The pin without onebit's patches, for the checks and benchmarks that compare the two."""
+    return _built("--no-patches", "--name", "plain")
 
 
 def _from_conda_forge(folder: str, package: str) -> Path:

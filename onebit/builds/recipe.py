@@ -54,6 +54,8 @@ class BuildOptions:
     commit: str | None = None
     source: Path | None = None
     patches: tuple[Path, ...] = ()
+    no_patches: bool = False
+    """Whether to leave out the pin's own."""
     name: str | None = None
     family: str | None = None
     gfx: str | None = None
@@ -109,9 +111,8 @@ class Recipe:
         plain = f"{self.device}-{(self.source.commit or 'source')[:7]}"
         with_digest = f"{plain}-{self.digest[:6]}"
         recipes = {engine.name: engine.recipe for engine in store.list_engines()}
-        as_pinned = self.pin and not (
-            self.request.patches or self.request.runtime_commit or self.user_options
-        )
+        has_pins_patches = self.pin and tuple(each.name for each in self.patches) == self.pin.patches
+        as_pinned = has_pins_patches and not (self.request.runtime_commit or self.user_options)
         free = plain not in store.names() or recipes.get(plain) == self.digest
         return plain if as_pinned and free and with_digest not in recipes else with_digest
 
@@ -281,7 +282,8 @@ def _make_recipe(request: BuildOptions) -> Recipe:
     user_options = parse_cmake_options(request.cmake, request.device)
     pin, source = _source(request)
     runtime = _runtime(request, pin)
-    patches = tuple(map(_patch, [*(pin.patch_files() if pin else ()), *request.patches]))
+    of_pin = pin.patch_files() if pin and not request.no_patches else []
+    patches = tuple(map(_patch, [*of_pin, *request.patches]))
     targets = _gfx_targets(request)
     build = device_profile(request.device).build
     options = build.cmake | (pin.cmake if pin else {})

@@ -39,6 +39,9 @@ def build(
     patch: Annotated[
         list[Path] | None, typer.Option("--patch", metavar="FILE", help="Apply a patch first. Repeatable.")
     ] = None,
+    no_patches: Annotated[
+        bool, typer.Option("--no-patches", help="Build the pin as upstream has it, without onebit's patches.")
+    ] = False,
     name: Annotated[
         str | None,
         typer.Option("--name", metavar="NAME", help="Name the engine, and leave the current one current."),
@@ -82,6 +85,7 @@ def build(
         commit=commit,
         source=source,
         patches=tuple(patch or ()),
+        no_patches=no_patches,
         name=name,
         family=parse_family(family),
         gfx=gfx,

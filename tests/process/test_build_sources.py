@@ -38,9 +38,9 @@ def repin(monkeypatch):
     table = pins.all_pins()
     monkeypatch.setattr(pins, "all_pins", lambda: table)
 
-    def change(name, **parts):
+    def change(name, patches=(), **parts):
         changed = {key: getattr(table[name], key).model_copy(update=values) for key, values in parts.items()}
-        table[name] = table[name].model_copy(update=changed)
+        table[name] = table[name].model_copy(update=changed | {"patches": patches})
 
     return change
 
@@ -112,6 +112,18 @@ def test_the_pin_comes_from_git_and_else_from_the_mirror(mirrored, build, home):
     built = build()
     assert answer_of(built["binary"]) == "mirror" and "mirror instead" in built["stderr"]
     assert not (Path(built["binary"]).parents[2] / "src/.git").exists()
+
+
+def test_the_pins_patches_are_applied_unless_the_plain_pin_is_asked_for(mirrored, repin, build, tmp_path):
+    origin, _ = mirrored
+    patch = tmp_path / "answer.patch"
+    projects.write(origin, answering("patched"))
+    patch.write_text(git(origin, "diff") + "\n")
+    repin("upstream", patches=(str(patch),))
+    patched, plain = build("--device", "cpu"), build("--device", "cpu", "--no-patches")
+    assert (answer_of(patched["binary"]), answer_of(plain["binary"])) == ("patched", "git")
+    assert ([each["name"] for each in patched["patches"]], plain["patches"]) == (["answer.patch"], [])
+    assert plain["name"] != patched["name"] and plain["pin"] == "upstream"
 
 
 def test_the_mirror_must_have_its_checksum(mirrored, build, home, monkeypatch):
