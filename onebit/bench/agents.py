@@ -3,23 +3,33 @@
 import math
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
-from statistics import median
+from statistics import fmean, median
 from typing import Any, Literal
 
 from onebit.bench import token_counts
 from onebit.bench.token_counts import Turn
 from onebit.engines.generation import Generation
 from onebit.errors import UsageError
-from onebit.verify.agent_script import AgentShape, ScriptedAgent, ScriptedChat, write_agents
+from onebit.verify.agent_script import PERSON_SYSTEM, AgentShape, ScriptedAgent, ScriptedChat, write_agents
 from onebit.verify.client import Client, concurrently
 from onebit.verify.timing import summary
 from onebit.verify.workloads import PromptWriter
 
 CountedBy = Literal["engine", "answers"]
 _LEAST_UNIT = 16
-_FIGURES = ("computed", "least", "ratio", "seconds", "wait_median", "wait_p95")
+_FIGURES = (
+    "computed",
+    "least",
+    "ratio",
+    "seconds",
+    "wait_median",
+    "wait_p95",
+    "agent_turn",
+    "chat_turn",
+    "longest_pause",
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,14 @@ class AgentRun:
     computed: int | None
     counted_by: CountedBy | None
     least: int | None
+    agent_turn: float | None = None
+    """The mean seconds from a request to the end of its answer."""
+    chat_turn: float | None = None
+    """The same, for the person."""
+
+    @property
+    def longest_pause(self) -> float:
+        return max(reply.longest_pause for reply in self.replies)
 
     @property
     def ratio(self) -> float | None:
@@ -57,8 +75,7 @@ class AgentRun:
 
     def to_json(self) -> dict[str, Any]:
         start = min(reply.started for reply in self.replies)
-        figures = ("computed", "counted_by", "least", "ratio", "seconds", "wait_median", "wait_p95")
-        return {key: getattr(self, key) for key in figures} | {
+        return {key: getattr(self, key) for key in (*_FIGURES, "counted_by")} | {
             "requests": [reply.to_json(start) for reply in self.replies]
         }
 
@@ -80,7 +97,7 @@ class AgentWork:
 
     def run(self, client: Client, turns: int | None = None) -> AgentRun:
         """Runs each agent's next turns, or all that are left. What earlier runs sent counts as known."""
-        rounds = range(self._rounds_done, self.shape.turns)[:turns]
+        rounds = range(self._rounds_done, max(len(agent.pauses) for agent in self.agents))[:turns]
         if not rounds:
             raise ValueError("The conversations have no turn left.")
         earlier = list(self._turns)
@@ -101,6 +118,8 @@ class AgentWork:
             seconds,
             *_computed(before, after, token_counts.computed_by_answers(new)),
             least or token_counts.least_by_usage(client, new, earlier),
+            agent_turn=_mean_seconds(turn for turn in new if turn.conversation.system != PERSON_SYSTEM),
+            chat_turn=_mean_seconds(turn for turn in new if turn.conversation.system == PERSON_SYSTEM),
         )
 
     def _take_turns(self, client: Client, agent: ScriptedAgent, numbers: Sequence[int]) -> None:
@@ -108,7 +127,8 @@ class AgentWork:
             for _ in side_chat.questions:
                 self._ask(client, side_chat)
 
-        for number in numbers:
+        for number in (each for each in numbers if each < len(agent.pauses)):
+            time.sleep(agent.pauses[number])
             self._ask(client, agent.conversation)
             if self.shape.order == "at-once":
                 concurrently(run_side_chat, agent.side_chats[number])
@@ -118,9 +138,14 @@ class AgentWork:
 
     def _ask(self, client: Client, conversation: ScriptedChat) -> None:
         number = len(conversation.replies)
-        reply = client.chat(conversation.messages(number), self.shape.tokens, ignore_eos=True)
+        reply = client.chat(conversation.messages(number), conversation.tokens, ignore_eos=True)
         conversation.replies.append(reply)
         self._turns.append(Turn(conversation, number))
+
+
+def _mean_seconds(turns: Iterable[Turn]) -> float | None:
+    seconds = [turn.reply.ended - turn.reply.started for turn in turns]
+    return fmean(seconds) if seconds else None
 
 
 def _computed(
@@ -151,6 +176,10 @@ class AgentOptions:
     repeats: int = 1
 
 
+SHARED = AgentOptions(shapes=("shared",), agents=3, tokens=200)
+"""The shared workload: answers of a real length, and one person beside the agents."""
+
+
 def check_shape_fits(shape: AgentShape, ctx_per_slot: int | None) -> None:
     if ctx_per_slot and shape.context_needed > ctx_per_slot:
         raise UsageError(
@@ -162,15 +191,17 @@ def check_shape_fits(shape: AgentShape, ctx_per_slot: int | None) -> None:
 def choose_shapes(options: AgentOptions, ctx_per_slot: int | None) -> list[AgentShape]:
     """A unit that the user did not give shrinks until the longest conversation fits a slot."""
     base = AgentShape(options.agents, turns=options.turns, tokens=options.tokens)
+    if options.shapes == SHARED.shapes:
+        base = base.shared()
     unit = options.unit or base.unit
     if options.unit is None and ctx_per_slot:
-        room = ctx_per_slot - replace(base, unit=0).context_needed
+        room = ctx_per_slot - replace(base, unit=0, has_person=False).context_needed
         unit = max(min(unit, room // base.units), _LEAST_UNIT)
     base = replace(base, unit=unit)
     check_shape_fits(base, ctx_per_slot)
     shapes = []
     for name in options.shapes:
-        shape = base.among_helpers() if name == "among-helpers" else replace(base, order=name)
+        shape = {"among-helpers": base.among_helpers(), "shared": base}.get(name, replace(base, order=name))
         if options.helpers is not None:
             shape = replace(shape, helpers=options.helpers)
         if options.titles is not None:

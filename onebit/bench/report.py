@@ -20,6 +20,13 @@ _AGENT_TITLES = {
     "wait_median": "First token s, median",
     "wait_p95": "First token s, p95",
 }
+_SHARED_TITLES = {
+    "agent_turn": "Agent's turn s",
+    "chat_turn": "Chat's turn s",
+    "wait_p95": "First token s, p95",
+    "longest_pause": "Longest pause s",
+    "ratio": "Computed over least",
+}
 
 
 @dataclass(frozen=True)
@@ -170,10 +177,11 @@ def _source(shape: Report) -> str:
 
 
 def _agents_sheet(report: Report) -> Sheet:
-    shapes = report["shapes"]
+    shapes, is_shared = report["shapes"], report["workload"] == "shared"
+    titles = _SHARED_TITLES if is_shared else _AGENT_TITLES
     rows = [
         [shape["label"], _count(shape, "computed") + _source(shape), _count(shape, "least")]
-        + [_cell(shape, key, decimals=2) for key in _AGENT_TITLES]
+        + [_cell(shape, key, decimals=2) for key in titles]
         for shape in shapes
     ]
     method = (
@@ -181,16 +189,21 @@ def _agents_sheet(report: Report) -> Sheet:
         f"{shapes[0]['turns']} turns, and each later turn adds 1 unit. A unit is {shapes[0]['unit']} tokens, "
         f"and an answer {shapes[0]['tokens']}. The least is every prompt token computed once."
     )
+    if is_shared:
+        method += (
+            f" An agent spends up to {shapes[0]['tool_seconds']:g} s in tools between turns. The person asks twice as "
+            "many short questions, with half the answers and pauses. A turn is the mean time to the end of an answer."
+        )
     if report["repeats"] > 1:
         method += f" Median of {report['repeats']}, with the range over the median in brackets."
     plots = [
         Plot(
             f"{title} (lower is better)", [_bar(each["label"], each, key) for each in shapes if each[key]], 2
         )
-        for key, title in _AGENT_TITLES.items()
+        for key, title in titles.items()
     ]
     requests = [{"shape": shape["label"], **sample} for shape in shapes for sample in shape["samples"]]
-    return Sheet(["Work", "Computed", "Least", *_AGENT_TITLES.values()], rows, method, plots, requests)
+    return Sheet(["Work", "Computed", "Least", *titles.values()], rows, method, plots, requests)
 
 
 def sheet_of(report: Report) -> Sheet:

@@ -64,7 +64,8 @@ class _Bench:
                 ]
             figures.append(agents.shape_json(shape, runs))
             all_runs += runs
-        return self._report(target, agents.notes_on(all_runs), workload="agents", shapes=figures)
+        workload = "shared" if shapes[0].has_person else "agents"
+        return self._report(target, agents.notes_on(all_runs), workload=workload, shapes=figures)
 
     def _report(self, target: Target, notes: list[str], **figures: Any) -> Json:
         unseen = ["The server is on another machine, whose load cannot be seen."] if self.watch.remote else []

@@ -6,7 +6,12 @@ from statistics import median
 from typing import Any, Literal
 
 Verdict = Literal["better", "no-gain", "slower", "incorrect", "unavailable", "inconclusive"]
-LANES = ("prefill", "prefill-deep", "decode", "decode-deep", "concurrent")
+LANES = (
+    *("prefill", "prefill-deep", "decode", "decode-deep", "concurrent"),
+    *("gaps", "first-token-shared", "slowest-token-shared", "prefill-shared"),
+)
+_MAY_GIVE_WAY = {"prefill-shared": 23.0}
+"""In percent. A long prompt may take 1.3 times as long, so that a chat beside it is answered."""
 Speeds = Mapping[str, Sequence[float]]
 """Tokens a second by lane, one figure for each repeat."""
 
@@ -52,13 +57,14 @@ def judge(
     def shown(lanes: list[str]) -> str:
         return ", ".join(f"{lane} {median(changes[lane]):+.1f}%" for lane in lanes)
 
-    if down := [lane for lane, found in changes.items() if max(found) < -rule.max_loss - margin]:
+    losses = {lane: [each + _MAY_GIVE_WAY.get(lane, 0) for each in found] for lane, found in changes.items()}
+    if down := [lane for lane, found in losses.items() if max(found) < -rule.max_loss - margin]:
         return "slower", f"Down in every repeat: {shown(down)}."
     if not targeted:
         return "inconclusive", "No targeted lane could be measured."
     if unsure := [
         lane
-        for lane, found in changes.items()
+        for lane, found in losses.items()
         if median(found) < -rule.doubtful_loss or max(found) < -rule.max_loss
     ]:
         why = "the machine was busy" if busy else "not in every repeat"

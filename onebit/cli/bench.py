@@ -1,5 +1,6 @@
 """`onebit bench`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -56,8 +57,8 @@ def bench(
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown for a bug report.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure speed, or how much of agents' prompts is computed twice, and write a report with plots."""
-    from onebit.bench.agents import AgentOptions
+    """Measure speed, alone or with agents and a chat sharing the model, and write a report with plots."""
+    from onebit.bench.agents import SHARED, AgentOptions
     from onebit.bench.lanes import LaneOptions
     from onebit.bench.report_files import prepare_folder
     from onebit.bench.run import bench_running, bench_setup
@@ -76,9 +77,11 @@ def bench(
     )
     common = read_given(tokens=tokens, repeats=repeats)
     options: AgentOptions | LaneOptions
-    if workload == "agents":
-        options = AgentOptions(
-            shapes=read_list("--shapes", proving.SHAPE, shapes) or AgentOptions.shapes,
+    if workload in proving.OF_AGENTS:
+        usual = SHARED if workload == "shared" else AgentOptions()
+        options = replace(
+            usual,
+            shapes=read_list("--shapes", proving.SHAPE, shapes) or usual.shapes,
             titles=titles,
             **read_given(**counts),
             **common,

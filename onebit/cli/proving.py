@@ -18,7 +18,9 @@ KeyFileOption = Annotated[
 ]
 TokensOption = Annotated[
     str | None,
-    typer.Option("--tokens", metavar="N", help="Tokens in each answer. Default: 128; for agents, 8."),
+    typer.Option(
+        "--tokens", metavar="N", help="Tokens in each answer. Default: 128; agents, 8; shared, 200."
+    ),
 ]
 WorkloadOption = Annotated[
     str,
@@ -26,17 +28,20 @@ WorkloadOption = Annotated[
         "--workload",
         metavar="KIND",
         help="prose; code-edit: answers that mostly copy their prompt; "
-        "or agents: conversations that share a system prompt and grow.",
+        "agents: conversations that share a system prompt and grow; "
+        "or shared: three agents with real answers and tools, beside a person who chats.",
     ),
 ]
-AGENTS_PANEL = "For --workload agents"
+AGENTS_PANEL = "For --workload agents and shared"
 
 
 def _agent_option(help_text: str) -> Any:
     return typer.Option(metavar="N", help=help_text, rich_help_panel=AGENTS_PANEL)
 
 
-AgentsOption = Annotated[str | None, _agent_option("Agents that share the system prompt. Default: 4.")]
+AgentsOption = Annotated[
+    str | None, _agent_option("Agents that share the system prompt. Default: 4; shared, 3.")
+]
 UnitOption = Annotated[
     str | None,
     _agent_option("Tokens that a turn adds; the system prompt has 12 times that. Default: 200, if it fits."),
@@ -57,7 +62,8 @@ TitlesOption = Annotated[
 ]
 STREAMS = types.count(1, 256)
 DEPTH = types.count(32, 1 << 22)
-_WORKLOAD = types.choice("prose", "code-edit", "agents")
+OF_AGENTS = ("agents", "shared")
+_WORKLOAD = types.choice("prose", "code-edit", *OF_AGENTS)
 SHAPE = types.choice("in-turn", "at-once", "among-helpers")
 CACHE_STATE = types.choice("cold", "cached")
 SAMPLING = types.choice("greedy", "sampled", "mixed")
@@ -98,8 +104,10 @@ def read_workload(typed: str, for_streams: Mapping[str, object], for_agents: Map
     """Reads --workload, and refuses any option that belongs to another workload."""
     workload: str = read("--workload", _WORKLOAD, typed)
     others, fix = for_agents, "Add --workload agents."
-    if workload == "agents":
+    if workload in OF_AGENTS:
         others, fix = for_streams, "Leave it out. --agents, --unit and --turns set the size of this work."
+    if workload == "shared":
+        others = {**others, **{name: for_agents.get(name) for name in ("shape", "shapes")}}
     for name, value in others.items():
         if value is not None:
             raise UsageError(f"--{name} does not apply to the {workload} workload.", fix)

@@ -62,8 +62,8 @@ def qualify(
         list[str] | None,
         typer.Option(
             metavar="LANE,...",
-            help="Lanes in which a gain counts: prefill, prefill-deep, decode, decode-deep, concurrent. "
-            "Default: all.",
+            help="Lanes in which a gain counts: prefill, prefill-deep, decode, decode-deep, concurrent, "
+            "gaps, first-token-shared, slowest-token-shared, prefill-shared. Default: all.",
         ),
     ] = None,
     depth: Annotated[

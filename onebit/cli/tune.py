@@ -1,6 +1,7 @@
 """`onebit tune`."""
 
 import shlex
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -83,7 +84,7 @@ def tune(
     as_json: JsonFlag = False,
 ) -> None:
     """Search for faster settings, prove the winner correct and faster, and save it as a profile."""
-    from onebit.bench.agents import AgentOptions
+    from onebit.bench.agents import SHARED, AgentOptions
     from onebit.bench.tune.rig import TuneRig
     from onebit.bench.tune.search import TuneOptions, search_and_prove
     from onebit.bench.tune.space import KNOBS, starting_point
@@ -98,9 +99,10 @@ def tune(
         for_agents={"shape": shape, "titles": titles, **counts},
     )
     work: Lane | AgentOptions
-    if workload == "agents":
+    if workload in proving.OF_AGENTS:
         shapes = (read("--shape", proving.SHAPE, "at-once" if shape is None else shape),)
-        work = AgentOptions(shapes, titles=titles, **read_given(tokens=tokens, **counts))
+        usual = SHARED if workload == "shared" else AgentOptions(shapes)
+        work = replace(usual, titles=titles, **read_given(tokens=tokens, **counts))
     else:
         work = Lane(
             sampling=read("--lane", proving.SAMPLING, Lane.sampling if lane is None else lane),

@@ -35,6 +35,8 @@ class Generation:
     started: float = 0.0
     first_token: float | None = None
     ended: float = 0.0
+    longest_pause: float = 0.0
+    """Between two events of its stream, from the first token on."""
 
     def to_json(self, start: float) -> Json:
         """Gives the counts, and the times in seconds since `start`."""

@@ -233,10 +233,15 @@ class Client:
         final: Json = {}
         parts: list[str] = []
         first, finish, started = None, None, time.perf_counter()
+        last, longest_pause = started, 0.0
         for event in self.events(path, body):
+            now = time.perf_counter()
             parts.append(text_of(event))
-            if first is None and (parts[-1] or event.get("tokens")):
-                first = time.perf_counter()
+            if first is not None:
+                longest_pause = max(longest_pause, now - last)
+            elif parts[-1] or event.get("tokens"):
+                first = now
+            last = now
             finish = dig(event, "choices", 0, "finish_reason") or event.get("stop") or finish
             if finish or event.get("usage"):
                 final |= {key: value for key, value in event.items() if value}
@@ -244,7 +249,11 @@ class Client:
         if not finish:
             raise ServerError(f"{path} ended its stream before the answer was complete.")
         reply = replace(
-            generation_from(final, "".join(parts)), started=started, first_token=first, ended=ended
+            generation_from(final, "".join(parts)),
+            started=started,
+            first_token=first,
+            ended=ended,
+            longest_pause=longest_pause,
         )
         if reply.completion_tokens is None and finish == "length":
             return replace(reply, completion_tokens=tokens)

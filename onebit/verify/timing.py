@@ -25,10 +25,13 @@ class Lane:
     sampling: str = "greedy"
     cache: str = "cold"
     workload: str = "prose"
+    slots: tuple[int, ...] = ()
+    """The slot of each stream. Empty leaves that to the server."""
 
     @property
     def label(self) -> str:
-        return f"{self.concurrency} x {self.depth}, {self.sampling}, {self.cache}"
+        where = f", in slots {', '.join(map(str, self.slots))}" if self.slots else ""
+        return f"{self.concurrency} x {self.depth}, {self.sampling}, {self.cache}{where}"
 
 
 def _span(answers: Sequence[Generation]) -> float:
@@ -155,7 +158,8 @@ class Meter:
         for index in range(lane.concurrency):
             prompt, seed = self._writer.prompt(task, rng, lane.depth), rng.randrange(2**31)
             sampled = lane.sampling == "sampled" or (lane.sampling == "mixed" and index % 2 == 1)
-            requests.append((prompt, _SAMPLED | {"seed": seed} if sampled else {}))
+            options = {**_SAMPLED, "seed": seed} if sampled else {}
+            requests.append((prompt, options | ({"id_slot": lane.slots[index]} if lane.slots else {})))
         return requests
 
     def _round(self, lane: Lane, task: str, repeat: int) -> tuple[Generation, ...]:
@@ -187,7 +191,9 @@ class Meter:
 
     def warm_up(self, lanes: Sequence[Lane]) -> None:
         """Runs one short round at each concurrency, since shaders are compiled for each batch shape."""
-        deepest = {lane.concurrency: lane for lane in sorted(lanes, key=lambda lane: lane.depth)}
+        deepest = {
+            (lane.concurrency, lane.slots): lane for lane in sorted(lanes, key=lambda lane: lane.depth)
+        }
         for lane in deepest.values():
             short = replace(lane, depth=min(lane.depth, 1024), tokens=min(lane.tokens, 32), cache="cold")
             self._round(short, "essay", -1)

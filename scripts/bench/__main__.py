@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onebit
 from scripts import random_model, shapes, testbed
-from scripts.bench import agents, commands, kept, overhead, throughput
+from scripts.bench import agents, commands, kept, overhead, sharing, throughput
 from scripts.bench.rig import Rig
 
 PARTS = {
@@ -21,6 +21,7 @@ PARTS = {
     "reuse": agents.token_counts,
     "kept": kept.run,
     "agents": agents.wall_time,
+    "sharing": sharing.on_the_cpu,
     "rpc": throughput.over_workers,
 }
 

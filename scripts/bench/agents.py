@@ -1,13 +1,6 @@
-"""Coding agents' work: through onebit against the bare engine, each with its own defaults and the same context.
+"""Coding agents' work: through onebit against the bare engine, each with its own defaults and the same context."""
 
-For a GPU, where no model can be downloaded, this writes 4B shapes with random weights:
-
-    python -m scripts.bench.agents BINARY LLAMA_CPP_MODELS_FOLDER --device vulkan
-"""
-
-import argparse
 import math
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +17,6 @@ from onebit.engines.slots import MemoryFile
 from onebit.verify.agent_script import SYSTEM_UNITS, AgentShape
 from onebit.verify.client import Client, connect
 from onebit.verify.target import discover
-from scripts import random_model, shapes
 from scripts.bench.rig import Rig, onebit, report, running
 from tests.support import tiny_models
 
@@ -37,7 +29,7 @@ def client_of(command: list[object]) -> Iterator[Client]:
         yield discover(http).client
 
 
-def _context(shape: AgentShape) -> int:
+def context_for(shape: AgentShape) -> int:
     return SLOTS * math.ceil(shape.context_needed / 1024) * 1024
 
 
@@ -48,7 +40,7 @@ def _medians(runs: Sequence[AgentRun]) -> str:
     return f"{ratio:.2f} of the least, {seconds:.1f} s, first token after {wait:.2f} s (p95 {p95:.2f})"
 
 
-def _empty_slots(client: Client) -> None:
+def empty_slots(client: Client) -> None:
     """Replaces the last run's conversations by a word each, so that every run starts as on a fresh server."""
     for slot in range(SLOTS):
         body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "id_slot": slot}
@@ -59,11 +51,22 @@ def side_by_side(
     engine: Path, model: Path, device: str, targets: dict[AgentShape, float], pairs: int, *shared: object
 ) -> None:
     """Both stay up throughout, and take turns to go first. A short run warms their shaders up."""
-    context = ("-c", max(map(_context, targets)))
+    context = ("-c", max(map(context_for, targets)))
     layers = ("-ngl", 0 if device == "cpu" else 99)
     bare = [engine, "-m", model, "--metrics", *context, *layers, *shared]
     served = onebit(
-        "serve", model, "--llama-server", engine, "--device", device, "-np", SLOTS, *context, *shared
+        "serve",
+        model,
+        "--llama-server",
+        engine,
+        "--device",
+        device,
+        "-np",
+        SLOTS,
+        *context,
+        "--spec",
+        "none",
+        *shared,
     )
     with client_of(bare) as theirs, client_of(served) as ours:
         first = next(iter(targets))
@@ -74,7 +77,7 @@ def side_by_side(
             runs: dict[Client, list[AgentRun]] = {theirs: [], ours: []}
             for pair in range(pairs):
                 for client in (ours, theirs) if pair % 2 else (theirs, ours):
-                    _empty_slots(client)
+                    empty_slots(client)
                     runs[client].append(run_agents(client, shape, pair))
             ratios = [slow.seconds / fast.seconds for slow, fast in zip(*runs.values(), strict=True)]
             print(
@@ -132,7 +135,7 @@ def _count(client: Client, where: str, shape: AgentShape, most: float) -> None:
 def token_counts(rig: Rig) -> None:
     """Tokens computed over the least possible. Those do not depend on the model's size, so it is a tiny one."""
     four = AgentShape()
-    at_once, context = replace(four, order="at-once"), _context(four)
+    at_once, context = replace(four, order="at-once"), context_for(four)
     for kind in ("plain", "hybrid", "sliding-window"):
         engine = ("--llama-server", rig.engine, "--device", "cpu", "--threads", 1)
         serve = onebit("serve", tiny_models.model(kind), *engine)
@@ -152,34 +155,3 @@ def token_counts(rig: Rig) -> None:
         with client_of([*usual, "--keep-cache"]) as client:
             ratio = work.run(client, turns=1).ratio
             report(f"{kind}, the first turns after a restart", f"{ratio:.3f}", ratio <= 1.15, "at most 1.15")
-
-
-def on_a_gpu() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("engine", type=Path)
-    parser.add_argument("models", type=Path, help="the pinned tree's models/, for vocabularies and templates")
-    parser.add_argument("--device", default="vulkan")
-    parser.add_argument("--unit", type=int, default=1000)
-    parser.add_argument("--pairs", type=int, default=3)
-    parser.add_argument("--only", choices=("plain", "hybrid"))
-    given = parser.parse_args()
-    models = {
-        "plain": (shapes.qwen3(), "qwen2", "Qwen-Qwen3-0.6B"),
-        "hybrid": (shapes.delta_net(), "qwen35", "Qwen3.5-4B"),
-    }
-    in_turn = AgentShape(unit=given.unit)
-    targets = {in_turn: 1.4, replace(in_turn, agents=1): 0.98, replace(in_turn, order="at-once"): 2.0}
-    for name in [given.only] if given.only else models:
-        shape, vocabulary, template = models[name]
-        with tempfile.TemporaryDirectory() as folder:
-            model = Path(folder, f"{name}.gguf")
-            tokenizer = random_model.read_tokenizer(given.models / f"ggml-vocab-{vocabulary}.gguf")
-            # The real models have these two tokens. The tree's vocabulary files have padding in their place.
-            tokenizer[random_model.TOKENS][-2:] = ["<think>", "</think>"]
-            text = (given.models / "templates" / f"{template}.jinja").read_text()
-            random_model.write_with(model, shape, tokenizer, text)
-            side_by_side(given.engine, model, given.device, targets, given.pairs)
-
-
-if __name__ == "__main__":
-    on_a_gpu()

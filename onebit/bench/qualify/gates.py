@@ -1,12 +1,13 @@
 """Judging a candidate engine against the current one, through three gates: loads, correct, fast."""
 
 import random
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from onebit.bench.lanes import LEAST_DEPTH, SPARE_TOKENS, check_fit
+from onebit.bench.long_prompt import BesideLongPrompt
 from onebit.bench.provenance import describe_engine
 from onebit.bench.qualify.pause import Confirm, other_servers_paused
 from onebit.bench.qualify.rig import QualifyRig
@@ -27,6 +28,7 @@ from onebit.verify.timing import Batch, Lane
 
 _SHALLOW, _DEEP = 256, 2048
 _MEMORY_NOISE = 128 * MIB
+_SHORTEST_WAIT = 0.001
 
 
 @dataclass(frozen=True)
@@ -72,16 +74,28 @@ def _lanes(options: QualifyOptions, plan: Plan) -> dict[str, Lane]:
     lanes = {"shallow": one, "deep": replace(one, depth=deep)}
     if plan.limits.slots > 1:
         lanes["concurrent"] = replace(one, concurrency=plan.limits.slots)
-    elif options.rule.targets == ("concurrent",):
-        raise UsageError("The concurrent lane needs more than one slot.", "Add --parallel 4.")
+    if plan.limits.slots > 2:
+        lanes["gaps"] = replace(one, concurrency=2, slots=(0, 2))
+    of_one_slot = {"prefill", "prefill-deep", "decode", "decode-deep"}
+    if plan.limits.slots == 1 and not of_one_slot.intersection(options.rule.targets):
+        raise UsageError(f"The {options.rule.targets[0]} lane needs more than one slot.", "Add --parallel 4.")
     return lanes
 
 
 def _speeds(name: str, batch: Batch) -> dict[str, float | None]:
-    if name == "concurrent":
+    if name in ("concurrent", "gaps"):
         return {name: batch.aggregate}
     suffix = "-deep" if name == "deep" else ""
     return {f"prefill{suffix}": batch.prefill, f"decode{suffix}": batch.decode}
+
+
+def _shared_speeds(found: BesideLongPrompt, max_pause: float) -> dict[str, float | None]:
+    """As tokens a second, like the other lanes. Waits within --max-pause are all as good."""
+    return {
+        "first-token-shared": 1 / max(found.first_token, max_pause),
+        "slowest-token-shared": 1 / max(found.longest_pause, max_pause),
+        "prefill-shared": found.tokens / found.shared,
+    }
 
 
 @dataclass
@@ -104,11 +118,16 @@ class _Contest:
         timing = self.rig.time(arm.stack, self.lanes, seed)
         if timing.memory_bytes is not None:
             arm.memory.append(timing.memory_bytes)
+        speeds: dict[str, float | None] = {}
         for name, batch in timing.batches.items():
             arm.samples.append({"lane": self.lanes[name].label, "seed": seed, **batch.to_json()})
-            for lane, speed in _speeds(name, batch).items():
-                if speed:
-                    arm.speeds.setdefault(lane, []).append(speed)
+            speeds |= _speeds(name, batch)
+        if shared := timing.beside_long_prompt:
+            arm.samples.append({"lane": "beside a long prompt", "seed": seed, **asdict(shared)})
+            speeds |= _shared_speeds(shared, arm.stack.settings.max_pause or _SHORTEST_WAIT)
+        for lane, speed in speeds.items():
+            if speed:
+                arm.speeds.setdefault(lane, []).append(speed)
 
     def _load_gate(self) -> tuple[Verdict, str] | None:
         self.progress("Gate 1 of 3: does it load?")
@@ -225,6 +244,10 @@ def qualify(
     need_chat(plan.mode, "qualify")
     _check_promotion(options, plan, record)
     lanes, fixed = _lanes(options, plan), with_sizes_fixed(stack, plan)
+    if not plan.speculation:  # The candidate might use the model's MTP head unasked.
+        fixed = fixed.over(derived("qualify"), spec="none")
+    elif plan.speculation == "draft-mtp" and fixed.settings.spec == "auto":
+        fixed = fixed.over(derived("qualify"), spec="mtp")
     baseline = _Arm(fixed, describe_engine(Path(plan.engine.path)) | {"name": plan.engine.name})
     candidate = _Arm(
         fixed.over(derived("qualify"), engine=record.name),

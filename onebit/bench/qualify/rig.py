@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 
 from onebit.bench.contention import LoadWatch
+from onebit.bench.long_prompt import BesideLongPrompt, beside_long_prompt
 from onebit.bench.provenance import describe_setup
 from onebit.bench.qualify.pause import require_answer
 from onebit.config.layers import Stack
@@ -33,6 +34,7 @@ class Timing:
 
     batches: Mapping[str, Batch]
     memory_bytes: int | None
+    beside_long_prompt: BesideLongPrompt | None = None
 
 
 def _gpu_memory() -> int:
@@ -88,7 +90,9 @@ class QualifyRig:
             meter.warm_up(list(lanes.values()))
             with self.watch.over(gpu=on_gpu):
                 batches = {name: meter.batch(lane, 0) for name, lane in lanes.items()}
+                is_shared = "concurrent" in lanes
+                shared = beside_long_prompt(target.client, lanes["deep"].depth, seed) if is_shared else None
             with suppress(psutil.Error, TypeError):
                 memory = psutil.Process(int(running.status()["engine_pid"])).memory_info().rss
                 memory += max(_gpu_memory() - before, 0) if on_gpu else 0
-        return Timing(batches, memory)
+        return Timing(batches, memory, shared)
