@@ -126,7 +126,7 @@ class SlotCopier:
             await self.clear(slot)
             return False
         self._state.costs.restoring.saw(copied.size, copied.seconds)
-        slot.copyable, slot.scales = True, 0
+        slot.copyable, slot.scales, file.was_reused = True, 0, True
         slot.cached, file.used_at = replace(source, tokens=copied.tokens), time.monotonic()
         return True
 

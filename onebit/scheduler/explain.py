@@ -1,10 +1,11 @@
 """Saying in a few words where a request's cached tokens came from, or why there were few. Pure."""
 
 from onebit.scheduler.fingerprint import Fingerprint
-from onebit.scheduler.slot_choice import LEAST_COPIED_TOKENS, Choice
+from onebit.scheduler.slot_choice import FEW_TOKENS, Choice
 from onebit.scheduler.state import State
 
 _A_FIRST_EXCHANGE = 2
+NOT_WORTH_COPYING = "computed again, since its cache was in use or slower to copy"
 
 
 def _change(content: Fingerprint, known: list[Fingerprint], found_marks: int) -> str | None:
@@ -16,7 +17,7 @@ def _change(content: Fingerprint, known: list[Fingerprint], found_marks: int) ->
 
 def _why_not_found(state: State, content: Fingerprint, known: list[Fingerprint]) -> str:
     if any(each.turns and content.extends(each) for each in known):
-        return "computed again, since its cache was in use or slower to copy"
+        return NOT_WORTH_COPYING
     if loss := state.eviction_of(content):
         return loss.reason
     if change := _change(content, known, 0):
@@ -41,13 +42,13 @@ def explain(state: State, content: Fingerprint, choice: Choice, place: str) -> s
             else f"brought back from {place}"
         )
     reason = _why_not_found(state, content, contents)
-    if choice.reused < LEAST_COPIED_TOKENS:
+    if choice.reused < FEW_TOKENS:
         return reason
     return f"{reason}; shared start {'copied' if choice.source else 'in its slot'}"
 
 
 def shortfall(said: str, expected: int, cached_tokens: int) -> str:
     """Corrects what was said, once the engine has told how much it really reused."""
-    if expected >= LEAST_COPIED_TOKENS and cached_tokens < expected // 2:
+    if expected >= FEW_TOKENS and cached_tokens < expected // 2:
         return f"{said}, but the engine reused little: the template may render earlier turns anew"
     return said

@@ -5,10 +5,16 @@ import zlib
 from bisect import bisect_left, bisect_right
 from typing import Any, NamedTuple
 
+from onebit.engines.running import prompts_in
 from onebit.wire import dumps
 
 # Besides the messages, these decide what a prompt starts with, or what the model computes from it.
 _PREFIX_FIELDS = ("lora", "chat_template_kwargs", "reasoning_effort", "tools")
+_BEFORE_THE_PROMPT = ("input_extra", "input_prefix")
+"""Of /infill."""
+_MEDIA_TYPES = ("image_url", "input_audio", "input_video", "video_url")
+_MEDIA_BYTES = 1024
+"""An image or a sound counts as this much text, since its tokens do not grow with its file."""
 _INSTRUCTING_ROLES = ("system", "developer")
 _LEAST_BLOCK_BYTES = 256
 _MARK_BYTES = 8
@@ -34,13 +40,15 @@ class Conversation(NamedTuple):
 
 def read_conversation(document: dict[str, Any], is_chat: bool) -> Conversation | None:
     """None for a request that is not one prompt, such as a batch of them."""
-    key = "messages" if is_chat else "prompt"
-    value = document.get(key)
-    if key == "prompt":
-        if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str | list):
-            (value,) = value
-        is_tokens = isinstance(value, list) and bool(value) and isinstance(value[0], int)
-        return Conversation([], [value], key) if isinstance(value, str) or is_tokens else None
+    if not is_chat:
+        prompts = prompts_in(document)
+        parts = [each for each in (*map(document.get, _BEFORE_THE_PROMPT), *prompts) if each is not None]
+        return (
+            Conversation([], [parts[0] if len(parts) == 1 else parts], "prompt")
+            if parts and len(prompts) == 1
+            else None
+        )
+    key, value = "messages", document.get("messages")
     if not isinstance(value, list):
         return None
     count = 0
@@ -130,23 +138,25 @@ UNREADABLE = Fingerprint((b"restored",), (1,), turn_marks=(1,))
 """Stands for what a client has put into a slot from a file of its own. No request begins like it."""
 
 
-def _without_cache_hints(blocks: list[Any]) -> Any:
+def _as_the_model_reads(blocks: list[Any]) -> Any:
     """Agents move `cache_control` from turn to turn, and turn a text into a list of one block to carry it."""
     plain = list(blocks)
     for at, block in enumerate(blocks):
         if isinstance(block, dict) and "cache_control" in block:
-            plain[at] = {key: value for key, value in block.items() if key != "cache_control"}
+            plain[at] = block = {key: value for key, value in block.items() if key != "cache_control"}
+        if isinstance(block, dict) and block.get("type") in _MEDIA_TYPES:
+            plain[at] = hashlib.sha256(dumps(block)).hexdigest().ljust(_MEDIA_BYTES)
     if len(plain) == 1 and isinstance(plain[0], dict) and plain[0].get("type") == "text":
         return plain[0].get("text")
     return plain
 
 
 def _encoded(part: Any) -> bytes:
-    if isinstance(part, list):
-        part = _without_cache_hints(part)
-    elif isinstance(part, dict) and isinstance(part.get("content"), list):
-        part = part | {"content": _without_cache_hints(part["content"])}
     try:
+        if isinstance(part, list):
+            part = _as_the_model_reads(part)
+        elif isinstance(part, dict) and isinstance(part.get("content"), list):
+            part = part | {"content": _as_the_model_reads(part["content"])}
         return dumps(part)
     except RecursionError:  # Such messages all look alike, which costs only time.
         return b"?"

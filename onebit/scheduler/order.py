@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from itertools import chain
 
-from onebit.scheduler.slot_choice import LEAST_COPIED_TOKENS, Choice, choose, fits
+from onebit.scheduler.slot_choice import FEW_TOKENS, Choice, choose, fits
 from onebit.scheduler.state import SlotRequest, State
 
 PATIENCE_SECONDS = 30
@@ -29,16 +29,16 @@ def _awaits_shared_prefix(state: State, request: SlotRequest) -> bool:
 
 def _better_cache_is_pending(state: State, request: SlotRequest, choice: Choice, waited: float) -> bool:
     """Whether much more of the prompt is about to be at hand, so that starting now would compute it twice."""
-    rewinds, enough = state.costs.sizes.rewinds, choice.reused + LEAST_COPIED_TOKENS
+    sizes, enough = state.costs.sizes, choice.reused + FEW_TOKENS
     if request.copyable and any(
-        cached.reusable(request.content, rewinds) >= enough for cached in state.pending_caches
+        cached.reusable(request.content, sizes) >= enough for cached in state.pending_caches
     ):
         return True
     for slot in state.slots:
         if slot.request and request.asked_slot is None and request.content.extends(slot.request.content):
             # Its own last turn, or its own first try, is ending. Waiting must not cost more than it saves.
             is_ending = slot.winding_down or request.content.turns > slot.request.content.turns
-            gain = slot.cached.reusable(request.content, rewinds) - choice.reused
+            gain = slot.cached.reusable(request.content, sizes) - choice.reused
             if is_ending and waited < min(state.costs.compute(gain), PATIENCE_SECONDS):
                 return True
     return False

@@ -1,6 +1,8 @@
 """One model's parked conversations and shared prefixes: in memory, or with `--keep-cache` on disk."""
 
 import asyncio
+import math
+import resource
 import shutil
 import time
 from collections.abc import Awaitable, Callable, Collection
@@ -15,14 +17,19 @@ from onebit.plan.values import Plan
 from onebit.scheduler import kept_files
 from onebit.scheduler.fingerprint import Fingerprint
 from onebit.scheduler.kept_files import KeptFiles, Seal
-from onebit.scheduler.state import Cached, Eviction
+from onebit.scheduler.state import HALF_LIFE_SECONDS, Cached, Eviction
 
-MOST_IN_MEMORY = 32
-"""Each takes a file descriptor."""
+_MOST_IN_MEMORY = 256
+_SHARE_OF_DESCRIPTORS = 8
 _MOST_EVICTIONS = 1024
 _SPARE_MEMORY = 512 * MIB
 
 Save = Callable[[Path], Awaitable[Copied]]
+
+
+def _places_in_memory() -> int:
+    """Each file takes a descriptor."""
+    return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _SHARE_OF_DESCRIPTORS, _MOST_IN_MEMORY)
 
 
 @dataclass(eq=False, slots=True)
@@ -35,6 +42,9 @@ class ParkedFile:
     """Of a file on disk."""
     readers: int = 0
     """Requests that have been promised it. It is not dropped while there are any."""
+    first_user: str | None = None
+    """Of a shared prefix: the name of the conversation that it was computed for."""
+    was_reused: bool = False
 
     @property
     def place(self) -> str:
@@ -67,6 +77,14 @@ class ParkedCaches:
     def limit(self) -> int:
         return self.plan.parking.memory_bytes + self._disk_limit
 
+    @property
+    def unused_prefixes(self) -> int:
+        lately = time.monotonic() - HALF_LIFE_SECONDS
+        return sum(
+            not file.was_reused and file.used_at > lately and cached.is_shared_prefix
+            for cached, file in self.files.items()
+        )
+
     def note_evicted(self, cached: Cached, reason: str) -> None:
         if cached.content.turns:
             self.evicted[cached.content.marks[-1]] = Eviction(reason, cached.used)
@@ -83,7 +101,8 @@ class ParkedCaches:
         """A shared prefix stays fresh for as long as any conversation that began with it goes on."""
         for cached, file in self.files.items():
             if cached.is_shared_prefix and content.extends(cached.content):
-                file.used_at = time.monotonic()
+                file.used_at, file.first_user = time.monotonic(), file.first_user or content.name
+                file.was_reused |= content.name != file.first_user
                 if not file.in_memory:
                     kept_files.touch(file.path)
 
@@ -110,18 +129,21 @@ class ParkedCaches:
             await self.drop(cached, reason)
 
     async def _make_room(self, size: int, in_slots: Collection[Fingerprint]) -> bool:
-        """Drops first what a slot holds a later turn of, then the longest unused."""
+        """Drops first what a slot holds a later turn of, then what should save the least for the room it takes."""
+        places, limit, now = _places_in_memory(), self.plan.parking.memory_bytes, time.monotonic()
 
         def order(cached: Cached) -> tuple[bool, float]:
+            file = self.files[cached]
             outdated = not cached.is_shared_prefix and any(each.extends(cached.content) for each in in_slots)
-            return not outdated, self.files[cached].used_at
+            tokens = cached.tokens * (1 if file.was_reused else cached.return_probability)
+            worth = math.log2(max(tokens, 1) / max(file.size, limit / places, 1))
+            return not outdated, worth - (now - file.used_at) / HALF_LIFE_SECONDS
 
         while True:
             held = self._in_memory()
-            taken = sum(self.files[each].size for each in held)
-            if len(held) < MOST_IN_MEMORY and taken + size <= self.plan.parking.memory_bytes:
+            if len(held) < places and sum(self.files[each].size for each in held) + size <= limit:
                 return True
-            if size > self.plan.parking.memory_bytes:
+            if size > limit:
                 return False
             if not (unread := [each for each in held if not self.files[each].readers]):
                 return False

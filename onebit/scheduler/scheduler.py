@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from onebit.engines.capabilities import Patch
 from onebit.engines.running import UnservableError
 from onebit.engines.slots import SlotAction
 from onebit.runtime.engine import ActiveRequest, Engine
@@ -16,7 +17,7 @@ from onebit.scheduler.explain import explain
 from onebit.scheduler.fingerprint import UNREADABLE
 from onebit.scheduler.order import next_to_start
 from onebit.scheduler.parked import ParkedCaches, ParkedFile
-from onebit.scheduler.slot_choice import Choice, worth_keeping
+from onebit.scheduler.slot_choice import Choice, reading_seconds, worth_keeping
 from onebit.scheduler.state import BYTES_A_TOKEN, EMPTY, Cached, Costs, Slot, SlotRequest, State
 
 _LOOK_AGAIN_SECONDS = 0.1
@@ -101,10 +102,16 @@ class Scheduler:
         copies = self.copier is not None and self.copier.works
         self.state.parked = list(self.parked.files) if copies else ()
         self.state.most_parked_bytes = self.parked.largest_file if copies else 0
+        self.state.now, self.state.unused_prefixes = time.monotonic(), self.parked.unused_prefixes
+        if (
+            self.engine.capabilities.is_llama_server
+            and Patch.PACES_PROMPTS not in self.engine.capabilities.patches
+        ):
+            self.state.long_prompt_seconds = self.engine.plan.settings.max_pause or None
 
     def _next_of(self, waiting: list[SlotRequest]) -> tuple[SlotRequest, Choice] | None:
         self._refresh()
-        return next_to_start(self.state, waiting, self._awaiting_token_count, time.monotonic())
+        return next_to_start(self.state, waiting, self._awaiting_token_count, self.state.now)
 
     def dispatch(self) -> None:
         """Starts every request that may start now."""
@@ -123,7 +130,8 @@ class Scheduler:
     def _grant(self, request: SlotRequest, choice: Choice) -> Grant:
         state, grant = self.state, Grant(request, choice)
         for slot in (choice.slot, *choice.also, *choice.clear):
-            slot.request = request
+            slot.request, slot.reads_until = request, 0.0
+        choice.slot.reads_until = state.now + reading_seconds(state, request, choice)
         if choice.source:
             grant.source = self.parked.files[choice.source]
             grant.source.readers += 1

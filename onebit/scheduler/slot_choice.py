@@ -6,19 +6,29 @@ from math import inf
 from typing import NamedTuple
 
 from onebit.scheduler.fingerprint import Fingerprint
-from onebit.scheduler.state import BYTES_A_TOKEN, Cached, Eviction, Slot, SlotRequest, State
+from onebit.scheduler.state import (
+    BYTES_A_TOKEN,
+    HALF_LIFE_SECONDS,
+    SECOND_TURN_PROBABILITY,
+    Cached,
+    Eviction,
+    Slot,
+    SlotRequest,
+    State,
+)
 
-LEAST_COPIED_TOKENS = 128
+LEAST_COPIED_TOKENS = 16
+FEW_TOKENS = 128
+"""Fewer are not worth a wait, a remark, or keeping a slot from a newcomer."""
 LEAST_SHARED_TOKENS = 256
-_LEAST_NEW_TOKENS = 16
+_MOST_UNUSED_PREFIXES = 3
 _ENGINE_SIMILARITY = 0.1
 """llama-server takes the idle slot that is most like the prompt, if it holds over this share of it."""
 _SMALL_LOSS = 0.1
 _EXPECTED_RETURNS = 3
 """How many more turns a conversation that has just spoken is expected to take."""
-_HALF_LIFE_SECONDS = 300
-SECOND_TURN_PROBABILITY = 0.5
-"""That a first turn gets a second, or a shared prefix a second conversation. Titles and one-off questions do not."""
+_NEWCOMER_PROBABILITY = 0.1
+"""That a short request comes while a long prompt is read, and has to wait for it."""
 
 
 class Choice(NamedTuple):
@@ -45,16 +55,12 @@ def _best_parked(state: State, content: Fingerprint, room: float = inf) -> tuple
     """Gives the parked file that saves the most time on this content, its tokens of use, and that time."""
     best: tuple[Cached | None, int, float] = (None, 0, 0.0)
     for cached in state.parked:
-        tokens = cached.reusable(content, state.costs.sizes.rewinds)
+        tokens = cached.reusable(content, state.costs.sizes)
         if tokens >= LEAST_COPIED_TOKENS and cached.tokens <= room:
             saved = state.costs.compute(tokens) - _restore_seconds(state, cached)
             if saved > best[2]:
                 best = (cached, tokens, saved)
     return best
-
-
-def _return_probability(cached: Cached) -> float:
-    return 1.0 if cached.content.turns > 1 else SECOND_TURN_PROBABILITY
 
 
 def _eviction_cost(state: State, slot: Slot, survives: int) -> tuple[float, bool]:
@@ -66,15 +72,9 @@ def _eviction_cost(state: State, slot: Slot, survives: int) -> tuple[float, bool
     if not cached.content.marks or survives >= cached.tokens:
         return 0.0, False
     _, in_files, saved_by_files = _best_parked(state, cached.content)
-    chance = _return_probability(cached)
+    chance = cached.return_probability
     without = chance * (costs.compute(cached.tokens) - max(saved_by_files, costs.compute(survives)))
-    can_park = (
-        slot.copyable
-        and slot.scales == 0
-        and cached.tokens - survives >= LEAST_COPIED_TOKENS
-        and cached.tokens - in_files >= _LEAST_NEW_TOKENS
-        and costs.file_bytes(cached.tokens, cached.content.turns) <= state.most_parked_bytes
-    )
+    can_park = state.has_room_to_park(slot) and cached.tokens - max(survives, in_files) >= LEAST_COPIED_TOKENS
     parked = costs.save(cached.tokens, cached.content.turns) + chance * _restore_seconds(state, cached)
     return (parked, True) if can_park and parked < without else (without, False)
 
@@ -82,12 +82,12 @@ def _eviction_cost(state: State, slot: Slot, survives: int) -> tuple[float, bool
 def _expected_returns(state: State, cached: Cached, request: SlotRequest) -> float:
     """Falls as time and other requests go by, so that finished conversations give way to those that go on."""
     requests = max(request.number - cached.used, 0) / (2 * len(state.slots) + 4)
-    silence = max(request.arrived_at - cached.used_at, 0) / _HALF_LIFE_SECONDS
+    silence = max(request.arrived_at - cached.used_at, 0) / HALF_LIFE_SECONDS
     return float(_EXPECTED_RETURNS * 0.5 ** (requests + silence))
 
 
 def _holds_little(cached: Cached) -> bool:
-    return not cached.content.marks or cached.tokens < LEAST_COPIED_TOKENS
+    return not cached.content.marks or cached.tokens < FEW_TOKENS
 
 
 def _spare_slots(candidates: list[Slot], pushed_out: Eviction | None) -> list[Slot]:
@@ -113,8 +113,38 @@ def _candidates(state: State, request: SlotRequest) -> list[Slot]:
     return [alike] if shared > _ENGINE_SIMILARITY * request.content.size else _in_engines_order(idle)[:1]
 
 
+def reading_seconds(state: State, request: SlotRequest, choice: Choice) -> float:
+    """How long the engine should take over the part of the prompt that is not cached."""
+    return state.costs.compute(max(request.content.size // BYTES_A_TOKEN - choice.reused, 0))
+
+
+def _wait_behind_prompts(state: State, slot: Slot) -> float:
+    """The seconds for which the long prompts of lower slots will take every batch."""
+    if state.long_prompt_seconds is None:
+        return 0.0
+    left = sum(max(each.reads_until - state.now, 0) for each in state.slots[: slot.id] if each.request)
+    return left if left > state.long_prompt_seconds else 0.0
+
+
+def _position_cost(state: State, slot: Slot, reading: float, others: list[Slot]) -> tuple[float, int]:
+    """Gives the seconds that a slot's place costs this request and later ones, and its rank among equals.
+
+    A prompt that takes long to read leaves the `others` below it, and short work starts from the lowest slot.
+    Busy slots with a gap between them take a pass each, or on a patched engine a little longer.
+    """
+    busy = [each.id for each in state.slots if each.request]
+    leaves_gap = state.pool is None and busy and all(abs(each - slot.id) > 1 for each in busy)
+    seconds = _wait_behind_prompts(state, slot) + (
+        state.costs.compute(LEAST_COPIED_TOKENS) if leaves_gap else 0
+    )
+    if state.long_prompt_seconds is None or reading <= state.long_prompt_seconds:
+        return seconds, slot.id
+    above = sum(each.id > slot.id for each in others) / len(state.slots)
+    return seconds + reading * _NEWCOMER_PROBABILITY * above, -slot.id
+
+
 def _best_slot(state: State, request: SlotRequest, candidates: list[Slot]) -> Choice:
-    costs, rewinds = state.costs, state.costs.sizes.rewinds
+    costs = state.costs
     # A file comes back whole, however little of it is of use.
     room = inf if state.pool is None else state.pool - sum(each.tokens for each in state.running)
     source, in_source, saved_by_source = _best_parked(state, request.content, room if request.copyable else 0)
@@ -123,14 +153,15 @@ def _best_slot(state: State, request: SlotRequest, candidates: list[Slot]) -> Ch
         own = slot.cached
         if own.content.turns and own.tokens >= in_source and request.content.extends(own.content):
             others = (each.cached.content for each in candidates if each is not slot)
-            if all(request.content.shared_marks(each) <= len(own.content.marks) for each in others):
+            is_best = all(request.content.shared_marks(each) <= len(own.content.marks) for each in others)
+            if is_best and not _wait_behind_prompts(state, slot):
                 return Choice(slot, reused=own.tokens)
     pushed_out = state.eviction_of(request.content)
     spare = _spare_slots(candidates, pushed_out)
     tolerated = 0 if pushed_out else _SMALL_LOSS
     options = []
     for slot in candidates:
-        in_place = slot.cached.reusable(request.content, rewinds)
+        in_place = slot.cached.reusable(request.content, costs.sizes)
         restores = saved_by_source > costs.compute(in_place)
         survives = 0 if restores else in_place
         loss, park = _eviction_cost(state, slot, survives)
@@ -145,12 +176,18 @@ def _best_slot(state: State, request: SlotRequest, candidates: list[Slot]) -> Ch
             in_source if restores else in_place,
             park=(slot,) if park else (),
         )
-        options.append(((needless, seconds, slot.id), choice))
+        position, rank = _position_cost(
+            state, slot, reading_seconds(state, request, choice), spare or candidates
+        )
+        options.append(((needless, seconds + position, rank), choice))
     return min(options, key=lambda option: option[0])[1]
 
 
 def _worth_sharing(state: State, request: SlotRequest, choice: Choice) -> bool:
-    """Whether the shared prefix is long, is not there yet, and would be cheaper to copy than to compute again."""
+    """Whether the shared prefix is long, is not there yet, and would be cheaper to copy than to compute again.
+
+    A client that puts a clock into its system prompt never sends the same one twice.
+    """
     content, costs = request.content, state.costs
     tokens = content.prefix_size // BYTES_A_TOKEN
     found = choice.source or choice.slot.cached
@@ -160,6 +197,7 @@ def _worth_sharing(state: State, request: SlotRequest, choice: Choice) -> bool:
         and not (choice.reused and found.content.shared_marks(content) >= content.prefix_marks)
         and costs.file_bytes(tokens, 0) <= state.most_parked_bytes
         and costs.restore(tokens, 0) < costs.compute(tokens)
+        and (state.unused_prefixes < _MOST_UNUSED_PREFIXES or state.has_seen(content.prefix(), request))
     )
 
 

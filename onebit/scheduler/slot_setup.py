@@ -10,7 +10,7 @@ from onebit.engines.running import EngineRequest
 from onebit.engines.slots import SlotApi
 from onebit.engines.usage import Usage
 from onebit.scheduler.copier import SlotCopier
-from onebit.scheduler.explain import shortfall
+from onebit.scheduler.explain import NOT_WORTH_COPYING, shortfall
 from onebit.scheduler.fingerprint import Conversation
 from onebit.scheduler.request import RequestStats
 from onebit.scheduler.scheduler import Grant, Scheduler
@@ -62,8 +62,7 @@ class SlotSetup:
     ) -> None:
         scheduler, grant, state = self._scheduler, self._grant, self._scheduler.state
         content, began = grant.request.content.prefix(), time.monotonic()
-        seen = [self._before, *(slot.cached for slot in state.slots), *scheduler.parked.files]
-        seen_before = any(each.content.extends(content) for each in seen)
+        seen_before = self._before.content.extends(content) or state.has_seen(content, grant.request)
         self._slot.cached, grant.unfinished = Cached(content, used_at=began), True
         answer = await slot_api.prefill(scheduler.engine, path, document, self._slot.id)
         grant.unfinished = False
@@ -86,7 +85,8 @@ class SlotSetup:
             return
         for slot in (choice.slot, *choice.also, *choice.clear):
             if not request.content.extends(slot.cached.content):
-                scheduler.parked.note_evicted(slot.cached, "evicted")
+                by_choice = slot not in choice.park and scheduler.state.has_room_to_park(slot)
+                scheduler.parked.note_evicted(slot.cached, NOT_WORTH_COPYING if by_choice else "evicted")
         if choice.park or choice.clear or choice.source:
             began = time.monotonic()
             await self._uninterrupted(self._copy(copier))
@@ -113,7 +113,8 @@ class SlotSetup:
         if engine_finished and not succeeded:  # The engine refused it, and so never put it in the slot.
             self._slot.cached = replace(self._before, used_at=now) if self._before.tokens else EMPTY
             return
-        tokens = usage.prompt_tokens + usage.completion_tokens or request.content.size // BYTES_A_TOKEN
+        guess = min(request.content.size // BYTES_A_TOKEN, scheduler.engine.plan.limits.longest_context)
+        tokens = usage.prompt_tokens + usage.completion_tokens or guess
         self._slot.cached, self._slot.copyable = (
             Cached(request.content, tokens, request.number, now),
             request.copyable,

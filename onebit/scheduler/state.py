@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from onebit.plan.values import Parking
 from onebit.scheduler.fingerprint import UNKNOWN, Fingerprint
@@ -15,6 +16,10 @@ _LEAST_TIMED_TOKENS = 128
 _LEAST_TIMED_BYTES = 16 << 20
 _CALL_SECONDS = 0.001
 _CHECKPOINTS_A_TURN = 3
+SECOND_TURN_PROBABILITY = 0.5
+"""That a first turn gets a second, or a shared prefix a second conversation. Titles and one-off questions do not."""
+HALF_LIFE_SECONDS = 300
+"""Of the chance that a silent conversation goes on."""
 BYTES_A_TOKEN = 4
 """A guess, for text that the engine has not counted yet."""
 
@@ -35,6 +40,8 @@ class Speed:
         if amount >= self.least_amount and seconds > 0:
             self._samples.append(amount / seconds)
             self.per_second = max(self._samples)
+        elif amount >= self.least_amount // 4 and seconds > 0 and not self._samples:
+            self.per_second = min(amount / seconds, self.unmeasured)  # Rough, but better than the guess.
 
 
 @dataclass(slots=True)
@@ -74,17 +81,31 @@ class Cached:
         """Whether it is tools and a system prompt alone, with nobody's turns."""
         return bool(self.content.marks) and not self.content.turns
 
-    def reusable(self, wanted: Fingerprint, rewinds: bool) -> int:
+    @property
+    def return_probability(self) -> float:
+        return 1.0 if self.content.turns > 1 else SECOND_TURN_PROBABILITY
+
+    def reusable(self, wanted: Fingerprint, sizes: Parking) -> int:
         """How many of its tokens would spare computing `wanted`."""
         own = self.content
         if wanted.extends(own):
             return self.tokens
-        shared = own.shared_marks(wanted)
-        if not rewinds:
-            # It can go back only to a checkpoint, and only that before its last message is sure to be there.
-            before_last = own.turn_marks[-2] if own.turns > 1 else len(own.marks)
-            shared = before_last if shared >= before_last else 0
-        return self.tokens * own.bytes_in(shared) // own.size if shared else 0
+        if not (shared := own.shared_marks(wanted)):
+            return 0
+
+        def tokens_in(marks: int) -> int:
+            return self.tokens * own.bytes_in(min(marks, len(own.marks))) // own.size
+
+        if sizes.rewinds:
+            return tokens_in(shared)
+        # It can go back only to a checkpoint. Two are sure to be there: before its last message, and near its end.
+        before_last = own.turn_marks[-2] if own.turns > 1 else own.prefix_marks
+        near_end = self.tokens - sizes.checkpoint_before_end
+        if (
+            shared > before_last and tokens_in(shared + 1) >= near_end
+        ):  # They part somewhere within the next mark.
+            return max(near_end, tokens_in(before_last))
+        return tokens_in(before_last) if own.turns > 1 and shared >= before_last else 0
 
 
 EMPTY = Cached()
@@ -129,6 +150,8 @@ class Slot:
     """The one that is running in it."""
     winding_down: bool = False
     """Its client has left, and the engine is finishing a batch."""
+    reads_until: float = 0.0
+    """When its request's prompt should have been computed."""
 
 
 @dataclass(slots=True)
@@ -144,6 +167,11 @@ class State:
     """By each conversation's last mark."""
     most_parked_bytes: int = 0
     """The largest file that there is room for. 0 when nothing can be parked."""
+    unused_prefixes: int = 0
+    """Shared prefixes that were parked lately, and that no second conversation has used."""
+    long_prompt_seconds: float | None = None
+    """On an engine that fills its batches from the lowest slot up, a prompt of this long holds others up."""
+    now: float = 0.0
 
     @property
     def idle(self) -> list[Slot]:
@@ -152,6 +180,16 @@ class State:
     @property
     def running(self) -> set[SlotRequest]:
         return {slot.request for slot in self.slots if slot.request}
+
+    def has_room_to_park(self, slot: Slot) -> bool:
+        size = self.costs.file_bytes(slot.cached.tokens, slot.cached.content.turns)
+        return slot.copyable and slot.scales == 0 and size <= self.most_parked_bytes
+
+    def has_seen(self, prefix: Fingerprint, but_in: SlotRequest) -> bool:
+        """Whether another conversation has begun with it."""
+        running = (each.content for each in self.running if each is not but_in)
+        held = (each.content for each in chain((slot.cached for slot in self.slots), self.parked))
+        return any(content.extends(prefix) for content in chain(running, held))
 
     def eviction_of(self, content: Fingerprint) -> Eviction | None:
         """Finds the latest turn of this conversation that was lost."""

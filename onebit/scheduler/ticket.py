@@ -110,7 +110,7 @@ class Ticket:
     def at(self, engine: Engine) -> Iterator[None]:
         """Counts the request as one that the engine is working on."""
         usage = self._stats.usage
-        usage.sent_at = time.monotonic()
+        usage.sent_at, beside_others = time.monotonic(), any(work.slots for work in engine.requests)
         try:
             with self.model.at_engine(engine, self.work):
                 yield
@@ -118,4 +118,5 @@ class Ticket:
             if usage.succeeded and self.work.slots:
                 engine.answered += 1
                 engine.progressed_at = time.monotonic()
+                engine.traffic.add(usage, engine.plan.limits, beside_others)
                 engine.saw_prefill(usage.figure("prompt_n"), usage.figure("prompt_ms") / 1000)

@@ -160,3 +160,11 @@ def test_a_restore_that_the_engine_never_tried_costs_no_file_and_no_pause(tmp_pa
     for _ in range(8):
         assert not asyncio.run(copier.restore(Slot(0), cached))
     assert copier.works and (cached in parked.files) == (trouble == "no descriptor")
+
+
+def test_what_will_not_return_goes_first():
+    parked = parked_in(memory=4)
+    returning = [talk(name, turns=3) for name in "abc"]
+    for each in (*returning, *(talk(f"one-off {number}") for number in range(5))):
+        put(parked, each)
+    assert names(parked) == listed(*returning, talk("one-off 4"))

@@ -71,8 +71,8 @@ def test_a_start_that_is_dear_to_save_is_saved_only_for_a_second_conversation():
 
 def test_a_model_that_cannot_rewind_gets_no_use_of_a_strangers_slot():
     stranger = cached(talk("a", 5))
-    assert stranger.reusable(talk("b"), rewinds=True) >= 12000
-    assert stranger.reusable(talk("b"), rewinds=False) == 0
+    assert stranger.reusable(talk("b"), PLAIN) >= 12000
+    assert stranger.reusable(talk("b"), HYBRID) == 0
 
 
 def test_agents_that_arrive_together_wait_for_the_start_that_one_of_them_computes():
@@ -121,6 +121,50 @@ def test_a_small_request_uses_a_free_slot_past_a_long_one_that_waits_for_room():
 def test_a_slot_is_left_for_an_earlier_request_that_is_still_being_counted():
     assert next_to_start(state_of(None), [SlotRequest(2)], {1}, now=0) is None
     assert next_to_start(state_of(None, None), [SlotRequest(2)], {1, 3}, now=0)
+
+
+def hello():
+    return content_of({"messages": [{"role": "user", "content": "Hi"}]})
+
+
+def running(state, slot, seconds_left=0):
+    state.slots[slot].request, state.slots[slot].reads_until = SlotRequest(slot), state.now + seconds_left
+
+
+def test_a_newcomer_takes_a_slot_beside_the_busy_ones_unless_its_cache_is_elsewhere():
+    state = state_of(None, None, None, None)
+    running(state, 3)
+    assert choose(state, SlotRequest(5, content=hello())).slot.id == 2
+    state.slots[0].cached = cached(talk("a"))
+    assert choose(state, SlotRequest(5, content=talk("a", 3))).slot.id == 0
+
+
+def test_without_the_patches_a_long_prompt_goes_high_and_displaces_nobody_while_a_slot_is_empty():
+    state, long = state_of(None, None, None, talk("a", 3, system="other")), SlotRequest(5, content=talk("b"))
+    assert choose(state, long).slot.id == 0
+    state.long_prompt_seconds = 1
+    assert choose(state, long).slot.id == 2
+    assert choose(state, SlotRequest(5, content=hello())).slot.id == 0
+
+    full = state_of(*(talk(name, 3, system=name) for name in "wxyz"))
+    full.long_prompt_seconds = 1
+    assert choose(full, SlotRequest(60, content=talk("b", 40))).slot.id == 3
+
+
+def test_without_the_patches_a_conversation_leaves_its_slot_rather_than_wait_longer_behind_a_prompt():
+    for seconds_left, slot in ((5, 2), (120, 0)):
+        state = state_of(None, None, talk("a"))
+        state.long_prompt_seconds = 1
+        running(state, 1, seconds_left)
+        assert choose(state, SlotRequest(5, content=talk("a", 3))).slot.id == slot
+
+
+def test_a_start_is_not_computed_apart_while_the_last_few_went_unused():
+    state, request = state_of(None, None), SlotRequest(5, content=talk("b"))
+    state.unused_prefixes = 3
+    assert not choose(state, request).share_prefix
+    state.slots[1].request = SlotRequest(4, content=talk("a"))
+    assert choose(state, request).share_prefix
 
 
 texts = st.text("ab", max_size=3).map(lambda text: text * 400)
