@@ -69,7 +69,8 @@ class Settings:
     spec: str = _setting(
         "auto",
         SPEC,
-        "Kind of speculation, or a draft's kind and an n-gram's: mtp,ngram-mod. auto reads the draft file.",
+        "Kind of speculation, or a draft's kind and an n-gram's: mtp,ngram-mod. "
+        "auto takes the draft file, or on a GPU the model's own MTP head.",
     )
     draft_max: int | None = _setting(None, types.count(1, 1024), "Tokens to draft at each step.")
     mmproj: str | None = _setting(
@@ -86,6 +87,9 @@ class Settings:
     gpu_layers: str | None = _setting(None, types.LAYERS, "Layers on the GPU; auto leaves it to the engine.")
     batch_size: int | None = _setting(None, types.count(), "Prompt tokens to take in at each step.")
     ubatch_size: int | None = _setting(None, types.count(), "Prompt tokens to compute at once.")
+    max_pause: float = _setting(
+        1.0, types.SECONDS, "The longest that a stream should wait for another's prompt; 0 is no limit."
+    )
     threads: int | None = _setting(None, types.count(1, 4096), "CPU threads.")
     cache_ram: int | None = _setting(
         None, types.CACHE_RAM, "Host memory for the engine's own prompt cache; -1 is no limit."

@@ -1,11 +1,20 @@
 """What one running engine can do, and what its chat template does. Both are learned by asking it."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 from onebit.engines.slots import SlotApi
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 """The levels of reasoning that the APIs name, from the lowest."""
+
+
+class Patch(StrEnum):
+    """What onebit's patches give an engine. Each value is the key by which its /props says so."""
+
+    DECODES_ACROSS_GAPS = "decodes_across_gaps"
+    PACES_PROMPTS = "max_pause"
+    ADAPTS_DRAFTS = "spec_adaptive"
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,8 @@ class Capabilities:
     """Which of image, audio and video the model takes. None if that is not known."""
     has_page: bool = False
     """Whether it has a web page of its own at `/`."""
+    patches: frozenset[Patch] = frozenset()
+    """Those that are in force."""
 
 
 @dataclass(frozen=True)

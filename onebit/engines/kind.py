@@ -62,8 +62,8 @@ class Kind(ABC):
         """The text of the chat template that the plan will load, as far as its files tell."""
         return None
 
-    def settings_to_log_placement(self, plan: Plan) -> dict[str, Any]:
-        """Further settings that make the engine print what it put on the GPU."""
+    def settings_for_verify(self, plan: Plan) -> dict[str, Any]:
+        """Further settings that make the engine show what is checked, such as what it put on the GPU."""
         return {}
 
     def log_filter(self) -> Callable[[str], str | None]:

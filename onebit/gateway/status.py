@@ -37,7 +37,13 @@ def _model_status(model: ServedModel, proxy: Proxy, request_log: RequestLog) -> 
     supervisor, plan, history = model.supervisor, model.plan, request_log.history(model)
     failure = supervisor.last_failure
     from_engine = supervisor.engine.warnings if supervisor.engine else ()
-    notices = (*history.warnings.values(), *plan.warnings, *from_engine, model.leaks.warning)
+    notices = (
+        *history.warnings.values(),
+        *plan.warnings,
+        *from_engine,
+        *model.corrections,
+        model.leaks.warning,
+    )
     return {
         "name": model.name,
         "aliases": plan.aliases,
@@ -49,6 +55,7 @@ def _model_status(model: ServedModel, proxy: Proxy, request_log: RequestLog) -> 
         "device": plan.device,
         "engine_pid": supervisor.engine.child.pid if supervisor.engine else None,
         "engine_socket": str(supervisor.engine.address if supervisor.engine else supervisor.socket),
+        "engine_patches": sorted(supervisor.engine.capabilities.patches) if supervisor.engine else None,
         "slots": plan.limits.slots,
         **proxy.describe(model),
         "ctx_per_slot": plan.limits.ctx_per_slot,

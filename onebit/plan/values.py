@@ -40,6 +40,8 @@ class Parking:
     """The recurrent state and the attention windows, which are as large whatever the length."""
     checkpoint_bytes: int = 0
     """The most that a slot's checkpoints add."""
+    checkpoint_before_end: int = 516
+    """A checkpoint is made this many tokens before a prompt's end."""
 
     @property
     def rewinds(self) -> bool:
@@ -89,6 +91,8 @@ class Limits:
     ubatch_size: int = 512
     default_output: int | None = None
     """The engine's limit on an answer whose request states none."""
+    least_batch_size: int | None = None
+    """How far onebit may lower the batch, to shorten the pauses of streams. None where it may not."""
 
     @property
     def shares_a_pool(self) -> bool:

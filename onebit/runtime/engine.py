@@ -22,6 +22,7 @@ from onebit.errors import NotNowError, from_os_error, is_own_shortage
 from onebit.plan.values import Notice, Plan
 from onebit.runtime.child import Child
 from onebit.runtime.links import Link, LinkBrokenError, Links
+from onebit.runtime.traffic import Traffic
 from onebit.runtime.translated_link import TranslatedLink
 from onebit.runtime.worker_links import Peer
 from onebit.wire import dumps, json_or_text
@@ -94,6 +95,7 @@ class Engine:
         self.answered = 0
         self.progressed_at = time.monotonic()
         self.prefill_speeds: deque[float] = deque(maxlen=64)
+        self.traffic = Traffic()
         self.token_gaps: deque[float] = deque(maxlen=512)
         """Seconds between the latest tokens of a stream. Kept only for an engine that is judged by its streams."""
         self.unanswered_seconds = 0.0

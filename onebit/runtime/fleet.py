@@ -157,13 +157,18 @@ class Fleet:
                     self._start_loading(model)
 
     async def restart(
-        self, model: ServedModel, why: str = "to restart it", unload_drain_seconds: float | None = None
+        self,
+        model: ServedModel,
+        why: str = "to restart it",
+        unload_drain_seconds: float | None = None,
+        plan: Plan | None = None,
     ) -> None:
         async def work() -> None:
             if not model.staying:
                 return
             with self.holding([model]):
                 await asyncio.wait([self.arbiter.retire(model, why, unload_drain_seconds)])
+                model.supervisor.adopt(plan or model.supervisor.plan)
                 model.supervisor.resume_at_next_start()
                 # With a lease, it is loading as the hold ends, and so an unload that waited will find it.
                 model.leases.add(lease := ActiveRequest(slots=0))

@@ -105,7 +105,7 @@ class _Reload:
         for model, plan in self._plans.items():
             if not model.plan_before_trial:
                 model.supervisor.adopt(plan)
-            model.plan_before_trial = None
+            model.plan_before_trial, model.corrections = None, []
         fleet.server = self._server
         fleet.models = {plan.name: model for model, plan in self._plans.items()}
         fleet.has_served_several |= len(fleet.models) > 1

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from onebit.config.schema import Settings
 from onebit.errors import OnebitError
-from onebit.plan.values import Plan
+from onebit.plan.values import Notice, Plan
 from onebit.runtime.engine import ActiveRequest, Engine
 from onebit.runtime.leaks import LeakWatch
 from onebit.runtime.supervisor import Supervisor
@@ -30,6 +30,8 @@ class ServedModel:
     plan_before_trial: Plan | None = None
     """While a reload tries a new plan, clients still see this one."""
     leaks: LeakWatch = field(default_factory=LeakWatch)
+    corrections: list[Notice] = field(default_factory=list)
+    """What onebit has changed in its plan since the last reload."""
 
     @property
     def plan(self) -> Plan:

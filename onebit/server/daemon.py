@@ -25,7 +25,7 @@ from onebit.runtime.served_model import ServedModel
 from onebit.runtime.sockets import remove_stale_sockets
 from onebit.runtime.supervisor import Supervisor
 from onebit.runtime.tasks import Tasks, as_onebit_error, first_of
-from onebit.server import memory_watch, start_checks
+from onebit.server import corrections, memory_watch, start_checks
 from onebit.server.plan import ServerPlan, checked_keys
 from onebit.server.registration import Registration
 from onebit.server.systemd import Notifier
@@ -33,6 +33,7 @@ from onebit.server.systemd import Notifier
 _TICK_SECONDS = 0.25
 _GARBAGE_SECONDS = 15
 _LEAK_CHECK_SECONDS = 1
+_CORRECTION_SECONDS = 1
 _MOST_DESCRIPTORS = 65536
 
 
@@ -171,6 +172,8 @@ class RunningServer:
         repeat(_TICK_SECONDS, self._keep_engines_reachable)
         repeat(_TICK_SECONDS, self._registration.write)
         repeat(_LEAK_CHECK_SECONDS, lambda: memory_watch.check_engines(self._fleet, self._tasks, self._log))
+        if not self._registration.record.trial:  # That one is measured as it was planned.
+            repeat(_CORRECTION_SECONDS, lambda: corrections.correct_engines(self._fleet, self._log))
         # Python looks for cycles among old objects only once they have grown by a quarter, which is megabytes.
         # Looking more often is quick, once all that was loaded before the start has been frozen.
         gc.freeze()

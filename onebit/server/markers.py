@@ -33,6 +33,11 @@ def new_markers(count: int) -> list[str]:
     return list(found)
 
 
+def slots_with_gaps(slots: int) -> list[int]:
+    """All but every third, counted from the last but one: 0, 1 and 3 of four. Two slots can have no gap."""
+    return [slot for slot in range(slots) if slots < 3 or (slots - 2 - slot) % 3]
+
+
 def statement(marker: str) -> str:
     """States the marker twice, which is what the smallest models need."""
     return f"The password is {marker}. Again, the password is {marker}."

@@ -71,18 +71,30 @@ async def _ask_at_once(post: Post, path: str, bodies: Sequence[Json]) -> list[Ge
     return list(filter(None, answers))
 
 
-async def _check_copy(post: Post, every: Sequence[str], first: Generation) -> None:
-    """Slot 1 holds a copy of slot 0. That conversation goes on there, and a newcomer takes its old slot."""
-    own = [every[-1], every[0]]
+async def _check_gaps_and_copy(
+    post: Post, earlier: Sequence[str], first: Generation, copy: CopySlot | None
+) -> None:
+    """Newcomers take slots beside an idle one. The last slot goes on with a copy of the first conversation."""
+    slots = markers.slots_with_gaps(len(earlier))
+    is_copied = copy is not None and await copy(0, slots[-1])
+    if not is_copied and len(slots) == len(earlier):
+        return
+    own = markers.new_markers(len(slots))
+    if is_copied:
+        own[-1] = earlier[0]
     bodies = [
-        _body(NATIVE, marker) | {"id_slot": slot, "cache_prompt": True} for slot, marker in enumerate(own)
+        _body(NATIVE, marker) | {"id_slot": slot, "cache_prompt": True}
+        for slot, marker in zip(slots, own, strict=True)
     ]
     if (answers := await _ask_at_once(post, NATIVE, bodies)) is None:
         raise _failure(400, "it refused a request for a given slot.")
-    if found := markers.leaks(own, answers, every):
-        raise _refusal(f"a leak after a slot was copied: {found[0]}")
-    if markers.has_marker(first, every[0]) and markers.repeated_character(answers[1].text):
-        raise _refusal(f"that a copied slot is corrupt: it answered {markers.quoted(answers[1].text)}")
+    if found := markers.leaks(own, answers, [*earlier, *own]):
+        when = "after a slot was copied" if is_copied else "beside an idle slot"
+        raise _refusal(f"a leak {when}: {found[0]}")
+    garbled = [answer.text for answer in answers if markers.repeated_character(answer.text)]
+    if markers.has_marker(first, earlier[0]) and garbled:
+        which = "a copied slot" if is_copied else "a slot beside an idle one"
+        raise _refusal(f"that {which} is corrupt: it answered {markers.quoted(garbled[0])}")
 
 
 async def self_check(post: Post, slots: int, ctx_per_slot: int, copy: CopySlot | None = None) -> None:
@@ -92,8 +104,7 @@ async def self_check(post: Post, slots: int, ctx_per_slot: int, copy: CopySlot |
     """
     if slots < 2 or ctx_per_slot < _TOKENS_NEEDED[NATIVE]:
         return
-    every = markers.new_markers(min(slots, _MOST_PROMPTS) + 1)
-    own = every[:-1]
+    own = markers.new_markers(min(slots, _MOST_PROMPTS))
     pinned = [_body(NATIVE, marker) | {"id_slot": slot} for slot, marker in enumerate(own)]
     answers = await _ask_at_once(post, NATIVE, pinned)
     native = answers is not None
@@ -103,8 +114,8 @@ async def self_check(post: Post, slots: int, ctx_per_slot: int, copy: CopySlot |
         return
     if found := markers.leaks(own, answers, own):
         raise _refusal(f"a leak between slots in {len(found)} of {len(own)} answers: {found[0]}")
-    if native and copy and await copy(0, 1):
-        await _check_copy(post, every, answers[0])
+    if native:
+        await _check_gaps_and_copy(post, own, answers[0], copy)
 
 
 async def _filler(post: Post, tokens: int) -> str:

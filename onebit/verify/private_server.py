@@ -108,18 +108,8 @@ def with_sizes_fixed(stack: Stack, plan: Plan) -> Stack:
 
 def without_draft(stack: Stack, plan: Plan) -> Stack:
     """Gives the same setup, engine and sizes, with no speculation."""
-
-    def cleaned(layer: Layer) -> Layer:
-        """Takes out the flags for synthetic acceptance, which the engine refuses without a draft."""
-        words = tuple(layer.values.get("args") or ())
-        synthetic = [word.replace("_", "-").startswith("--spec-synth-") for word in words]
-        values = {at + 1 for at, word in enumerate(words) if synthetic[at] and "=" not in word}
-        kept = tuple(word for at, word in enumerate(words) if not synthetic[at] and at not in values)
-        return Layer(layer.source, {**layer.values, "args": kept}) if words else layer
-
-    plain = replace(stack, layers=tuple(map(cleaned, stack.layers)))
     same = {"engine": plan.engine.name} if plan.engine.name else {"llama_server": str(plan.engine.path)}
-    return with_sizes_fixed(plain, plan).over(derived("the control"), spec="none", **same)
+    return with_sizes_fixed(stack, plan).over(derived("the control"), spec="none", **same)
 
 
 def need_chat(mode: str, command: str) -> None:

@@ -133,7 +133,7 @@ def verify_setup(stack: Stack, progress: Progress, only: Collection[str] | None 
     compared = [name for name in _AGAINST_CONTROL if plan.mode == "chat" and (only is None or name in only)]
     evidence, rest = None, _same_for_both(not_applicable(draft.NO_DRAFT))
     progress(f"Starting {plan.name} on {plan.device}")
-    logged = stack.over(derived("verify"), **kind_of(plan).settings_to_log_placement(plan))
+    logged = stack.over(derived("verify"), **kind_of(plan).settings_for_verify(plan))
     with started(logged) as (running, target):
         checks = run(probes(target, running.log), progress, only)
         if plan.speculation and compared:

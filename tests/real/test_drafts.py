@@ -45,14 +45,14 @@ def _undrafted():
 def speculate(engine, _undrafted):
     """Runs the lanes, twice if asked, and demands the greedy output that the target gives with no draft."""
 
-    def speculate(shape, *options, rounds=1):
+    def speculate(shape, *options, rounds=1, rests=False):
         target = (tiny_drafts.target(shape), "--llama-server", engine, *EXACT)
         if shape not in _undrafted:
             with serving(*target, *THREE_SLOTS, "--spec", "none") as server:
                 _undrafted[shape] = run_lanes(server)
             assert not any(drafted(_undrafted[shape]))
             assert len(set(greedy_texts(_undrafted[shape]))) == 2
-        with serving(*target, *options) as server:
+        with serving(*target, *options, *(() if rests else ("--", "--no-spec-adaptive"))) as server:
             answers = [run_lanes(server) for _ in range(rounds)]
         for each in answers:
             assert greedy_texts(each) == greedy_texts(_undrafted[shape])
@@ -99,6 +99,12 @@ def test_conversations_that_take_turns_on_a_slot_go_on_from_their_real_answers(e
 def test_a_draft_drafts_in_three_lanes_and_leaves_greedy_output_unchanged(speculate, shape, kind):
     (answers,) = speculate(shape, *THREE_SLOTS, "--draft", tiny_drafts.draft(kind))
     assert all(drafted(answers))
+
+
+@pytest.mark.parametrize(("shape", "kind"), PAIRS)
+def test_a_draft_that_has_rested_drafts_again_and_leaves_greedy_output_unchanged(speculate, shape, kind):
+    first, *later = speculate(shape, *THREE_SLOTS, "--draft", tiny_drafts.draft(kind), rounds=3, rests=True)
+    assert any(drafted(first)) and any(any(drafted(answers)) for answers in later)
 
 
 def test_the_shipped_dflash2_profile_drafts_in_three_lanes_of_a_hybrid(speculate):

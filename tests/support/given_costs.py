@@ -1,4 +1,7 @@
-"""onebit, with the speeds that decide a copy given instead of measured, so that it decides alike on any machine."""
+"""onebit, with the speeds that decide a copy given instead of measured, so that it decides alike on any machine.
+
+It also takes any moment without a request for an idle one.
+"""
 
 import sys
 from functools import partial
@@ -7,6 +10,7 @@ from onebit.cli.main import main
 from onebit.gateway import proxy
 from onebit.scheduler.model_queue import ModelQueue
 from onebit.scheduler.state import Costs, Speed
+from onebit.server import corrections
 
 COMMAND = (sys.executable, "-P", __file__)
 
@@ -19,4 +23,5 @@ def given_costs(sizes):
 
 if __name__ == "__main__":
     proxy.ModelQueue = partial(ModelQueue, new_costs=given_costs)
+    corrections.IDLE_SECONDS = 0
     main()

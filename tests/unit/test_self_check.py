@@ -39,7 +39,7 @@ class Scripted:
 def test_a_sound_or_weak_model_is_let_through(route, say):
     engine = Scripted(say, [route])
     engine.check(slots=16)
-    assert len(engine.answered) == 4
+    assert len(engine.answered) == (7 if route == NATIVE else 4)
 
 
 @pytest.mark.parametrize("route", [NATIVE, CHAT])
@@ -75,6 +75,15 @@ def test_a_copied_slot_is_asked_beside_a_newcomer():
 def test_a_copy_that_goes_wrong_is_refused(after_copy, said):
     with pytest.raises(RefusedError, match=said):
         Scripted(lambda own, engine: after_copy(engine) if engine.copies else own).check(copies=True)
+
+
+@pytest.mark.parametrize(("slots", "busy"), [(3, [0, 2]), (4, [0, 1, 3]), (16, [0, 1, 3])])
+def test_a_leak_from_an_idle_slot_between_busy_ones_is_refused(slots, busy):
+    first_round = min(slots, 4)
+    engine = Scripted(lambda own, engine: engine.markers[1] if len(engine.answered) > first_round else own)
+    with pytest.raises(RefusedError, match="a leak beside an idle slot"):
+        engine.check(slots)
+    assert [body["id_slot"] for body in engine.answered[first_round:]] == busy
 
 
 def test_cancelling_it_ends_its_requests():

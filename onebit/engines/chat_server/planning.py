@@ -24,9 +24,8 @@ from onebit.plan.values import EngineInfo, Limits, Notice, Reason
 _USUAL_CONTEXT = 32768
 _LEAST_CONTEXT = 2048
 _CHANGES_THE_RESULT = ("draft", "spec", "mmproj", "rpc", "family", "embedding", "reranking")
-_TUNES = (
-    "flash_attn gpu_layers batch_size ubatch_size threads cache_ram park_ram cache_type draft_max keep_cache"
-)
+_TUNES = """flash_attn gpu_layers batch_size ubatch_size max_pause threads cache_ram park_ram cache_type draft_max
+keep_cache"""
 
 
 @dataclass

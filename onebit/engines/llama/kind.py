@@ -7,7 +7,7 @@ from typing import Any
 from onebit.builds import registering
 from onebit.builds.store import EngineRecord
 from onebit.config.layers import Stack
-from onebit.engines.capabilities import Capabilities, Template
+from onebit.engines.capabilities import Capabilities, Patch, Template
 from onebit.engines.faults import Failure, Refusal
 from onebit.engines.kind import EngineToAdd, Kind
 from onebit.engines.llama import errors, failures, gather
@@ -33,6 +33,7 @@ _CHAT_COUNTER = "/v1/chat/completions/input_tokens"
 _MEDIA = {"vision": "image", "audio": "audio", "video": "video"}
 # The context is not among them: past its original one, a LongRoPE model turns every key by other angles.
 _NO_BEARING_ON_A_SLOT = """--alias --device --spec-draft-device -ngl -ts -ncmoe -t -tb -b -ub --load-mode -lv -v
+--max-pause --spec-adaptive
 --metrics --cache-ram --ctx-checkpoints --slot-save-path -n -s --temp --top-k --top-p --min-p""".split()
 _LARGEST_BODY = 100 << 20
 _VERBOSITY_FLAGS = {"-lv", "--verbosity", "--log-verbosity", "-v", "--verbose", "--log-verbose"}
@@ -100,11 +101,16 @@ class Llama(Kind):
     def template_source(self, plan: Plan) -> str:
         return template_source(plan)
 
-    def settings_to_log_placement(self, plan: Plan) -> dict[str, Any]:
+    def settings_for_verify(self, plan: Plan) -> dict[str, Any]:
         is_quiet = plan.device != "cpu" and not _VERBOSITY_FLAGS.intersection(plan.argv)
         # 1 would report only the warm-up's graph, and a fall to the CPU may come only with several sequences.
         report = {"env": {"GGML_HRX_REPORT": "2"}} if plan.device == "hrx" else {}
-        return report | ({"args": ("-lv", "4")} if is_quiet else {})
+        # A draft that rests would leave the checks of drafts nothing to judge.
+        args = (
+            *(("-lv", "4") if is_quiet else ()),
+            *(("--no-spec-adaptive",) if "--spec-adaptive" in plan.argv else ()),
+        )
+        return report | ({"args": args} if args else {})
 
     def log_filter(self) -> Callable[[str], str | None]:
         return QuoteFilter()
@@ -132,6 +138,7 @@ class Llama(Kind):
             infill_layout=await _infill_layout(engine, properties.get("bos_token") or ""),
             renders_template="chat_template" in properties,
             media=frozenset(_MEDIA[key] for key in _MEDIA if taken.get(key)) if taken else None,
+            patches=frozenset(each for each in Patch if properties.get(each)),
             # 415 is how an engine says that it has the page, but only compressed.
             has_page=(await engine.call("/", timeout=_SECONDS))[0] in (200, 415),
         )

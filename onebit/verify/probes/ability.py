@@ -38,10 +38,11 @@ class Attempt:
         return markers.quoted(self.reply.text)
 
 
-def ask_marker(client: Client, marker: str, prompt: Prompt, *, cached: bool = False) -> Attempt:
-    return Attempt(
-        marker, prompt, client.ask(prompt, markers.answer_tokens(native=client.native), cache_prompt=cached)
-    )
+def ask_marker(
+    client: Client, marker: str, prompt: Prompt, *, cached: bool = False, **options: int
+) -> Attempt:
+    tokens = markers.answer_tokens(native=client.native)
+    return Attempt(marker, prompt, client.ask(prompt, tokens, cache_prompt=cached, **options))
 
 
 @dataclass(frozen=True)

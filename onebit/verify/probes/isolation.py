@@ -20,23 +20,28 @@ def check_isolation(target: Target, ability: Ability, *, cached: bool) -> Check:
     if target.slots == 1:
         return not_applicable("There is one slot.")
     client, streams = ability.client, min(target.slots or 4, _MOST_STREAMS)
-    every = markers.new_markers(streams * 2)
+    every = markers.new_markers(streams * 3)
     # Cached prompts share their start, as a system prompt does, and come back in another order.
     shared = ""
     if cached:
         shared = PromptWriter(client).fill(random.Random(), target.longest_prompt(32, 96)).strip() + "\n"
     first = every[:streams]
-    rounds = (first, first[::-1] if cached else every[streams:])
+    rounds = [first, first[::-1] if cached else every[streams : 2 * streams]]
+    slot_of: dict[str, int] = {}
+    if target.client.native and streams > 2:  # Last, with idle slots between them that hold other markers.
+        slot_of = dict(zip(every[2 * streams :], markers.slots_with_gaps(streams), strict=False))
+        rounds.append(list(slot_of))
 
     def ask(marker: str) -> Attempt:
-        return ask_marker(client, marker, markers.recall_prompt(marker, before=shared), cached=cached)
+        slot = {"id_slot": slot_of[marker]} if marker in slot_of else {}
+        return ask_marker(client, marker, markers.recall_prompt(marker, before=shared), cached=cached, **slot)
 
     attempts = []
     for own in rounds:
         batch = concurrently(ask, own)
         attempts += batch
         if found := markers.leaks(own, [attempt.reply for attempt in batch], every):
-            return Check("fail", f"{len(found)} of {streams} concurrent answers leaked: {found[0]}.", _HINT)
+            return Check("fail", f"{len(found)} of {len(own)} concurrent answers leaked: {found[0]}.", _HINT)
     if not ability.able:
         return Check("skip", WEAK)
 
@@ -55,7 +60,8 @@ def check_isolation(target: Target, ability: Ability, *, cached: bool) -> Check:
             return Check(
                 "skip", f"The model repeated only {total - len(missed)} of {total} markers, too few to judge."
             )
-    detail = f"Sent {streams} at a time, {total - len(missed)} of {total} answers held their own marker"
+    gaps = f", and then in slots {', '.join(map(str, slot_of.values()))}" if slot_of else ""
+    detail = f"Sent {streams} at a time{gaps}, {total - len(missed)} of {total} answers held their own marker"
     detail += ", and none another's"
     reused = sum(1 for attempt in attempts if attempt.reply.cached_tokens)
     return Check("pass", f"{detail}; {reused} came from the cache." if cached else f"{detail}.")

@@ -27,6 +27,10 @@ class EngineFacts(EngineInfo):
         spec = self.flag_table.find(name)
         return bool(spec and not spec.removed and (not value or not spec.choices or value in spec.choices))
 
+    def has_patch_for(self, name: str) -> bool:
+        """Whether it has this flag of onebit's patches. One that is not built yet will, if it is upstream's."""
+        return self.accepts(name) and (self.flag_table is not None or self.family == "upstream")
+
     def pin_for_rules(self, device: str) -> str | None:
         has_hrx = "hrx" in (device, self.family, *self.backends)
         return self.pin or (STRICTEST_HRX_PIN if has_hrx else None)

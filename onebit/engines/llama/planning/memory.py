@@ -162,7 +162,12 @@ class MemoryNeeds:
         fixed = 0 if can_rewind else sum(each.checkpoint for each in layers)
         kept = max(self._flags.number("--ctx-checkpoints", _ENGINE_CHECKPOINTS), 0) if self._generates else 0
         per_token = round(sum(each.per_token for each in layers))
-        return Parking(token_bytes=per_token, fixed_bytes=fixed, checkpoint_bytes=fixed * kept)
+        return Parking(
+            token_bytes=per_token,
+            fixed_bytes=fixed,
+            checkpoint_bytes=fixed * kept,
+            checkpoint_before_end=self._context.ubatch + 4,
+        )
 
     @cached_property
     def checkpoints(self) -> int:

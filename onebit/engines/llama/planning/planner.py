@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from onebit.config.devices import STRICTEST_HRX_PIN
@@ -20,13 +21,14 @@ from onebit.engines.llama.planning.flag_table import BUILT_IN
 from onebit.engines.llama.planning.flags import DEFAULT_BATCH, DEFAULT_UBATCH, JOINED, Flags, flag, lookup
 from onebit.engines.llama.planning.layout import given_shares, picks_devices_by_position, placed_by_engine
 from onebit.engines.llama.planning.memory import Estimator, context_of
+from onebit.engines.llama.planning.pauses import limit_pauses
 from onebit.engines.llama.planning.prompt_cache import add_prompt_cache, limit_checkpoints, widen_checkpoints
 from onebit.engines.llama.planning.request import requested_flags
 from onebit.engines.llama.planning.sizing import Sizer
-from onebit.engines.llama.planning.speculation import add_speculation, speculation_notices
+from onebit.engines.llama.planning.speculation import add_speculation, may_default_to_mtp, speculation_notices
 from onebit.engines.llama.planning.spelling import spell
 from onebit.engines.llama.planning.ways_out import WaysOut
-from onebit.errors import RefusedError, UsageError
+from onebit.errors import OnebitError, RefusedError, UsageError
 from onebit.models.chosen import output_width
 from onebit.models.facts import ModelFacts
 from onebit.plan import architectures, kv_cache
@@ -38,6 +40,18 @@ _LEADING_FLAGS = ("-m", "--alias", "--rpc", "--device", "-ngl", "-np", "-c", "-k
 
 
 def plan(facts: Facts) -> Plan:
+    """A model's own MTP head is used unasked only where it costs nothing but memory that was spare."""
+    plain = _plan(facts)
+    if plain.speculation or not may_default_to_mtp(facts, plain):
+        return plain
+    with suppress(OnebitError):
+        drafting = _plan(replace(facts, stack=facts.stack.over(derived("model file"), spec="mtp")))
+        if drafting.memory.fits and (drafting.limits, drafting.placement) == (plain.limits, plain.placement):
+            return replace(drafting, stack=facts.stack)
+    return plain
+
+
+def _plan(facts: Facts) -> Plan:
     settings = facts.stack.settings
     check_ignored(settings.ignore_rule)
     mode = _mode(facts)
@@ -63,6 +77,7 @@ def plan(facts: Facts) -> Plan:
     notices = [*facts.notices, *unplanned_devices, *env.notices, *apply_rules(facts, flags, env)]
     why = "Each slot owns its share of the context. Stated, since a variable or config.ini could change it."
     flags.default(flag("--no-kv-unified", None, ONEBIT, why, optional=True))
+    least_batch_size = limit_pauses(facts, flags) if mode == "chat" else None
     parking, parking_reasons = add_prompt_cache(estimator, flags, mode)
     position = {key: at for at, key in enumerate(_LEADING_FLAGS)}
     ordered = sorted(flags, key=lambda each: position.get(each.key, len(position)))
@@ -80,7 +95,7 @@ def plan(facts: Facts) -> Plan:
     elif shortfall := ways_out.small_context() or ways_out.experts_held_back_by_gtt():
         notices.append(shortfall)
     limits, capped_at = _limits(facts, flags, context)
-    notices += speculation_notices(facts, flags)
+    notices += speculation_notices(facts, flags, any(each.state_bytes for each in estimator.caches))
     notices += _cautions(facts, flags, capped_at)
 
     in_force = [rule for rule in matching_rules(facts, flags, env) if rule.id not in settings.ignore_rule]
@@ -92,7 +107,7 @@ def plan(facts: Facts) -> Plan:
         env=env.changes,
         device=facts.device.name,
         mode=mode,
-        limits=limits,
+        limits=replace(limits, least_batch_size=least_batch_size),
         memory=memory,
         engine=facts.engine,
         model=facts.model,

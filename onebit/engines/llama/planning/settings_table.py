@@ -24,6 +24,7 @@ LIFTED_FLAGS = {
     "--embedding": "embedding",
     "--reranking": "reranking",
     "--sleep-idle-seconds": "idle_unload",
+    "--max-pause": "max_pause",
 }
 """onebit itself acts on these, so one that is passed through becomes its setting. A switch means true."""
 

@@ -1,5 +1,6 @@
 """The flags for speculative decoding: a draft model or a model's own head, an n-gram lookup, or both."""
 
+import re
 from collections.abc import Iterator
 
 from onebit.config.devices import When
@@ -7,9 +8,10 @@ from onebit.config.layers import ONEBIT, Source, derived
 from onebit.config.types import NGRAM_KINDS
 from onebit.engines.llama.planning.facts import Facts
 from onebit.engines.llama.planning.flags import Flag, Flags, flag
+from onebit.engines.llama.planning.request import requested_flags
 from onebit.errors import RefusedError, UsageError
 from onebit.models.facts import GEMMA4_ASSISTANT, ModelFacts
-from onebit.plan.values import Notice
+from onebit.plan.values import Notice, Plan
 
 # draft-dflash runs the whole DFlash family: the engine tells its members apart by the draft's head.
 _SPEC_TYPES = {
@@ -33,20 +35,50 @@ def add_speculation(facts: Facts, flags: Flags) -> None:
     flags.remove("--spec-default")
     if chosen:
         flags.set(chosen)
+    if chosen and facts.engine.has_patch_for("--spec-adaptive"):
+        flags.default(flag("--spec-adaptive", None, ONEBIT, "Drafting rests while it does not pay."))
     types = chosen.value.split(",") if chosen else []
     if chosen and (drafting := [each for each in types if each.startswith("draft-")]):
         _add_draft(facts, flags, drafting[-1], chosen.source)
         return
     _size_ngrams(flags, types)
-    for key in [each.key for each in flags if each.key.startswith("--spec-draft-")]:
+    unused = ("--spec-draft-",) if chosen else ("--spec-draft-", "--spec-synth-")
+    for key in [each.key for each in flags if each.key.startswith(unused)]:
         flags.remove(key)
 
 
-def speculation_notices(facts: Facts, flags: Flags) -> Iterator[Notice]:
-    chosen = "spec" in facts.stack.given or "draft-" in flags.text("--spec-type")
+def _can_use_own_head(facts: Facts) -> bool:
     is_faulty = any(rule.when == When(speculation=("draft-mtp",)) for rule in facts.rules)
-    is_usable = facts.engine.accepts("--spec-type", "draft-mtp") and not is_faulty
-    if facts.model.can_draft_for_itself and is_usable and not chosen:
+    return (
+        facts.model.can_draft_for_itself
+        and facts.engine.accepts("--spec-type", "draft-mtp")
+        and not is_faulty
+    )
+
+
+def may_default_to_mtp(facts: Facts, plain: Plan) -> bool:
+    """Only on this machine's GPUs, and on an engine that stops drafting when that does not pay."""
+    settings = facts.stack.settings
+    is_on_gpu = plain.placement and plain.placement.gpus and not settings.rpc
+    if not (is_on_gpu and plain.mode == "chat" and settings.spec == "auto" and _can_use_own_head(facts)):
+        return False
+    asked = requested_flags(facts.stack, facts.engine.flag_table)
+    adapts = facts.engine.has_patch_for("--spec-adaptive") and asked.is_on("--spec-adaptive", True)
+    return adapts and not asked.get("--spec-type")
+
+
+def speculation_notices(facts: Facts, flags: Flags, has_state: bool) -> Iterator[Notice]:
+    """`has_state` is said of a hybrid or recurrent model."""
+    rolls_back = has_state and re.search("draft-(?!simple)", flags.text("--spec-type"))
+    if rolls_back and flags.number("-np", 1) > 1 and not facts.engine.has_patch_for("--spec-adaptive"):
+        yield Notice(
+            "draft-rollback",
+            "Without onebit's patches, llama.cpp can take a hybrid model's rejected draft back from another "
+            "slot's state, and abort. This engine may have that fault.",
+            "Use the engine of `onebit build`, --parallel 1, or --spec none.",
+        )
+    chosen = "spec" in facts.stack.given or "draft-" in flags.text("--spec-type")
+    if _can_use_own_head(facts) and not chosen:
         yield Notice(
             "unused-mtp-head",
             "This model has an MTP head, which can speed up its answers, and the head is not used.",
