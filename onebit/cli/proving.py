@@ -29,7 +29,7 @@ WorkloadOption = Annotated[
         metavar="KIND",
         help="prose; code-edit: answers that mostly copy their prompt; "
         "agents: conversations that share a system prompt and grow; "
-        "or shared: three agents with real answers and tools, beside a person who chats.",
+        "or, for bench, shared: three agents with real answers and tools, beside a person who chats.",
     ),
 ]
 AGENTS_PANEL = "For --workload agents and shared"
@@ -107,7 +107,7 @@ def read_workload(typed: str, for_streams: Mapping[str, object], for_agents: Map
     if workload in OF_AGENTS:
         others, fix = for_streams, "Leave it out. --agents, --unit and --turns set the size of this work."
     if workload == "shared":
-        others = {**others, **{name: for_agents.get(name) for name in ("shape", "shapes")}}
+        others = {**others, "shapes": for_agents.get("shapes")}
     for name, value in others.items():
         if value is not None:
             raise UsageError(f"--{name} does not apply to the {workload} workload.", fix)

@@ -1,7 +1,6 @@
 """`onebit tune`."""
 
 import shlex
-from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -84,7 +83,7 @@ def tune(
     as_json: JsonFlag = False,
 ) -> None:
     """Search for faster settings, prove the winner correct and faster, and save it as a profile."""
-    from onebit.bench.agents import SHARED, AgentOptions
+    from onebit.bench.agents import AgentOptions
     from onebit.bench.tune.rig import TuneRig
     from onebit.bench.tune.search import TuneOptions, search_and_prove
     from onebit.bench.tune.space import KNOBS, starting_point
@@ -98,11 +97,12 @@ def tune(
         for_streams={"concurrency": concurrency, "depth": depth, "lane": lane, "prompts": prompts},
         for_agents={"shape": shape, "titles": titles, **counts},
     )
+    if workload == "shared":
+        raise UsageError("tune has no one figure to raise on the shared workload.", "Use --workload agents.")
     work: Lane | AgentOptions
-    if workload in proving.OF_AGENTS:
+    if workload == "agents":
         shapes = (read("--shape", proving.SHAPE, "at-once" if shape is None else shape),)
-        usual = SHARED if workload == "shared" else AgentOptions(shapes)
-        work = replace(usual, titles=titles, **read_given(tokens=tokens, **counts))
+        work = AgentOptions(shapes, titles=titles, **read_given(tokens=tokens, **counts))
     else:
         work = Lane(
             sampling=read("--lane", proving.SAMPLING, Lane.sampling if lane is None else lane),

@@ -41,7 +41,7 @@ class Traffic:
         if len(self._answers) < _ENOUGH_ANSWERS or written < _ENOUGH_TOKENS:
             return None
         if (
-            drafted < written or accepted >= _USELESS_SHARE * written
+            2 * drafted < written or accepted >= _USELESS_SHARE * written
         ):  # An n-gram lookup that finds nothing is free.
             return None
         message = (

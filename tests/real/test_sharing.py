@@ -9,7 +9,7 @@ import pytest
 
 from scripts import check_patches
 from scripts.check_architectures import compiled
-from tests.support import given_costs, tiny_drafts, tiny_models
+from tests.support import given_costs, scripted_model, tiny_drafts, tiny_models
 from tests.support.cli import onebit_json
 from tests.support.serving import events, serving, until
 
@@ -100,9 +100,24 @@ def test_the_shortest_prompt_finishes_first(engine, pause, order):
 
 
 def test_a_long_prompt_is_not_starved_by_short_ones(engine):
-    with serving(*options(engine, tiny_models.model())) as server:
+    with serving(*options(engine, tiny_models.model(), "--max-pause", 1000)) as server:
         order = finishing_order(server, [prompt(2000), *(prompt(500, seed) for seed in range(40))])
     assert 3 < order.index(0) < 30
+
+
+def test_a_long_prompt_is_not_starved_by_a_later_stream_that_cannot_share_its_batch(engine, tmp_path):
+    tokens = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
+    model = scripted_model.write(tmp_path / "fim.gguf", "Qwen3-Coder", ["No."], {}, tokens)
+    long = body("word " * 3000, 1, stream=True, id_slot=0)
+    endless = {"input_prefix": "a", "input_suffix": "", "ignore_eos": True, "stream": True, "id_slot": 1}
+    with (
+        serving(*options(engine, model, "--max-pause", 1000, context=32768)) as server,
+        server.http.stream("POST", "/completion", json=long | {"return_progress": True}) as reading,
+    ):
+        next(lines := reading.iter_lines())
+        with server.http.stream("POST", "/infill", json=endless):
+            assert events("\n".join(lines))[-1]["stop"]
+            assert server.http.get("/slots").json()[1]["is_processing"]
 
 
 @pytest.mark.parametrize("shape", ["plain", "hybrid"])
@@ -160,10 +175,9 @@ def test_a_draft_that_is_accepted_never_rests(engine):
         )
 
 
-def test_sampled_text_is_the_same_whenever_drafts_rest(engine):
-    """With these drafts each token takes one draw, so a seed gives one text."""
+def test_a_seed_gives_the_same_text_whenever_drafts_rest(engine):
     texts = []
-    for spec in (("--spec", "none"), ("--spec", "mtp", "--", "--spec-draft-sampling", "greedy")):
+    for spec in (("--spec", "none"), ("--spec", "mtp")):
         with serving(*options(engine, tiny_drafts.target("hybrid-mtp"), *EXACT, *spec)) as server:
             answer = complete(server, prompt(20), 200, temperature=1, top_k=4, seed=7)
             texts.append(answer["tokens"])

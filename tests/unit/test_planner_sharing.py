@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from onebit.engines.llama.kind import Llama
 from onebit.engines.llama.planning import planner
 from onebit.engines.llama.planning.flag_table import BUILT_IN, FlagTable
 from onebit.engines.llama.planning.flags import flags_of
@@ -66,6 +67,12 @@ def test_a_models_own_head_drafts_by_default_on_a_gpu_with_the_patch():
     assert plan.speculation == "draft-mtp" and "--spec-adaptive" in plan.argv and not plan.warnings
 
 
+def test_verify_checks_the_default_head_and_does_not_let_it_rest():
+    more = Llama().settings_for_verify(planned(WITH_HEAD))
+    checked = planned(WITH_HEAD, **more)
+    assert checked.speculation == "draft-mtp" and "--no-spec-adaptive" in checked.argv
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -73,7 +80,7 @@ def test_a_models_own_head_drafts_by_default_on_a_gpu_with_the_patch():
         {"patched": False},
         {"spec": "none"},
         {"args": "--spec-type none"},
-        {"args": "--no-spec-adaptive"},
+        {"batch_size": 8, "parallel": 4},
         {"gpu_layers": "0"},
     ],
 )
@@ -116,7 +123,14 @@ def after(requests, beside_others=True, **timings):
 
 @pytest.mark.parametrize(
     ("requests", "drafted", "accepted", "is_useless"),
-    [(4, 600, 0, True), (4, 600, 20, True), (3, 600, 0, False), (4, 3000, 150, False), (4, 48, 0, False)],
+    [
+        (4, 600, 0, True),
+        (4, 600, 20, True),
+        (4, 298, 0, True),
+        (3, 600, 0, False),
+        (4, 3000, 150, False),
+        (4, 48, 0, False),
+    ],
 )
 def test_a_draft_is_useless_when_it_drafts_much_and_gives_few_of_the_tokens(
     requests, drafted, accepted, is_useless

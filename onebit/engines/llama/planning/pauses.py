@@ -5,15 +5,15 @@ from onebit.engines.llama.planning.facts import Facts
 from onebit.engines.llama.planning.flags import DEFAULT_BATCH, DEFAULT_UBATCH, Flags, flag
 
 _WIDEST_NGRAM_DRAFT = 64
-_WIDTHS = ("--spec-draft-n-max", "--spec-ngram-simple-size-m", "--spec-ngram-mod-n-max")
 # Below these, a prompt is read much more slowly even when it is alone.
 _LEAST_ON_A_GPU, _LEAST_ON_THE_CPU = 128, 32
 
 
-def _tokens_of_streams(flags: Flags) -> int:
+def tokens_of_streams(flags: Flags) -> int:
     """The most that the running streams put into one step. The engine aborts if that is over its batch."""
     ngram = _WIDEST_NGRAM_DRAFT if "ngram" in flags.text("--spec-type") else 0
-    return flags.number("-np", 1) * (1 + max(ngram, *(flags.number(key, 0) for key in _WIDTHS)))
+    widths = (flags.number(each.key, 0) for each in flags if each.key.endswith(("-n-max", "-size-m")))
+    return flags.number("-np", 1) * (1 + max([ngram, *widths]))
 
 
 def limit_pauses(facts: Facts, flags: Flags) -> int | None:
@@ -26,7 +26,7 @@ def limit_pauses(facts: Facts, flags: Flags) -> int | None:
         flags.set(flag("--max-pause", f"{seconds:g}", facts.stack.source("max_pause", ONEBIT), why))
         return None
     is_users = any(given.source != ONEBIT for given in map(flags.get, ("-b", "-ub")) if given)
-    least = max(2 * _tokens_of_streams(flags), _LEAST_ON_A_GPU if facts.accelerators else _LEAST_ON_THE_CPU)
+    least = max(2 * tokens_of_streams(flags), _LEAST_ON_A_GPU if facts.accelerators else _LEAST_ON_THE_CPU)
     if (batch := max(flags.number("-ub", DEFAULT_UBATCH), least)) < DEFAULT_BATCH:
         why = "Streams get a token at each step, and a step of one micro-batch reads a prompt as fast."
         flags.default(flag("-b", batch, ONEBIT, why))

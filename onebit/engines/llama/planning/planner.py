@@ -18,10 +18,18 @@ from onebit.engines.llama.planning.device_flags import add_device_defaults, add_
 from onebit.engines.llama.planning.environment import environment_for
 from onebit.engines.llama.planning.facts import Facts
 from onebit.engines.llama.planning.flag_table import BUILT_IN
-from onebit.engines.llama.planning.flags import DEFAULT_BATCH, DEFAULT_UBATCH, JOINED, Flags, flag, lookup
+from onebit.engines.llama.planning.flags import (
+    DEFAULT_BATCH,
+    DEFAULT_UBATCH,
+    JOINED,
+    Flags,
+    flag,
+    flags_of,
+    lookup,
+)
 from onebit.engines.llama.planning.layout import given_shares, picks_devices_by_position, placed_by_engine
 from onebit.engines.llama.planning.memory import Estimator, context_of
-from onebit.engines.llama.planning.pauses import limit_pauses
+from onebit.engines.llama.planning.pauses import limit_pauses, tokens_of_streams
 from onebit.engines.llama.planning.prompt_cache import add_prompt_cache, limit_checkpoints, widen_checkpoints
 from onebit.engines.llama.planning.request import requested_flags
 from onebit.engines.llama.planning.sizing import Sizer
@@ -46,7 +54,12 @@ def plan(facts: Facts) -> Plan:
         return plain
     with suppress(OnebitError):
         drafting = _plan(replace(facts, stack=facts.stack.over(derived("model file"), spec="mtp")))
-        if drafting.memory.fits and (drafting.limits, drafting.placement) == (plain.limits, plain.placement):
+        holds_drafts = tokens_of_streams(flags_of(drafting.argv)) <= drafting.limits.batch_size
+        if (
+            holds_drafts
+            and drafting.memory.fits
+            and (drafting.limits, drafting.placement) == (plain.limits, plain.placement)
+        ):
             return replace(drafting, stack=facts.stack)
     return plain
 

@@ -62,9 +62,8 @@ def may_default_to_mtp(facts: Facts, plain: Plan) -> bool:
     is_on_gpu = plain.placement and plain.placement.gpus and not settings.rpc
     if not (is_on_gpu and plain.mode == "chat" and settings.spec == "auto" and _can_use_own_head(facts)):
         return False
-    asked = requested_flags(facts.stack, facts.engine.flag_table)
-    adapts = facts.engine.has_patch_for("--spec-adaptive") and asked.is_on("--spec-adaptive", True)
-    return adapts and not asked.get("--spec-type")
+    passed = requested_flags(facts.stack, facts.engine.flag_table).get("--spec-type")
+    return facts.engine.has_patch_for("--spec-adaptive") and not passed
 
 
 def speculation_notices(facts: Facts, flags: Flags, has_state: bool) -> Iterator[Notice]:
@@ -74,7 +73,7 @@ def speculation_notices(facts: Facts, flags: Flags, has_state: bool) -> Iterator
         yield Notice(
             "draft-rollback",
             "Without onebit's patches, llama.cpp can take a hybrid model's rejected draft back from another "
-            "slot's state, and abort. This engine may have that fault.",
+            "slot's state, which corrupts answers or aborts the engine. This engine may have that fault.",
             "Use the engine of `onebit build`, --parallel 1, or --spec none.",
         )
     chosen = "spec" in facts.stack.given or "draft-" in flags.text("--spec-type")
