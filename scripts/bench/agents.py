@@ -75,7 +75,7 @@ def side_by_side(
             list(pool.map(lambda client: run_agents(client, warm_up, "warm-up"), (theirs, ours)))
         for shape, target in targets.items():
             runs: dict[Client, list[AgentRun]] = {theirs: [], ours: []}
-            for pair in range(pairs):
+            for pair in range(pairs * (4 if shape.agents == 1 and device != "cpu" else 1)):  # Those are short.
                 for client in (ours, theirs) if pair % 2 else (theirs, ours):
                     empty_slots(client)
                     runs[client].append(run_agents(client, shape, pair))
@@ -85,8 +85,6 @@ def side_by_side(
             )
             speed = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
             report("  times as fast", speed, median(ratios) >= target, str(target))
-        slow, fast = (run_agents(client, first, "unemptied").seconds for client in (theirs, ours))
-        print(f"{first.label}, after the last run with no emptying: {fast:.1f} s against {slow:.1f} s")
         pauses(ours, SYSTEM_UNITS * first.unit)
 
 
