@@ -115,7 +115,8 @@ def _candidates(state: State, request: SlotRequest) -> list[Slot]:
 
 def reading_seconds(state: State, request: SlotRequest, choice: Choice) -> float:
     """How long the engine should take over the part of the prompt that is not cached."""
-    return state.costs.compute(max(request.content.size // BYTES_A_TOKEN - choice.reused, 0))
+    reused = choice.reused if request.copyable else 0
+    return state.costs.compute(max(request.content.size // BYTES_A_TOKEN - reused, 0))
 
 
 def _wait_behind_prompts(state: State, slot: Slot) -> float:

@@ -75,7 +75,8 @@ def side_by_side(
             list(pool.map(lambda client: run_agents(client, warm_up, "warm-up"), (theirs, ours)))
         for shape, target in targets.items():
             runs: dict[Client, list[AgentRun]] = {theirs: [], ours: []}
-            for pair in range(pairs * (4 if shape.agents == 1 and device != "cpu" else 1)):  # Those are short.
+            is_short = shape.agents == 1 and device != "cpu"
+            for pair in range(4 * pairs if is_short else pairs):
                 for client in (ours, theirs) if pair % 2 else (theirs, ours):
                     empty_slots(client)
                     runs[client].append(run_agents(client, shape, pair))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from onebit.scheduler.fingerprint import Fingerprint, fingerprint, read_conversation
 from onebit.scheduler.order import PATIENCE_SECONDS, next_to_start
 from onebit.scheduler.reservation import output_allowed
-from onebit.scheduler.slot_choice import choose, worth_saving_prefix
+from onebit.scheduler.slot_choice import choose, reading_seconds, worth_saving_prefix
 from onebit.scheduler.state import Cached, Costs, Eviction, Slot, SlotRequest, State
 from tests.support.talks import GB, HYBRID, PLAIN, content_of, talk
 
@@ -157,6 +157,12 @@ def test_without_the_patches_a_conversation_leaves_its_slot_rather_than_wait_lon
         state.long_prompt_seconds = 1
         running(state, 1, seconds_left)
         assert choose(state, SlotRequest(5, content=talk("a", 3))).slot.id == slot
+
+
+def test_a_prompt_that_may_not_reuse_its_slot_is_expected_to_take_its_whole_time():
+    state = state_of(talk("a"))
+    again = [SlotRequest(5, content=talk("a"), copyable=copyable) for copyable in (True, False)]
+    assert [round(reading_seconds(state, each, choose(state, each))) for each in again] == [0, 26]
 
 
 def test_a_start_is_not_computed_apart_while_the_last_few_went_unused():
