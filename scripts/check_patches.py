@@ -19,8 +19,10 @@ from scripts import testbed
 from scripts.check_architectures import compiled, write_models
 
 SOURCE = Path(__file__).with_name("gaps.cpp")
-TOLERANCE = 1e-3
-"""Of the largest logit. Gemma 4 differs by 2e-4 under any batching, and the others by under 1e-6."""
+_TOLERANCE = 2e-6
+"""Of the largest logit. Attention weighs little in some of these models, so a looser one would miss a wrong slot."""
+_LOOSER = {"gemma4-dense": 1e-3}
+"""It differs by 2e-4 under any batching, without the patches too."""
 
 
 def compare(program: Path, model: Path) -> dict[str, Any]:
@@ -37,7 +39,9 @@ def main() -> int:
         program, models = compiled(SOURCE, binaries, folder), sorted(folder.glob("*.gguf"))
         results = zip(models, pool.map(lambda model: compare(program, model), models), strict=True)
         compared = {model.stem: found for model, found in results if found["has_cache"]}
-    wrong = {name: found for name, found in compared.items() if found["difference"] > TOLERANCE}
+    wrong = {
+        name: found for name, found in compared.items() if found["difference"] > _LOOSER.get(name, _TOLERANCE)
+    }
     for name, found in wrong.items():
         print(f"WRONG: {name}: {found}")
     apart = [

@@ -69,7 +69,7 @@ def gaps_program(engine, tmp_path_factory):
 def test_slots_with_gaps_take_one_pass_and_get_the_logits_that_each_gets_alone(gaps_program, shape):
     """Its steps also take drafts back, which a hybrid model must do from its own slot's snapshots."""
     found = check_patches.compare(gaps_program, tiny_models.model(shape))
-    assert found["difference"] < check_patches.TOLERANCE
+    assert found["difference"] < 1e-4
     assert found["passes"] == found["steps"]
 
 
