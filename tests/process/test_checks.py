@@ -19,11 +19,12 @@ pytestmark = pytest.mark.usefixtures("seeded")
 
 @pytest.fixture(autouse=True)
 def _concurrent_requests_overlap(monkeypatch):
-    """Some faults show only while two requests are at work. So those sent together are answered in pairs."""
+    """Some faults show only while two requests are at work. So those sent together are answered in pairs, or all three."""
     sending, answer = threading.Event(), faulty.Toy.answer
-    both_arrived, both_answered = threading.Barrier(2, timeout=60), threading.Barrier(2, timeout=60)
+    barriers = []
 
     def announced(work, items):
+        barriers[:] = [threading.Barrier(3 if len(items) == 3 else 2, timeout=60) for _ in range(2)]
         sending.set()
         try:
             return concurrently(work, items)
@@ -33,6 +34,7 @@ def _concurrent_requests_overlap(monkeypatch):
     def in_pairs(toy, *request):
         if not (sending.is_set() and toy.faults & {"leak", "cached-leak", "crowd-garbage"}):
             return answer(toy, *request)
+        both_arrived, both_answered = barriers
         both_arrived.wait()
         text = answer(toy, *request)
         both_answered.wait()
@@ -62,7 +64,9 @@ def test_a_sound_server_passes():
         ("nan", "output", "fail", "NaN"),
         ("one-character", "output", "fail", "GGGGGGGG"),
         ("leak", "isolation", "fail", "is another prompt's"),
-        ("cached-leak", "isolation", "pass", "8 of 8"),
+        ("cached-leak", "isolation", "pass", "11 of 11"),
+        ("gap-leak", "isolation", "fail", "1 of 3 concurrent answers leaked"),
+        ("gap-garbage", "isolation", "fail", "when sent alone"),
         ("cached-leak", "isolation-cached", "fail", "is another prompt's"),
         ("crowd-garbage", "isolation", "fail", "when sent alone"),
         ("stale-cache", "cache-answers", "fail", "is another prompt's"),

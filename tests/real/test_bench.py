@@ -13,6 +13,7 @@ def test_a_draft_is_timed_against_its_control_and_the_report_names_what_ran(engi
         "bench", model, "--llama-server", engine, "--device", "cpu", "--threads", 1, "-np", 2, "-c", 512,
         "--draft", model, "--env", "MY_TOKEN=s3cret", "--depth", 128,
         "--tokens", 32, "--concurrency", 2, "--lanes", "mixed", "--repeats", 1,
+        "--env", "LLAMA_ARG_SPEC_ADAPTIVE=off",
     )  # fmt: skip
     cold, cached = report["lanes"]
     for lane in (cold, cached, cold["control"], cached["control"]):

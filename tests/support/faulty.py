@@ -91,6 +91,8 @@ class Toy:
             "loop": None if own else " round and round" * 40,
             "leak": others and f" {others[0]}.",
             "cached-leak": others and cached > 8 and f" {others[0]}.",
+            "gap-leak": body.get("id_slot") == 3 and f" {earlier}.",
+            "gap-garbage": body.get("id_slot") and " of of the",
             "crowd-garbage": others and " of of the",
             "stale-cache": cached > 100 and f" {earlier}.",
             "wrong-restore": returned and f" {earlier}.",

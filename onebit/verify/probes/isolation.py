@@ -47,9 +47,12 @@ def check_isolation(target: Target, ability: Ability, *, cached: bool) -> Check:
 
     total, missed = len(attempts), [attempt for attempt in attempts if not attempt.recalled]
     garbled = [attempt for attempt in missed if attempt.garbled]
-    if garbled or len(missed) * 4 > total:
+    only_with_gaps = len(missed) >= max(2, len(slot_of) / 2) and all(
+        each.marker in slot_of for each in missed
+    )
+    if garbled or only_with_gaps or len(missed) * 4 > total:
         alone = [ask_marker(client, attempt.marker, attempt.prompt).recalled for attempt in missed[:4]]
-        if all(alone) and (garbled or len(missed) >= max(3, total / 2)):
+        if all(alone) and (garbled or only_with_gaps or len(missed) >= max(3, total / 2)):
             return Check(
                 "fail",
                 f"{len(missed)} of {total} concurrent answers lost their marker ({(garbled or missed)[0].quoted}), "
