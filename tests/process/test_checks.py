@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("seeded")
 
 @pytest.fixture(autouse=True)
 def _concurrent_requests_overlap(monkeypatch):
-    """Some faults show only while two requests are at work. So those sent together are answered in pairs, or all three."""
+    """Some faults show only while two requests are at work. So they are answered in pairs, or all three."""
     sending, answer = threading.Event(), faulty.Toy.answer
     barriers = []
 

@@ -192,7 +192,9 @@ def test_sampled_requests_speculate_in_concurrent_slots(pinned, model, kind):
     ngram = ("--spec", "ngram")
     chosen = {"ngram": ngram, "narrow-ngram": (*ngram, "--draft-max", "4"), "draft": ("--draft", model)}[kind]
     line = "The quick brown fox jumps over the lazy dog, and then runs far away into the dark forest.\n"
-    with serving(*pinned, "-np", "2", "-c", "2048", "--no-self-check", *chosen) as server:
+    with serving(
+        *pinned, "-np", "2", "-c", "2048", "--no-self-check", *chosen, "--", "--no-spec-adaptive"
+    ) as server:
         body = {
             "prompt": line * 12 + "The quick",  # A line of under 12 tokens would never be drafted.
             "n_predict": 40,
