@@ -12,7 +12,7 @@ from onebit.bench import token_counts
 from onebit.bench.token_counts import Turn
 from onebit.engines.generation import Generation
 from onebit.errors import UsageError
-from onebit.verify.agent_script import PERSON_SYSTEM, AgentShape, ScriptedAgent, ScriptedChat, write_agents
+from onebit.verify.agent_script import AgentShape, ScriptedAgent, ScriptedChat, write_agents
 from onebit.verify.client import Client, concurrently
 from onebit.verify.timing import summary
 from onebit.verify.workloads import PromptWriter
@@ -58,7 +58,7 @@ class AgentRun:
     @property
     def waits(self) -> list[float]:
         """Each request's seconds to its first token, sorted."""
-        return sorted((reply.first_token or reply.ended) - reply.started for reply in self.replies)
+        return sorted(reply.wait for reply in self.replies)
 
     @property
     def wait_median(self) -> float:
@@ -112,14 +112,15 @@ class AgentWork:
         self._rounds_done = rounds.stop
 
         new = self._turns[len(earlier) :]
+        person = self.agents[-1].conversation if self.shape.has_person else None
         least = token_counts.least_by_tokens(client, new, self._perfect) if client.native else None
         return AgentRun(
             tuple(turn.reply for turn in new),
             seconds,
             *_computed(before, after, token_counts.computed_by_answers(new)),
             least or token_counts.least_by_usage(client, new, earlier),
-            agent_turn=_mean_seconds(turn for turn in new if turn.conversation.system != PERSON_SYSTEM),
-            chat_turn=_mean_seconds(turn for turn in new if turn.conversation.system == PERSON_SYSTEM),
+            agent_turn=_mean_seconds(turn for turn in new if turn.conversation is not person),
+            chat_turn=_mean_seconds(turn for turn in new if turn.conversation is person),
         )
 
     def _take_turns(self, client: Client, agent: ScriptedAgent, numbers: Sequence[int]) -> None:

@@ -29,10 +29,6 @@ class BesideLongPrompt:
     """Of a stream that was running when the long prompt came."""
 
 
-def _wait(reply: Generation) -> float:
-    return (reply.first_token or reply.ended) - reply.started
-
-
 def _longest_pause(client: Client, short: Prompt, long: Prompt, most_tokens: int) -> float:
     with closing(client.events(*client.request(short, most_tokens))) as stream, ThreadPoolExecutor(1) as pool:
         next(stream, None)
@@ -57,9 +53,9 @@ def beside_long_prompt(
     def send(prompt: Prompt) -> Generation:
         if prompt is long:
             return client.stream(long, 1)
-        time.sleep(_wait(alone) / 10 if delay is None else delay)
+        time.sleep(alone.wait / 10 if delay is None else delay)
         return client.stream(short, _CHAT_TOKENS)
 
     shared, chat = concurrently(send, (long, short))
     pause = _longest_pause(client, short, long, max(tokens - 2 * _SHORTEST_PROMPT, _CHAT_TOKENS))
-    return BesideLongPrompt(alone.prompt_tokens or tokens, _wait(alone), _wait(shared), _wait(chat), pause)
+    return BesideLongPrompt(alone.prompt_tokens or tokens, alone.wait, shared.wait, chat.wait, pause)

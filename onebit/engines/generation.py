@@ -38,6 +38,11 @@ class Generation:
     longest_pause: float = 0.0
     """Between two events of its stream, from the first token on."""
 
+    @property
+    def wait(self) -> float:
+        """Seconds to its first token, or to its end if it had none."""
+        return (self.first_token or self.ended) - self.started
+
     def to_json(self, start: float) -> Json:
         """Gives the counts, and the times in seconds since `start`."""
         counts = ("prompt_tokens", "cached_tokens", "completion_tokens", "drafted", "accepted", "acceptance")

@@ -40,9 +40,8 @@ class Traffic:
         written, drafted, accepted = (sum(each[at] for each in self._answers) for at in range(3))
         if len(self._answers) < _ENOUGH_ANSWERS or written < _ENOUGH_TOKENS:
             return None
-        if (
-            2 * drafted < written or accepted >= _USELESS_SHARE * written
-        ):  # An n-gram lookup that finds nothing is free.
+        costs_little = 2 * drafted < written  # As an n-gram lookup that finds nothing does.
+        if costs_little or accepted >= _USELESS_SHARE * written:
             return None
         message = (
             f"The engine was restarted without its draft, which gave only {accepted:.0f} of the last "
@@ -58,7 +57,8 @@ class Traffic:
         ):
             return None
         speed = median(self._prefill_speeds)
-        batch = max(1 << max(int(speed * max_pause), 1).bit_length() - 1, limits.least_batch_size)
+        power_of_two = 1 << (max(int(speed * max_pause), 1).bit_length() - 1)
+        batch = max(power_of_two, limits.least_batch_size)
         if batch >= limits.batch_size or limits.batch_size / speed <= _TOLERATED_PAUSES * max_pause:
             return None
         message = (

@@ -139,7 +139,10 @@ UNREADABLE = Fingerprint((b"restored",), (1,), turn_marks=(1,))
 
 
 def _as_the_model_reads(blocks: list[Any]) -> Any:
-    """Agents move `cache_control` from turn to turn, and turn a text into a list of one block to carry it."""
+    """Agents move `cache_control` from turn to turn, and turn a text into a list of one block to carry it.
+
+    An image or a sound becomes its digest.
+    """
     plain = list(blocks)
     for at, block in enumerate(blocks):
         if isinstance(block, dict) and "cache_control" in block:

@@ -10,7 +10,7 @@ from onebit.wire import Json
 SYSTEM_UNITS = 12
 TASK_UNITS = 4
 _TITLE_SYSTEM = "Give the user's task a title of at most five words."
-PERSON_SYSTEM = "You are a helpful assistant."
+_PERSON_SYSTEM = "You are a helpful assistant."
 _QUESTION_TOKENS = 25
 _FRAMING_TOKENS_A_TURN = 32
 """An allowance for the chat template's own tokens and for the label that starts each message."""
@@ -120,7 +120,7 @@ def write_agents(shape: AgentShape, writer: PromptWriter, rng: random.Random) ->
         agents.append(ScriptedAgent(conversation, side_chats, pauses(shape.turns, shape.tool_seconds)))
     if shape.has_person:
         questions = [text(min(_QUESTION_TOKENS / shape.unit, 0.5)) for _ in range(2 * shape.turns)]
-        chat = ScriptedChat(PERSON_SYSTEM, questions, max(tokens // 2, 1))
+        chat = ScriptedChat(_PERSON_SYSTEM, questions, max(tokens // 2, 1))
         waits = [shape.tool_seconds / 8, *pauses(len(questions), shape.tool_seconds / 2)[1:]]
         agents.append(ScriptedAgent(chat, [[] for _ in questions], waits))
     return agents
