@@ -231,6 +231,8 @@ def _batch(state: SearchState) -> Iterator[Change]:
         if 32 <= each <= state.best.limits.ctx_size:
             larger_batch = {"batch_size": each} if each > state.best.limits.batch_size else {}
             yield {"ubatch_size": each} | larger_batch
+    if state.concurrency > 1 and state.best.limits.batch_size > size:
+        yield {"batch_size": size}
 
 
 def _threads(state: SearchState) -> Iterator[Change]:
