@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ END_OF_EVENT = b"\n\n"
 DONE = b"[DONE]"
 DONE_EVENT = b"data: " + DONE
 LONGEST_EVENT = 16 << 20
+_MOST_FORM_PARTS, _FORM_HEAD_BYTES = 64, 1024
 
 
 def dumps(value: Any) -> bytes:
@@ -117,3 +119,22 @@ def event_payload(event: bytes) -> dict[str, Any] | None:
 def named_event(document: dict[str, Any]) -> bytes:
     """Writes an event that is named after its type."""
     return Event.of(document, document["type"].encode()).encode()
+
+
+def find_form_field(content_type: str, body: bytes, name: str) -> slice | None:
+    """Where a short value is in a multipart form. Only heads are parsed, since a recording may be many megabytes."""
+    from email.parser import BytesHeaderParser
+
+    parse = BytesHeaderParser().parsebytes
+    with suppress(TypeError):  # The parser's answer to some malformed parameters.
+        header = parse(f"Content-Type: {content_type[:_FORM_HEAD_BYTES]}".encode(errors="replace"))
+        first, *parts = body.split(
+            mark := f"--{header.get_boundary('')}".encode(errors="replace"), _MOST_FORM_PARTS
+        )
+        end = len(first)
+        for part in parts:
+            start, end = end + len(mark), end + len(mark) + len(part)
+            head, gap, value = part[:_FORM_HEAD_BYTES].partition(b"\r\n\r\n")
+            if parse(head.lstrip()).get_param("name", header="Content-Disposition") == name:
+                return slice(start := start + len(head + gap), start + len(value.removesuffix(b"\r\n")))
+    return None

@@ -73,7 +73,7 @@ def write_with(
     out: Path,
     shape: shapes.Shape,
     tokenizer: dict[str, Any],
-    template: str = CHATML,
+    template: str | None = CHATML,
     quantized: bool = True,
     seed: int = 0,
     general: dict[str, Any] | None = None,
@@ -84,7 +84,8 @@ def write_with(
     own = {f"{shape.architecture}.{key}": value for key, value in shape.keys.items()}
     own[f"{shape.architecture}.vocab_size"] = len(tokens)
     for key, value in (own | tokenizer | {"tokenizer.chat_template": template} | (general or {})).items():
-        add_key(writer, key, value)
+        if value is not None:
+            add_key(writer, key, value)
 
     chance = np.random.default_rng(seed)
     not_words = np.array([not _PLAIN_WORD.fullmatch(token) for token in tokens])

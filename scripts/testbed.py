@@ -1,4 +1,4 @@
-"""What the tests and benchmarks run on: two real engines, three real models and some Debian packages.
+"""What the tests and benchmarks run on: three real engines, four real models and some Debian packages.
 
 `python -m scripts.testbed` prepares them all. They are kept in ~/.cache/onebit-testbed, so every
 checkout shares them. ONEBIT_TEST_ENGINE=PATH names a llama-server to use instead of building the pin.
@@ -24,6 +24,7 @@ IN_CI = _ENVIRONMENT.get("CI", "").lower() not in ("", "0", "false")
 
 _CHECKOUT = Path(__file__).parent.parent
 _OLLAMA = "ollama ==0.24.0 cpu*"
+_WHISPER = "whisper.cpp ==1.8.3"
 _OLD_ENGINE = "llama.cpp ==9222 cpu*"
 # Each program that is needed, and the Debian package that has it.
 FOR_TESTS = {
@@ -33,6 +34,7 @@ FOR_TESTS = {
     "desktop-file-validate": "desktop-file-utils",
     "gio": "libglib2.0-bin",
     "dbus-daemon": "dbus",
+    "espeak-ng": "espeak-ng",
 }
 _FOR_BENCHMARKS = {"nginx": "nginx-light"}
 
@@ -117,6 +119,20 @@ def ollama() -> Path:
     return _from_conda_forge("ollama-0.24", _OLLAMA) / "ollama"
 
 
+@cache
+def whisper_server() -> Path:
+    return _from_conda_forge("whisper-1.8.3", _WHISPER) / "whisper-server"
+
+
+@cache
+def whisper_model() -> Path:
+    target = FOLDER / "models" / "whisper" / "ggml-tiny.bin"
+    with locked(FOLDER / "models.lock"):
+        if not target.exists():
+            _run(sys.executable, "-m", "scripts.convert_whisper", target)
+    return target
+
+
 def _converted(constant: str) -> Path:
     """Each model has a folder of its own, named after the converter that made it."""
     from scripts import convert
@@ -184,7 +200,8 @@ def main() -> None:
             install_packages(_FOR_BENCHMARKS)
         else:
             _install_for_tests()
-        for prepare in (chat_model, embedding_model, reranking_model, old_engine, ollama, pinned_engine):
+        models = (chat_model, embedding_model, reranking_model, whisper_model)
+        for prepare in (*models, old_engine, ollama, whisper_server, pinned_engine):
             print(f"{prepare.__name__}: {prepare()}", flush=True)
     except SetupError as error:
         raise SystemExit(str(error)) from None

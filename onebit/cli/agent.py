@@ -16,15 +16,15 @@ if TYPE_CHECKING:
 
 def _describe_server(instance: instances.Instance, model: str | None, profile: str | None) -> "Server":
     from onebit.cli.served_models import pick_chat_model
-    from onebit.config import folders, secrets
+    from onebit.config import folders
     from onebit.manage.agents import ModelInfo, Server
 
-    key = instance.get("/onebit/key", key=next(iter(secrets.load(None)), None))["key"]
+    status = instance.status()
     served = [ModelInfo.of(card) for card in instance.get("/v1/models")["data"] if card["mode"] == "chat"]
     by_name = {each.name.lower(): each for each in served}
-    chosen = by_name[pick_chat_model(instance.status(), model, profile).lower()]
+    chosen = by_name[pick_chat_model(status, model, profile, for_agent=True).lower()]
     folder = folders.state_dir() / "agents" / str(instance.port)
-    return Server(instance.url, key, chosen, tuple(served), folder)
+    return Server(instance.url, status.get("asks_for_keys", False), chosen, tuple(served), folder)
 
 
 def _offer_server(
@@ -89,7 +89,7 @@ def agent(
         output.note(
             f"{chosen.title} on {server.model.name} at {server.url}, {server.model.context:,} tokens.", "dim"
         )
-        prepared.become_agent(program)
+        prepared.become_agent(program, instance.post("/onebit/key")["key"] if server.asks_for_keys else None)
     elif as_json:
         output.print_json(prepared.to_json())
     else:

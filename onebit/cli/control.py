@@ -26,7 +26,7 @@ def _apply(
     before = instance.status()["models"]
     had_engine = [each["name"] for each in before if each["engine_pid"]]
     was_ready = [each["name"] for each in before if each["state"] == "ready"]
-    for name in had_engine if everything else named_models(before, typed):
+    for name in [each["name"] for each in before] if everything else named_models(before, typed):
         instance.post(f"/onebit/{action}", {"model": name})
     after = instance.status()["models"]
     return {
@@ -78,7 +78,10 @@ def reload(
     """Plan again from config.yaml, profiles and engines, and restart what changed. All of it applies, or none."""
     changes = instances.find(port, profile, pid).post("/onebit/reload")
     cut = [] if as_json else changes.pop("cut")
+    left_out = [] if as_json else changes.pop("left_out", [])
     _show_changes(changes, as_json, "Reloaded. No engine needed a restart.")
+    for each in left_out:
+        output.warn(f"Not served: {each}")
     if cut:
         output.warn(f"Running requests of {', '.join(cut)} were cut.", "See --drain-timeout.")
 

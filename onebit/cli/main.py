@@ -44,6 +44,7 @@ COMMANDS = {
     ),
     "profile": ("profile", "app", "Set up", "List, show, save and remove profiles."),
     "config": ("config", "app", "Set up", "Read and change config.yaml."),
+    "key": ("key", "app", "Set up", "Give each person or program an API key, and see its usage."),
     "service": ("service", "app", "Set up", "Run as a systemd unit."),
     "launcher": ("launcher", "app", "Set up", "Add a profile to the desktop's menu."),
     "doctor": ("doctor", "doctor", "Prove", "Find what is wrong with this machine's set-up."),

@@ -53,7 +53,8 @@ def _describe(entry: dict[str, Any]) -> str:
         *("-" if count is None else f"{count:,}" for count in tokens),
         *(_seconds(entry[f"{name}_seconds"]) for name in _STAGES),
     )
-    who = [entry["program"], f"from {entry['client']}", entry["key"] and f"with key {entry['key']}"]
+    key = entry.get("key_name") or entry["key"]
+    who = [entry["program"], f"from {entry['client']}", key and f"with key {key}"]
     what = [entry["route"], entry["model"] and f"on {entry['model']}"]
     notes = [
         ", ".join(" ".join(filter(None, part)) for part in (what, who)),

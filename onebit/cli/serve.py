@@ -59,18 +59,21 @@ def _announcement(url: str, server: "ServerPlan") -> str:
         "chat": ("chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}),
         "embedding": ("embeddings", {"input": "Hello"}),
         "reranking": ("rerank", {"query": "Hello", "documents": ["Hi", "Bye"]}),
+        "speech": ("audio/speech -o hello.wav", {"input": "Hello"}),
+        "transcription": ("audio/transcriptions", {}),
     }
     route, body = examples[plan.mode]
     named = {"model": plan.name} if server.on_demand else {}
-    key = ' -H "Authorization: Bearer $ONEBIT_API_KEY"' if server.keys else ""
+    key = ' -H "Authorization: Bearer $ONEBIT_API_KEY"' if server.asks_for_keys else ""
     what = (
         ", ".join(each.name for each in server.plans)
         if server.on_demand
         else f"{plan.name} on {plan.device}, {plan.limits.slots} x {plan.limits.ctx_per_slot} tokens,"
     )
+    data = f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(named | body))}"
     return (
         f"\nServing {what} at {url}\nDashboard: {url}/onebit/\nTry it:\n"
-        f"  curl {url}/v1/{route}{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(named | body))}\n"
+        f"  curl {url}/v1/{route}{key} {data if body else '-F file=@hello.wav'}\n"
     )
 
 
@@ -90,7 +93,7 @@ def serve(
 
     def plan_with(planner: "Callable[[Stack], Plan]") -> "ServerPlan":
         if handover:
-            return plan_one(read_handover(handover), keyless=True)
+            return plan_one(read_handover(handover))
         return plan_server(given.profiles, everything, given.layer, planner)
 
     with failure_written_to(failure_file):

@@ -5,6 +5,8 @@ from typing import Any
 
 from onebit.errors import UsageError, did_you_mean
 
+_AMPLE_CONTEXT = 32768
+
 
 def _normalised(name: str) -> str:
     """As in a request, letter case and Ollama's usual tag do not matter."""
@@ -35,12 +37,27 @@ def named_models(models: list[dict[str, Any]], typed: Sequence[str]) -> list[str
     return list(dict.fromkeys(known[_normalised(name)] for name in typed)) or served
 
 
-def pick_chat_model(status: Mapping[str, Any], typed: str | None, profile: str | None = None) -> str:
-    """The model or preset named, else the profile's, else the only chat model, else the only one that is loaded."""
+def _ability(model: Mapping[str, Any], status: Mapping[str, Any]) -> tuple[object, ...]:
+    plan = model["plan"]
+    is_fallback = _normalised(status.get("fallback_model") or "") in _main_names([dict(model)])
+    context = min(plan["longest_context"], _AMPLE_CONTEXT)
+    return (
+        model.get("supports_tools"),
+        is_fallback,
+        plan.get("purpose") != "chat",
+        context,
+        plan["memory"]["weights_bytes"],
+    )
+
+
+def pick_chat_model(
+    status: Mapping[str, Any], typed: str | None, profile: str | None = None, for_agent: bool = False
+) -> str:
+    """The model or preset named, else the profile's, else the one that is meant for this use."""
     models = [each for each in status["models"] if each["plan"]["mode"] == "chat"]
     names = [each["name"] for each in models]
     if not models:
-        raise UsageError("This server has no chat model.", "Embedding and reranking models cannot chat.")
+        raise UsageError("This server has no chat model.", "`onebit status` shows what it serves.")
     if typed:
         presets = [name for each in models for name in each["presets"]]
         known = _main_names(models) | {_normalised(name): name for name in presets}
@@ -51,7 +68,13 @@ def pick_chat_model(status: Mapping[str, Any], typed: str | None, profile: str |
             f"{did_you_mean(typed, names + presets)}It has: {', '.join(names + presets)}.",
         )
     of_profile = [each for each in models if profile and (each["profile"] or "").lower() == profile.lower()]
-    for choice in (of_profile, models, [each for each in models if each["state"] == "ready"]):
+    meant = [each for each in models if each["plan"].get("purpose") == ("agent" if for_agent else "chat")]
+    chatting = [each for each in models if each["plan"].get("purpose") != "editor"] or models
+    if for_agent:  # What happens to be loaded says nothing of what can drive one.
+        ablest = [max(meant or chatting, key=lambda each: _ability(each, status))]
+    else:
+        ablest = [each for each in meant or chatting if each["state"] == "ready"]
+    for choice in (of_profile, meant, chatting, ablest):
         if len(choice) == 1:
             return str(choice[0]["name"])
     raise UsageError("This server has several chat models.", f"Give --model with one of: {', '.join(names)}.")

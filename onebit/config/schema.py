@@ -44,6 +44,14 @@ def _file(default: T, type: ValueType, text: str) -> T:
     return _setting(default, type, text, scope="file")
 
 
+_PURPOSE = types.choice(
+    *("agent", "chat", "editor", "embedding", "reranking", "transcription", "speech"),
+    embeddings="embedding",
+    rerank="reranking",
+    completion="editor",
+    stt="transcription",
+    tts="speech",
+)
 _FLASH = types.choice(
     "on", "off", "auto", true="on", yes="on", false="off", no="off", **{"1": "on", "0": "off"}
 )
@@ -81,6 +89,11 @@ class Settings:
     )
     reranking: bool | None = _setting(
         None, types.SWITCH, "Serve reranking. Told from the model if not given."
+    )
+    purpose: str | None = _setting(
+        None,
+        _PURPOSE,
+        "What the model is for: it gets such requests when they name no model, and a context to suit.",
     )
     alias: tuple[str, ...] = _setting((), types.several(types.word("NAME")), "A public name for the model.")
     flash_attn: str | None = _setting(None, _FLASH, "Flash attention.")
@@ -136,7 +149,7 @@ class Settings:
     host: str = _server("127.0.0.1", types.word("ADDRESS"), "Address to listen on.")
     port: int = _server(8000, types.count(0, 65535), "Port to listen on; 0 takes a free one.", "-p")
     api_key_file: str | None = _server(
-        None, types.PATH, "A file of API keys, one a line. Or set ONEBIT_API_KEY."
+        None, types.PATH, "A file of further API keys, one a line. See `onebit key`."
     )
     allow_unauthenticated: bool = _server(False, types.SWITCH, "Listen beyond loopback without a key.")
     allow_host: tuple[str, ...] = _server(
@@ -145,7 +158,9 @@ class Settings:
     allow_origin: tuple[str, ...] = _server(
         (), types.several(types.word("ORIGIN")), "A web origin whose pages may call this server."
     )
-    max_queue: int = _server(512, types.count(0, 100000), "Requests that may wait; further ones get 429.")
+    max_queue: int = _server(
+        512, types.count(0, 100000), "Requests of one key that may wait for a model; more get 429."
+    )
     max_body: int = _server(128, types.MEMORY, "Largest request body.")
     drain_timeout: float = _server(
         30.0, types.SECONDS, "Time for requests to end at a stop. If given, at a reload or restart too."

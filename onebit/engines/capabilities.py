@@ -33,6 +33,8 @@ class Capabilities:
     """Whether it shows what its chat template makes of a conversation."""
     media: frozenset[str] | None = None
     """Which of image, audio and video the model takes. None if that is not known."""
+    voices: tuple[str, ...] | None = None
+    """Those that a speech model has, if it says."""
     has_page: bool = False
     """Whether it has a web page of its own at `/`."""
     patches: frozenset[Patch] = frozenset()

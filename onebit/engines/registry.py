@@ -26,6 +26,12 @@ def kind_of(plan: Plan) -> Kind:
     return _kind(plan.kind)
 
 
+def supports_tools(plan: Plan) -> bool:
+    """Read from the template's text, as Ollama does. An engine that hides its template is taken to have tools."""
+    template = kind_of(plan).template_source(plan)
+    return plan.mode == "chat" and (template is None or "tools" in template)
+
+
 def kind_for(stack: Stack) -> Kind:
     """The kind of the engine that these settings choose."""
     name = stack.settings.engine

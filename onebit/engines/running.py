@@ -48,6 +48,15 @@ def _unused_number() -> int:
         return int(probe.getsockname()[1])
 
 
+@dataclass(frozen=True)
+class Upload:
+    """The body of a request that is a form with one file."""
+
+    file_name: str
+    content: bytes
+    fields: dict[str, Any]
+
+
 class NoAnswerError(Exception):
     """The engine did not answer one of onebit's own requests."""
 
@@ -133,6 +142,9 @@ class EngineRequest:
     encoded: bytes | None
     """The document's bytes, while it is still as the client sent it."""
     translator: Translator | None = None
+    content_type: str = ""
+    key_id: str | None = None
+    """Of a key other than the owner's, for a kind whose server keeps its own prompt cache."""
 
     @property
     def route(self) -> str:

@@ -66,6 +66,10 @@ class SlotApi(ABC):
         """Makes the request run in that slot."""
 
     @abstractmethod
+    def forbid_reuse(self, request: EngineRequest) -> None:
+        """Makes the request compute all of its prompt, whatever the engine has cached."""
+
+    @abstractmethod
     async def prefill(
         self, engine: RunningEngine, path: str, document: dict[str, Any], slot: int
     ) -> bytes | None:
@@ -80,7 +84,8 @@ class SlotApi(ABC):
         """Raises CopyError, after which the slot is empty."""
 
     @abstractmethod
-    async def erase(self, engine: RunningEngine, slot: int) -> None: ...
+    async def erase(self, engine: RunningEngine, slot: int) -> bool:
+        """Whether the slot is now empty."""
 
     @abstractmethod
     def action_in(self, method: str, path: str, query: Mapping[str, str]) -> SlotAction | None: ...

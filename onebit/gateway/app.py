@@ -4,14 +4,15 @@ import asyncio
 
 from aiohttp import web
 
+from onebit.config.keys import Role
 from onebit.errors import OnebitError
-from onebit.gateway.auth import Guard, cors_headers, end_user_in
+from onebit.gateway.auth import Guard, Keyring, cors_headers, end_user_in
 from onebit.gateway.body import BodyReader, parse_object, size_when_held
 from onebit.gateway.call import Call
 from onebit.gateway.connections import Connections
-from onebit.gateway.errors import ApiError
+from onebit.gateway.errors import ApiError, not_allowed
 from onebit.gateway.limits import check_size
-from onebit.gateway.own_handlers import Context, Controls, no_such_route
+from onebit.gateway.own_handlers import Context, Controls
 from onebit.gateway.proxy import Proxy
 from onebit.gateway.records import HUNG_UP, ID_HEADER, Record, clipped
 from onebit.gateway.reply import Reply, json_response
@@ -20,9 +21,7 @@ from onebit.gateway.routes import Route, route_of
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.log import Log
 from onebit.runtime.tasks import describe_bug
-from onebit.scheduler.request import Role, Task
-
-_READING_METHODS = ("GET", "HEAD", "OPTIONS")
+from onebit.scheduler.request import Task
 
 
 def _new_record(request: web.BaseRequest, trusted: bool) -> Record:
@@ -32,19 +31,24 @@ def _new_record(request: web.BaseRequest, trusted: bool) -> Record:
     return Record(method=request.method, path=clipped(request.path), client=client, program=program)
 
 
-def _is_poll(request: web.BaseRequest) -> bool:
-    """A request that only reads is recorded only if it is refused, or monitors would push all others out."""
-    return request.method in _READING_METHODS and "Upgrade" not in request.headers
-
-
 class Gateway:
-    def __init__(self, fleet: Fleet, guard: Guard, controls: Controls, log: Log, url: str, port: int) -> None:
+    def __init__(
+        self, fleet: Fleet, controls: Controls, log: Log, url: str, port: int, is_trial: bool
+    ) -> None:
         address = {"url": url, "port": port, "log": str(log.path)}
-        self.context = Context(
-            fleet, Proxy(fleet, log), RequestLog(fleet, log), guard, controls, log, address
-        )
+        request_log = RequestLog(fleet, log, keeps_usage=not is_trial)
+        self.context = Context(fleet, Proxy(fleet, log), request_log, Keyring(log), controls, log, address)
+        self._is_trial = is_trial
+        self.apply_settings()
+        self._with_a_key: dict[str, Call] = {}
         self._bodies = BodyReader()
         self._servers: list[Connections] = []
+
+    def apply_settings(self) -> None:
+        """Those that say who may call. A server that a check has started for itself asks for no key."""
+        settings = self.context.fleet.server
+        self._guard = Guard(settings)
+        self.context.keyring.read_from(settings.api_key_file, enabled=not self._is_trial)
 
     def server(self, trusted: bool) -> web.Server:
         """`trusted` is for the private control socket, where the file system has done the guarding."""
@@ -59,9 +63,17 @@ class Gateway:
         """Books requests, sends keep-alives, and closes connections that have gone quiet. Call it often."""
         self.context.request_log.catch_up()
         self._bodies.end_overdue()
+        self._hang_up_on_removed_keys()
         await self.context.proxy.tick()
         for server in self._servers:
             server.close_overdue()
+
+    def _hang_up_on_removed_keys(self) -> None:
+        (keyring := self.context.keyring).refresh()
+        for call in self._with_a_key.values():
+            if keyring.asks_for_keys and call.caller.key_id not in keyring.by_id and call.request.transport:
+                call.record.cause = "Its key was removed."
+                call.request.transport.abort()
 
     async def drain(self, seconds: float) -> None:
         """Waits, for at most that long, until slow clients have read the answers that are already whole."""
@@ -71,10 +83,10 @@ class Gateway:
 
     async def _handle(self, request: web.BaseRequest, trusted: bool) -> web.StreamResponse:
         route, record = route_of(request.method, request.path), _new_record(request, trusted)
-        reply, is_poll = Reply(request, route.api), _is_poll(request)
+        reply = Reply(request, route.api)
         reply.headers[ID_HEADER] = record.id
-        call = Call(request, reply, record, route.api, route.task, route.loads_model)
-        if not is_poll:
+        call = Call(request, reply, record, route.api, route.task, route.purpose, route.loads_model)
+        if not (is_poll := call.is_poll):  # Or monitors would push all other records out.
             self.context.request_log.open(record)
         try:
             return await self._answer(call, route, trusted)
@@ -85,6 +97,7 @@ class Gateway:
             record.abandon()
             raise
         finally:
+            self._with_a_key.pop(record.id, None)
             if not is_poll or record.outcome == "rejected":
                 self.context.request_log.close(record, route.task is not None)
 
@@ -120,16 +133,18 @@ class Gateway:
             del error  # Its traceback holds this frame, and that cycle would keep the request's body alive.
 
     async def _dispatch(self, call: Call, route: Route, trusted: bool) -> web.StreamResponse:
-        guard, headers, reply = self.context.guard, call.request.headers, call.reply
+        guard, headers, reply = self._guard, call.request.headers, call.reply
         if not trusted:
             guard.check_host(headers.get("Host"))
         if origin := headers.get("Origin"):
             guard.check_origin(origin, headers.get("Host"))
             reply.headers.update(cors_headers(origin))
-        call.record.caller = caller = guard.caller(headers, is_private_socket=trusted)
+        call.record.caller = caller = self.context.keyring.caller(headers, is_private_socket=trusted)
+        if caller.key:
+            self._with_a_key[call.record.id] = call
         if caller.role < route.role:
             if caller.role is not Role.ANONYMOUS:
-                await no_such_route()
+                raise not_allowed("This route", route.role)
             reply.headers["WWW-Authenticate"] = "Bearer"
             raise ApiError(
                 401, "A valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
@@ -150,7 +165,7 @@ class Gateway:
         call.held_bytes = size_when_held(call.body) if call.document else len(call.body)
         record = call.record
         record.streams = call.streams
-        if user := end_user_in(call.document):
+        if user := end_user_in(call.request.headers, call.document):
             record.caller = record.caller._replace(user=user)
         if isinstance(asked := call.document.get("model"), str):
             record.asked_model = clipped(asked)

@@ -1,17 +1,19 @@
 """Who may call: keys, and the Host and Origin checks that keep web pages away from a local server."""
 
-import hashlib
-import hmac
 import ipaddress
 import re
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+from onebit.config import keys
+from onebit.config.files import Stamp, stamp_of
+from onebit.config.keys import Key, Role
 from onebit.config.schema import Settings
 from onebit.config.values import is_loopback
 from onebit.gateway.errors import ApiError
-from onebit.scheduler.request import Caller, Role
+from onebit.runtime.log import Log
+from onebit.scheduler.request import Caller
 from onebit.wire import dig
 
 _LONGEST_USER = 256
@@ -25,14 +27,54 @@ def _host_name(authority: str) -> str:
     return (match[1] or match[2]).rstrip(".") if match else ""
 
 
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+class Keyring:
+    """The keys as their files are now. Once it has asked for a key, no removal makes it stop asking."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._numbers: dict[str, int] = {}
+        self.read_from(None, enabled=False)
+
+    def read_from(self, key_file: str | None, enabled: bool) -> None:
+        """At the start, and at each reload."""
+        self._key_file, self._files = key_file, keys.files_of_keys(key_file) if enabled else []
+        self._stamps: list[Stamp | None] = []
+        self._by_digest: dict[str, Key] = {}
+        self.by_id: dict[str, Key] = {}
+        self.asks_for_keys = False
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Costs a `stat` of each file, so that every request can afford it."""
+        if (stamps := [stamp_of(path) for path in self._files]) == self._stamps:
+            return
+        found, self._stamps = keys.read_keys(self._key_file), stamps
+        for problem in found.problems:
+            self._log.warning(f"{problem.message} {problem.hint}")
+        self.asks_for_keys |= found.are_asked_for
+        # Of two keys with one secret, the earlier counts.
+        self._by_digest = {digest: key for key in reversed(found.keys) for digest in key.digests}
+        self.by_id = {key.id: key for key in self._by_digest.values()}
+        for key in found.keys:
+            self._numbers.setdefault(key.id, len(self._numbers) + 1)
+
+    def caller(self, headers: Mapping[str, str], is_private_socket: bool) -> Caller:
+        if is_private_socket:
+            return Caller(Role.OWNER)
+        self.refresh()
+        if not self.asks_for_keys:
+            return Caller(Role.ADMIN)
+        scheme, _, bearer = headers.get("Authorization", "").partition(" ")
+        protocol = headers.get("Sec-WebSocket-Protocol", "").partition(KEY_PROTOCOL)[2].partition(",")[0]
+        for offered in (bearer if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", ""), protocol):
+            # The time of a lookup by digest tells nothing of a secret.
+            if key := self._by_digest.get(keys.digest_of(offered.strip())):
+                return Caller(key.role, key, self._numbers[key.id])
+        return Caller()
 
 
 class Guard:
-    def __init__(self, server: Settings, keys: Sequence[str]) -> None:
-        self.keys = keys
-        self._digests = [_digest(key) for key in keys]
+    def __init__(self, server: Settings) -> None:
         own = socket.gethostname().lower()
         names = ("localhost", own, f"{own}.local", server.host, *server.allow_host)
         self._hosts = {_host_name(name.rpartition("://")[2].rstrip("/")) for name in names} - {""}
@@ -59,30 +101,15 @@ class Guard:
         if not (local or origin.lower() in self._origins or "*" in self._origins):
             raise ApiError(403, f"The origin {origin[:200]!r} is not allowed. Add it with --allow-origin.")
 
-    def caller(self, headers: Mapping[str, str], is_private_socket: bool) -> Caller:
-        """Every key is an administrator's, and on a server without keys so is everyone."""
-        key = self._check_key(headers)
-        if is_private_socket:
-            return Caller(Role.OWNER, key)
-        return Caller(Role.ADMIN if key or not self.keys else Role.ANONYMOUS, key)
 
-    def _check_key(self, headers: Mapping[str, str]) -> int | None:
-        """The place, from 1, of the request's key among the server's. None when it has none of them."""
-        if not self._digests:
-            return None
-        scheme, _, bearer = headers.get("Authorization", "").partition(" ")
-        protocol = headers.get("Sec-WebSocket-Protocol", "").partition(KEY_PROTOCOL)[2].partition(",")[0]
-        offered = (bearer if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", ""), protocol)
-        for digest in [_digest(key.strip()) for key in offered if key]:
-            for number, ours in enumerate(self._digests, 1):
-                if hmac.compare_digest(digest, ours):
-                    return number
-        return None
-
-
-def end_user_in(document: dict[str, Any]) -> str | None:
-    """As OpenAI's and Anthropic's clients name the person behind a request."""
-    named = document.get("safety_identifier") or document.get("user") or dig(document, "metadata", "user_id")
+def end_user_in(headers: Mapping[str, str], document: dict[str, Any]) -> str | None:
+    """As Open WebUI, and OpenAI's and Anthropic's clients, name the person behind a request."""
+    named = (
+        headers.get("X-OpenWebUI-User-Id")
+        or document.get("safety_identifier")
+        or document.get("user")
+        or dig(document, "metadata", "user_id")
+    )
     return named[:_LONGEST_USER] if isinstance(named, str) else None
 
 

@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from email.parser import BytesHeaderParser
 from typing import Any
 
 from aiohttp import web
 
+from onebit.config.keys import OWNER
 from onebit.engines.running import EngineRequest
 from onebit.gateway.apis.answers import AnswerRewriter
 from onebit.gateway.apis.base import ANY_API, Api, EngineApi
@@ -19,19 +18,19 @@ from onebit.plan.values import Plan
 from onebit.runtime.engine import Engine
 from onebit.runtime.served_model import ServedModel
 from onebit.scheduler.request import Caller, Task
-
-_MOST_FORM_PARTS, _FORM_HEAD_BYTES = 64, 1024
+from onebit.wire import find_form_field
 
 
 @dataclass(slots=True)
 class Call:
-    """A request on its way through the gateway. `api`, `task` and `loads_model` are its route's."""
+    """A request on its way through the gateway. `api`, `task`, `purpose` and `loads_model` are its route's."""
 
     request: web.BaseRequest
     reply: Reply
     record: Record
     api: Api
     task: Task | None
+    purpose: str | None
     loads_model: bool
     body: bytes = b""
     document: dict[str, Any] = field(default_factory=dict)
@@ -48,6 +47,11 @@ class Call:
         return self.record.caller
 
     @property
+    def is_poll(self) -> bool:
+        """Whether it only reads."""
+        return self.request.method in ("GET", "HEAD", "OPTIONS") and "Upgrade" not in self.request.headers
+
+    @property
     def streams(self) -> bool:
         return self.task is not None and self.api.streams(self.document)
 
@@ -55,7 +59,8 @@ class Call:
     def model(self) -> str | None:
         named = self.document.get("model") or self.request.query.get("model")
         if not (named or self.document) and self.request.content_type == "multipart/form-data":
-            return _form_field(self.request.headers["Content-Type"], self.body, "model")
+            place = find_form_field(self.request.headers["Content-Type"], self.body, "model")
+            return self.body[place].decode(errors="replace") if place else None
         return None if named is None else str(named)
 
     @property
@@ -79,7 +84,9 @@ class Call:
         self.record.adaptations, self.rewriters = editor.adaptations, editor.rewriters
         is_unchanged = editor.document is self.document and (self.body or not self.document)
         path = self.engine_api.path if self.is_translated else self.request.rel_url.raw_path_qs
-        return EngineRequest(path, editor.document, self.body if is_unchanged else None)
+        key_id = None if self.caller.key_id == OWNER else self.caller.key_id
+        body, content_type = self.body if is_unchanged else None, self.request.headers.get("Content-Type", "")
+        return EngineRequest(path, editor.document, body, content_type=content_type, key_id=key_id)
 
     async def wait_for_load(self, load: Callable[[ServedModel], Awaitable[None]], model: ServedModel) -> None:
         assert self.loads_model
@@ -88,17 +95,3 @@ class Call:
             await load(model)
         finally:
             self.record.load_seconds = time.monotonic() - began
-
-
-def _form_field(content_type: str, body: bytes, name: str) -> str | None:
-    """Only the heads are parsed, since the other parts are recordings of many megabytes."""
-    parse = BytesHeaderParser().parsebytes
-    with suppress(TypeError):  # The parser's answer to some malformed parameters.
-        boundary = parse(
-            f"Content-Type: {content_type[:_FORM_HEAD_BYTES]}".encode(errors="replace")
-        ).get_boundary("")
-        for part in body.split(f"--{boundary}".encode(errors="replace"), _MOST_FORM_PARTS)[1:]:
-            head, _, value = part[:_FORM_HEAD_BYTES].lstrip().partition(b"\r\n\r\n")
-            if parse(head).get_param("name", header="Content-Disposition") == name:
-                return value.removesuffix(b"\r\n").decode(errors="replace")
-    return None

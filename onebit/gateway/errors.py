@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from onebit.config.keys import Role
 from onebit.engines.running import UnservableError
 from onebit.errors import OnebitError
 from onebit.wire import error_fields, json_or_text
@@ -46,6 +47,14 @@ class ApiError(Exception):
     @property
     def type(self) -> str:
         return _TYPES.get(self.status, _TYPES[400] if self.status < 500 else "server_error")
+
+
+def not_allowed(what: str, role: Role = Role.ADMIN) -> ApiError:
+    if role is Role.OWNER:
+        return ApiError(403, f"{what} is the owner's.")
+    return ApiError(
+        403, f"{what} is an administrator's. The owner makes such a key with `onebit key add NAME --admin`."
+    )
 
 
 class EngineGoneError(Exception):

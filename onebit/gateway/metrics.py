@@ -1,6 +1,8 @@
 """/metrics: onebit's own figures, and each resident engine's, labelled by model."""
 
 import asyncio
+import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from onebit.engines.usage import Usage
+from onebit.host.usage_log import FIGURES, Ledger
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.supervisor import ModelState
 
@@ -68,6 +71,30 @@ class _Snapshot:
         yield restarts
 
 
+@dataclass(frozen=True)
+class KeyUsage:
+    """Of the keys that there are now."""
+
+    ledger: Ledger
+    names: Mapping[str, str]
+
+    def collect(self) -> Iterator[Any]:
+        today = time.strftime("%Y-%m-%d")
+        for figure in FIGURES:
+            text, labels = f"A key's {figure.replace('_', ' ')}", ["key", "model"]
+            in_all = CounterMetricFamily(f"onebit_key_{figure}", f"{text}, over all restarts.", labels=labels)
+            of_today = GaugeMetricFamily(f"onebit_key_{figure}_today", f"{text} today.", labels=labels)
+            totals: dict[tuple[str, str], int] = defaultdict(int)
+            for (day, key_id, model), figures in self.ledger.items():
+                if key_id in self.names:
+                    totals[values := (self.names[key_id], _label(model))] += figures[figure]
+                    if day == today:
+                        of_today.add_metric(values, figures[figure])
+            for values, total in totals.items():
+                in_all.add_metric(values, total)
+            yield from (in_all, of_today)
+
+
 class Metrics:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
@@ -110,7 +137,7 @@ class Metrics:
             self._drafted.labels(model, depth).inc(drafted)
             self._accepted.labels(model, depth).inc(usage.figure("draft_n_accepted"))
 
-    async def render(self, fleet: Fleet, models: Sequence[Mapping[str, Any]]) -> bytes:
+    async def render(self, fleet: Fleet, models: Sequence[Mapping[str, Any]], usage: KeyUsage) -> bytes:
         """Asks only engines that are ready, and takes no lease: a poll neither wakes a model nor holds it."""
         engines = [engine for model in fleet.models.values() if (engine := model.supervisor.serving)]
         answers = await asyncio.gather(*(engine.kind.metrics(engine) for engine in engines))
@@ -121,6 +148,7 @@ class Metrics:
         return (
             generate_latest(self._registry)
             + generate_latest(_Snapshot(models))
+            + generate_latest(usage)
             + theirs.encode(errors="replace")
         )
 

@@ -3,22 +3,17 @@
 import time
 from typing import Any
 
-from onebit.engines.registry import kind_of
-from onebit.gateway.model_names import served_names
+from onebit.engines.registry import supports_tools
+from onebit.gateway.model_names import offered
 from onebit.gateway.status import STARTED
 from onebit.plan.values import Plan
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.served_model import ServedModel
 from onebit.runtime.supervisor import ModelState
+from onebit.scheduler.request import Caller
 
 _ENCODERS = {"image": "clip.has_vision_encoder", "audio": "clip.has_audio_encoder"}
 _ROUTER_STATES = dict.fromkeys((ModelState.WAITING, ModelState.LOADING, ModelState.WARMING), "loading")
-
-
-def supports_tools(plan: Plan) -> bool:
-    """Read from the template's text, as Ollama does. An engine that hides its template is taken to have tools."""
-    template = kind_of(plan).template_source(plan)
-    return plan.mode == "chat" and (template is None or "tools" in template)
 
 
 def input_modalities(plan: Plan) -> list[str]:
@@ -40,6 +35,7 @@ def model_card(model: ServedModel, name: str) -> dict[str, Any]:
         "owned_by": "onebit",
         "aliases": plan.aliases,
         "mode": plan.mode,
+        "purpose": plan.purpose,
         "state": str(state),
         "status": {"value": _ROUTER_STATES.get(state, "loaded" if model.resident else "unloaded")},
         "tags": [],
@@ -48,13 +44,17 @@ def model_card(model: ServedModel, name: str) -> dict[str, Any]:
         "max_model_len": limits.ctx_per_slot,
         "longest_context": limits.longest_context,
         "max_input_tokens": limits.longest_context,
-        "architecture": {"input_modalities": input_modalities(plan), "output_modalities": ["text"]},
+        "architecture": {
+            "input_modalities": input_modalities(plan),
+            "output_modalities": ["audio" if plan.mode == "speech" else "text"],
+        },
         "meta": {
             "n_ctx": limits.ctx_per_slot,
             "n_ctx_train": facts.training_context,
             "n_vocab": facts.vocabulary_size,
             "n_embd": facts.number("embedding_length"),
             "size": facts.size,
+            "more_context": plan.more_context,
         },
     }
 
@@ -70,13 +70,13 @@ def _capabilities_card(card: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def model_list(fleet: Fleet) -> dict[str, Any]:
-    cards = [model_card(model, name) for model in fleet.models.values() for name in served_names(model.plan)]
+def model_list(fleet: Fleet, caller: Caller) -> dict[str, Any]:
+    cards = [model_card(model, name) for model, name in offered(fleet, caller)]
     return {
         "object": "list",
         "data": cards,
         "models": [_capabilities_card(card) for card in cards],
         "has_more": False,
-        "first_id": cards[0]["id"],
-        "last_id": cards[-1]["id"],
+        "first_id": cards[0]["id"] if cards else None,
+        "last_id": cards[-1]["id"] if cards else None,
     }

@@ -1,10 +1,13 @@
 """From the name in a request to the model that answers it."""
 
+from collections.abc import Iterable
+
 from onebit.gateway.errors import ApiError
+from onebit.plan.purposes import AUDIO_PURPOSES, has_projector_for
 from onebit.plan.values import Plan
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.served_model import ServedModel
-from onebit.scheduler.request import Task
+from onebit.scheduler.request import Caller
 
 LATEST = ":latest"
 """Ollama's clients add this tag to a name that has none."""
@@ -39,35 +42,93 @@ def preset_named(plan: Plan, asked: str | None) -> str | None:
 
 
 def model_named(fleet: Fleet, name: str) -> ServedModel | None:
-    """The model that has this name, in any letter case. It takes no other name for it."""
+    """The model that has this name, in any letter case, or else the first that would have it if served alone."""
+    if model := fleet.models.get(name):
+        return model
     for spelling in _spellings(name):
         for model in fleet.models.values():
             if model.answers_to(spelling) or spelling in map(str.lower, model.settings.presets or ()):
                 return model
-    return None
+    by_file = (model for model in fleet.models.values() if _is_among(model.plan.file_names, name))
+    return next(by_file, None)
+
+
+def _is_among(names: Iterable[str], name: str) -> bool:
+    return not set(map(str.lower, names)).isdisjoint(_spellings(name))
+
+
+def may_ask(caller: Caller, model: ServedModel, name: str | None) -> bool:
+    """A key that has a model has its presets too. One that has only a preset must ask for that."""
+    if not (caller.key and caller.key.models):
+        return True
+    plan = model.plan
+    names = [*plan.aliases, *plan.file_names, *filter(None, (plan.profile, preset_named(plan, name)))]
+    return any(_is_among(names, allowed) for allowed in caller.key.models)
+
+
+def offered(fleet: Fleet, caller: Caller) -> list[tuple[ServedModel, str]]:
+    """Each name that is listed for this caller, with its model."""
+    everything = ((model, name) for model in fleet.models.values() for name in served_names(model.plan))
+    return [(model, name) for model, name in everything if may_ask(caller, model, name)]
+
+
+def _rank(purpose: str, plan: Plan) -> int | None:
+    """Lower is better. None for a model that cannot serve it."""
+    if plan.purpose == purpose:
+        return 0
+    if plan.mode != "chat":
+        return None
+    if purpose == "chat":
+        return 2 if plan.purpose == "editor" else 1
+    can = (
+        plan.model.fills_in_the_middle if purpose == "editor" else has_projector_for(purpose, plan.projector)
+    )
+    return 1 if can else None
+
+
+def _best_for(purpose: str, plans: Iterable[Plan]) -> list[Plan]:
+    """Those that suit it equally well, the smallest and so the quickest first."""
+    ranked = [(rank, plan) for plan in plans if (rank := _rank(purpose, plan)) is not None]
+    best = min((rank for rank, _ in ranked), default=0)
+    return sorted((plan for rank, plan in ranked if rank == best), key=lambda plan: plan.model.size)
+
+
+def _stand_in(fleet: Fleet, caller: Caller, name: str | None, purpose: str | None) -> ServedModel | None:
+    """Of several models, the one for a request that names none of them."""
+    fallback = model_named(fleet, fleet.server.fallback_model) if fleet.server.fallback_model else None
+    if fallback and not may_ask(caller, fallback, name):
+        fallback = None
+    if purpose is None or (fallback and purpose == "chat"):
+        return fallback
+    # Clients of audio send OpenAI's names, such as whisper-1, and often cannot be told another.
+    if name and not fleet.server.fallback_model and purpose not in AUDIO_PURPOSES:
+        return None
+    usable = {model.plan.name: model for model in fleet.models.values() if may_ask(caller, model, name)}
+    best = [usable[plan.name] for plan in _best_for(purpose, (model.plan for model in usable.values()))]
+    if not best or fallback in best:
+        return fallback
+    return best[0] if len(best) == 1 or purpose in ("editor", *AUDIO_PURPOSES) else None
 
 
 def find_model(
-    fleet: Fleet, name: str | None, fall_back: bool = True, task: Task | None = None
+    fleet: Fleet, caller: Caller, name: str | None, purpose: str | None = None, fall_back: bool = True
 ) -> ServedModel:
-    """A lone model, or the fallback, takes any name. Vectors do not: another model's would spoil an index."""
-    models, fallback = fleet.models, fleet.server.fallback_model
-    if name and (model := models.get(name) or model_named(fleet, name)):
-        return model
-    if fleet.takes_any_name or (len(models) == 1 and not name):
-        other: ServedModel | None = next(iter(models.values()))
-    else:
-        other = model_named(fleet, fallback) if fallback and fall_back else None
-    is_for_vectors = task is Task.EMBED or (
-        task is None and other is not None and other.plan.mode == "embedding"
-    )
-    if other and not (name and is_for_vectors):
-        return other
-    choices = [each for model in models.values() for each in (model.name, *(model.settings.presets or ()))]
+    """A lone model, or a stand-in, takes any name. Vectors do not: another model's would spoil an index."""
+    found, advice = model_named(fleet, name) if name else None, ""
+    if not found:
+        if fleet.takes_any_name or (len(fleet.models) == 1 and not name):
+            found = next(iter(fleet.models.values()))
+        elif fall_back:
+            found = _stand_in(fleet, caller, name, purpose)
+        if name and (purpose or (found and found.plan.mode)) == "embedding":
+            found = None
+            advice = " Vectors go only by their model's own names. If this is one, serve it with --alias."
+    if found and may_ask(caller, found, name):
+        return found
+    choices = ", ".join(each for _, each in offered(fleet, caller)) or "none"
+    if found:
+        raise ApiError(403, f"This key may not ask {(name or found.name)[:200]!r}. The choices: {choices}.")
     problem = f"There is no model {name[:200]!r}" if name else "The request names no model"
-    advice = " Vectors go only by their model's own names. If this is one, serve it with --alias."
     raise ApiError(
-        404 if name else 400,
-        f"{problem}. The choices: {', '.join(dict.fromkeys(choices))}.{advice if name and is_for_vectors else ''}",
-        code="model_not_found",
+        404 if name else 400, f"{problem}. The choices: {choices}.{advice}", code="model_not_found"
     )

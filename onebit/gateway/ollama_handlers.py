@@ -4,13 +4,14 @@ from typing import NoReturn
 
 from aiohttp import web
 
+from onebit.config.keys import Role
 from onebit.gateway import ollama_models
 from onebit.gateway.apis.ollama import requests
 from onebit.gateway.apis.ollama.api import OLLAMA, Embed, Generate
 from onebit.gateway.apis.request_editor import typed
 from onebit.gateway.call import Call
-from onebit.gateway.errors import ApiError
-from onebit.gateway.model_names import find_model, model_named
+from onebit.gateway.errors import ApiError, not_allowed
+from onebit.gateway.model_names import find_model, may_ask, model_named
 from onebit.gateway.own_handlers import Context
 from onebit.runtime.served_model import ServedModel
 from onebit.wire import Json, dumps
@@ -38,15 +39,17 @@ def _require(model: ServedModel, name: str, *needed: str) -> None:
 def _model(context: Context, call: Call, fall_back: bool = True) -> tuple[str, ServedModel]:
     name = requests.asked_name(call.document)
     try:
-        model = find_model(context.fleet, name, fall_back)
+        model = find_model(context.fleet, call.caller, name, call.purpose, fall_back)
     except ApiError as error:
+        if error.status != 404:
+            raise
         raise ApiError(404, f"model {name[:200]!r} not found. {error.message}") from None
     return name, model
 
 
 async def pull(context: Context, call: Call) -> web.Response:
     name = requests.asked_name(call.document)
-    if model_named(context.fleet, name) is None:
+    if not ((model := model_named(context.fleet, name)) and may_ask(call.caller, model, name)):
         raise ApiError(
             404,
             f"model {name[:200]!r} not found. Models are not downloaded over the network: "
@@ -92,13 +95,20 @@ async def _load_or_unload(context: Context, call: Call, model: ServedModel) -> s
     """Serves a request with nothing to compute. Gives which of the two it did."""
     keep_alive, call.record.model = requests.keep_alive(call.document), model.name
     if keep_alive == 0:
+        if call.caller.role < Role.ADMIN:
+            raise not_allowed("Unloading a model")
         _model(context, call, fall_back=False)  # A mistyped name must not unload the fallback model.
         await context.fleet.unload(model)
         return "unload"
     await call.wait_for_load(context.fleet.load, model)
-    if keep_alive is not None:
-        model.keep_alive = keep_alive
+    _keep_alive(call, model, keep_alive)
     return "load"
+
+
+def _keep_alive(call: Call, model: ServedModel, seconds: float | None) -> None:
+    """How long a model stays concerns everyone, so an ordinary key has no say."""
+    if seconds is not None and model.resident and call.caller.role >= Role.ADMIN:
+        model.keep_alive = seconds
 
 
 async def _serve(context: Context, call: Call, model: ServedModel) -> web.StreamResponse:
@@ -106,20 +116,19 @@ async def _serve(context: Context, call: Call, model: ServedModel) -> web.Stream
     try:
         return await context.proxy.serve(call, model)
     finally:
-        if keep_alive is not None and model.resident:
-            model.keep_alive = keep_alive
+        _keep_alive(call, model, keep_alive)
 
 
 async def version(*_: object) -> Json:
     return {"version": VERSION}
 
 
-async def tags(context: Context, _: Call) -> Json:
-    return ollama_models.tags(context.fleet)
+async def tags(context: Context, call: Call) -> Json:
+    return ollama_models.tags(context.fleet, call.caller)
 
 
-async def running(context: Context, _: Call) -> Json:
-    return ollama_models.running(context.fleet)
+async def running(context: Context, call: Call) -> Json:
+    return ollama_models.running(context.fleet, call.caller)
 
 
 async def show(context: Context, call: Call) -> Json:

@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from onebit.engines.registry import kind_of
+from onebit.engines.registry import kind_of, supports_tools
 from onebit.gateway.apis.ollama.answers import timestamp
-from onebit.gateway.model_cards import input_modalities, supports_tools
-from onebit.gateway.model_names import LATEST, preset_named, served_names
+from onebit.gateway.model_cards import input_modalities
+from onebit.gateway.model_names import LATEST, offered, preset_named
 from onebit.gateway.status import STARTED
 from onebit.models.facts import ModelFacts
 from onebit.models.gguf import TYPES
@@ -17,11 +17,11 @@ from onebit.models.modelfile import as_chat_fields
 from onebit.plan.values import Plan
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.served_model import ServedModel
+from onebit.scheduler.request import Caller
 from onebit.wire import Json, dumps
 
 _WEIGHTS_PER_BYTE = {name: weights / size for name, weights, size in TYPES.values()}
 _THINKING = re.compile(r"think|reasoning", re.IGNORECASE)
-_INFILL_KEYS = ("tokenizer.ggml.fim_pre_token_id", "tokenizer.ggml.prefix_token_id")
 _INFILL_NOTE = "{# A .Suffix is filled in by the engine, without this template. #}\n"
 """Continue offers to fill in the middle only if the template mentions `.Suffix`."""
 _MODALITY_NAMES = {"image": "vision", "audio": "audio"}
@@ -44,7 +44,7 @@ def capabilities(plan: Plan) -> list[str]:
         found.append("tools")
     if _THINKING.search(template or str(plan.model.metadata.get("tokenizer.chat_template", ""))):
         found.append("thinking")
-    if any(key in plan.model.metadata for key in _INFILL_KEYS):
+    if plan.model.fills_in_the_middle:
         found.append("insert")
     return found + [_MODALITY_NAMES[each] for each in input_modalities(plan) if each in _MODALITY_NAMES]
 
@@ -84,11 +84,11 @@ def _entry(plan: Plan, name: str) -> Json:
     }
 
 
-def tags(fleet: Fleet) -> Json:
+def tags(fleet: Fleet, caller: Caller) -> Json:
     entries = []
-    for plan in (model.plan for model in fleet.models.values()):
-        more = {"modified_at": _modified_at(plan.model), "capabilities": capabilities(plan)}
-        entries += [_entry(plan, name) | more for name in served_names(plan)]
+    for model, name in offered(fleet, caller):
+        more = {"modified_at": _modified_at(model.plan.model), "capabilities": capabilities(model.plan)}
+        entries.append(_entry(model.plan, name) | more)
     return {"models": entries}
 
 
@@ -108,8 +108,9 @@ def _loaded(model: ServedModel) -> Json:
     }
 
 
-def running(fleet: Fleet) -> Json:
-    return {"models": [_loaded(model) for model in fleet.models.values() if model.resident]}
+def running(fleet: Fleet, caller: Caller) -> Json:
+    models = dict.fromkeys(model for model, _ in offered(fleet, caller))
+    return {"models": [_loaded(model) for model in models if model.resident]}
 
 
 def _info(model: ModelFacts, verbose: bool) -> Json:

@@ -1,6 +1,7 @@
 """The handlers of onebit's own routes, such as health, status and the controls. `routes.py` has the table."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -9,12 +10,14 @@ from typing import Any, NoReturn
 
 from aiohttp import web
 
+from onebit.config import keys
+from onebit.config.keys import OWNER, Role
 from onebit.gateway import model_cards, status
 from onebit.gateway.apis.base import ANY_API
-from onebit.gateway.auth import Guard, preflight_headers
+from onebit.gateway.auth import Keyring, preflight_headers
 from onebit.gateway.call import Call
 from onebit.gateway.errors import ApiError
-from onebit.gateway.metrics import CONTENT_TYPE
+from onebit.gateway.metrics import CONTENT_TYPE, KeyUsage
 from onebit.gateway.model_names import find_model
 from onebit.gateway.proxy import Proxy
 from onebit.gateway.reply import json_response
@@ -22,10 +25,10 @@ from onebit.gateway.request_log import KEPT_REQUESTS, RequestLog
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.log import Log
 from onebit.runtime.served_model import ServedModel
-from onebit.scheduler.request import Role
 from onebit.wire import Json
 
 _MOST_LOG_LINES = 1000
+_DAYS_OF_USAGE = 30
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _PAGE_HEADERS = {
@@ -52,7 +55,7 @@ class Context:
     fleet: Fleet
     proxy: Proxy
     request_log: RequestLog
-    guard: Guard
+    keyring: Keyring
     controls: Controls
     log: Log
     address: dict[str, Any]
@@ -100,25 +103,36 @@ async def dashboard_file(_: Context, call: Call) -> web.Response:
     )
 
 
-async def model_list(context: Context, _: Call) -> Json:
-    return model_cards.model_list(context.fleet)
+async def model_list(context: Context, call: Call) -> Json:
+    return model_cards.model_list(context.fleet, call.caller)
 
 
 async def model_card(context: Context, call: Call) -> Json:
     name = call.request.path.removeprefix("/v1/models/")
-    return model_cards.model_card(find_model(context.fleet, name), name)
+    return model_cards.model_card(find_model(context.fleet, call.caller, name), name)
+
+
+def _key_names(context: Context) -> dict[str, str]:
+    """By id."""
+    return {OWNER: OWNER} | {key.id: key.name for key in context.keyring.by_id.values()}
 
 
 async def metrics(context: Context, _: Call) -> web.Response:
     models = status.model_statuses(context.fleet, context.proxy, context.request_log)
+    of_keys = KeyUsage(context.request_log.usage, _key_names(context))
     return web.Response(
-        body=await context.request_log.metrics.render(context.fleet, models),
+        body=await context.request_log.metrics.render(context.fleet, models, of_keys),
         headers={"Content-Type": CONTENT_TYPE, "Process-Start-Time-Unix": str(int(status.STARTED))},
     )
 
 
 async def instance_status(context: Context, _: Call) -> Json:
-    return status.instance_status(context.fleet, context.proxy, context.request_log, context.address)
+    context.keyring.refresh()
+    about = context.address | {
+        "asks_for_keys": context.keyring.asks_for_keys,
+        "api_key_file": context.fleet.server.api_key_file,
+    }
+    return status.instance_status(context.fleet, context.proxy, context.request_log, about)
 
 
 def _count_in_query(call: Call, name: str, default: int) -> int:
@@ -128,7 +142,28 @@ def _count_in_query(call: Call, name: str, default: int) -> int:
 
 async def requests(context: Context, call: Call) -> Json:
     after, limit = _count_in_query(call, "after", 0), _count_in_query(call, "limit", KEPT_REQUESTS)
-    return context.request_log.requests(after, limit)
+    return context.request_log.requests(call.caller, after, limit)
+
+
+async def usage(context: Context, call: Call) -> Json:
+    """`onebit key list` asks through the private socket, and then reads the files."""
+    caller, names = call.caller, _key_names(context)
+    if caller.role is Role.OWNER:
+        await context.request_log.save_usage()
+    first_day = time.strftime("%Y-%m-%d", time.localtime(time.time() - (_DAYS_OF_USAGE - 1) * 86400))
+    rows = [
+        {"key": names[key_id]} | row
+        for key_id, of_key in context.request_log.usage.rows_by_key(since=first_day).items()
+        if key_id in names and caller.may_see(key_id)
+        for row in of_key
+    ]
+    return {
+        "key": caller.key and caller.key.name,
+        "admin": caller.role >= Role.ADMIN,
+        "started": status.STARTED,
+        "today": time.strftime("%Y-%m-%d"),
+        "usage": rows,
+    }
 
 
 def _search(log: Path, wanted: str, count: int) -> list[str]:
@@ -149,14 +184,12 @@ async def log_lines(context: Context, call: Call) -> Json:
     return {"lines": list(context.log.recent)[-count:] if count else []}
 
 
-async def key_for_agent(context: Context, call: Call) -> Json:
-    """For `onebit agent`: the caller's own key if it is a valid one, and else the first."""
-    keys = context.guard.keys
-    return {"key": keys[(call.caller.key or 1) - 1] if keys else None}
+async def key_for_agent(*_: object) -> Json:
+    return {"key": await asyncio.to_thread(keys.add_agent_secret)}
 
 
 def _named_model(context: Context, call: Call) -> ServedModel:
-    model = find_model(context.fleet, call.model, fall_back=False)
+    model = find_model(context.fleet, call.caller, call.model, fall_back=False)
     call.record.model = model.name
     return model
 

@@ -107,7 +107,8 @@ class Record(RequestStats):
             "time": round(time.time() - (now - usage.arrived_at), 3),
             "client": self.client,
             "program": self.program or None,
-            "key": self.caller.key,
+            "key": self.caller.key_number,
+            "key_name": self.caller.key and self.caller.key.name,
             "method": self.method,
             "route": self.path,
             "stream": self.streams,
@@ -142,7 +143,7 @@ def _cause_of(error: ApiError) -> str:
 def log_line(entry: dict[str, Any]) -> str:
     """Writes a record's JSON as one line, less what is not known."""
     model = f"[{entry['model']}] " if entry["model"] else ""
-    who = f"from {entry['client']}" + (f" with key {entry['key']}" if entry["key"] else "")
+    who = f"from {entry['client']}" + (f" with key {entry['key_name']}" if entry["key"] else "")
     tokens = [f"{entry[key]} {word}" for key, word in _TOKEN_WORDS.items() if entry[key] is not None]
     stages = [
         f"{word} {entry[key]:.3f} s" for key, word in _STAGE_WORDS.items() if (entry[key] or 0) >= 0.0005

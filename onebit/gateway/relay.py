@@ -6,6 +6,7 @@ import time
 from aiohttp import web
 
 from onebit import wire
+from onebit.config.keys import Role
 from onebit.engines.running import EngineRequest
 from onebit.gateway.call import Call
 from onebit.gateway.errors import ApiError, EngineGoneError
@@ -25,14 +26,18 @@ _OWN = (
     "content-encoding",
 )
 _NOT_FOR_ENGINE = {name.encode() for name in (*_HOP_BY_HOP, *_OWN)}
+_NOT_FOR_ENGINE_FROM_USERS = _NOT_FOR_ENGINE | {b"x-conversation-id"}
+"""With it the engine ends any other stream of that id, and keeps this one's text and slot after a hang-up."""
 _ERROR_STARTS = (b'data: {"error"', b"event: error\n", b"error: ")
 _PING_BYTES = 3
 
 
-def _request_head(request: web.BaseRequest, path: str, length: int) -> bytes:
+def _request_head(call: Call, path: str, length: int) -> bytes:
     """The server's parser has refused any line break in what is copied here."""
+    request = call.request
+    kept_back = _NOT_FOR_ENGINE if call.caller.role >= Role.ADMIN else _NOT_FOR_ENGINE_FROM_USERS
     line = f"{request.method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n"
-    passed = [b"%b: %b\r\n" % each for each in request.raw_headers if each[0].lower() not in _NOT_FOR_ENGINE]
+    passed = [b"%b: %b\r\n" % each for each in request.raw_headers if each[0].lower() not in kept_back]
     return b"".join([line.encode(errors="surrogateescape"), *passed, b"\r\n"])
 
 
@@ -48,7 +53,11 @@ async def broken(engine: Engine, log_path: str) -> ApiError:
 class Relay:
     """One attempt. `engine_finished` says whether the engine is known to be done with the request."""
 
-    def __init__(self, call: Call, engine: Engine, work: ActiveRequest, log_path: str) -> None:
+    def __init__(
+        self, call: Call, engine: Engine, work: ActiveRequest, log_path: str, is_part: bool = False
+    ) -> None:
+        """The answer to a part of a batch is only given back, unless it is an error."""
+        self._is_part = is_part
         self.call, self.reply, self.engine, self.work = call, call.reply, engine, work
         self.usage, self.log_path = call.record.usage, log_path
         self.engine_finished = False
@@ -77,7 +86,7 @@ class Relay:
             raise EngineGoneError from None
         reusable = False
         try:
-            link.send(_request_head(request, outgoing.path, len(body)), body)
+            link.send(_request_head(self.call, outgoing.path, len(body)), body)
             await link.head()
             found = {name.lower(): value for name, value in link.headers}
             headers = [
@@ -85,7 +94,12 @@ class Relay:
                 for name, value in link.headers
                 if (lower := name.lower()) not in _HOP_BY_HOP and not lower.startswith("access-control-")
             ]
-            if link.status == 200 and "content-length" not in found and request.method != "HEAD":
+            if (
+                link.status == 200
+                and "content-length" not in found
+                and request.method != "HEAD"
+                and not self._is_part
+            ):
                 self.reply.is_events = found.get("content-type", "").startswith(wire.EVENT_STREAM)
                 own_type = self.call.api.stream_type
                 if self.reply.is_events and own_type != wire.EVENT_STREAM:
@@ -98,14 +112,17 @@ class Relay:
                 pieces.append(piece)
             # Never after a stream: some engines then close the connection without saying so.
             reusable = link.reusable and request.method != "HEAD"
-            return await self._relay_body(link.status, headers, b"".join(pieces))
+            if self._is_part and link.status == 200:
+                self.engine_finished, self.engine.progressed_at = True, time.monotonic()
+                return web.Response(body=b"".join(pieces))
+            return await self.relay_body(link.status, headers, b"".join(pieces))
         finally:
             if reusable:
                 self.engine.links.keep(link)
             else:
                 link.close()
 
-    async def _relay_body(
+    async def relay_body(
         self, status: int, headers: list[tuple[str, str]], body: bytes
     ) -> web.StreamResponse:
         self.engine_finished = True

@@ -1,22 +1,29 @@
-"""Booking each request: in the list of recent ones, the log, its model's history and the metrics."""
+"""Booking each request: in the list of recent ones, the log, its model's history, its key's usage and the metrics."""
 
+import asyncio
 import time
 from collections import deque
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from onebit.config.keys import Role
 from onebit.engines.usage import Usage
+from onebit.errors import OnebitError
 from onebit.gateway.metrics import DEPTHS, Metrics, depth_of
 from onebit.gateway.records import Record, log_line
+from onebit.host import usage_log
 from onebit.plan.values import Notice
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.log import Log
 from onebit.runtime.served_model import ServedModel
+from onebit.runtime.tasks import as_onebit_error
+from onebit.scheduler.request import Caller
 
 _ENOUGH_DRAFTED = 128
 _LONG_TURN = 2048
 _UNCACHED_TURNS = 4
 KEPT_REQUESTS = 1000
+_KEPT_FOR_A_KEY = 200
 
 
 class History:
@@ -90,14 +97,38 @@ class History:
 class RequestLog:
     """Requests are booked in batches: done for each one, that work would delay its client, or the next."""
 
-    def __init__(self, fleet: Fleet, log: Log) -> None:
+    def __init__(self, fleet: Fleet, log: Log, keeps_usage: bool) -> None:
         self._fleet, self._log = fleet, log
         self._metrics = Metrics()
         self._histories: WeakKeyDictionary[ServedModel, History] = WeakKeyDictionary()
         self._running: dict[str, Record] = {}
         self._unbooked: list[tuple[Record, ServedModel | None]] = []
         self._ended: deque[dict[str, Any]] = deque(maxlen=KEPT_REQUESTS)
+        self._ended_by_key: dict[str, deque[dict[str, Any]]] = {}
+        """An ordinary key's own, so that no other's requests push them out."""
         self._booked = 0
+        self._keeps_usage, self._saving, self._saving_failed = keeps_usage, asyncio.Lock(), False
+        self._usage, self._unsaved = usage_log.read_usage(), usage_log.Ledger()
+
+    @property
+    def usage(self) -> usage_log.Ledger:
+        self.catch_up()
+        return self._usage
+
+    async def save_usage(self) -> None:
+        """What cannot be written now is tried again at the next call."""
+        async with self._saving:
+            self.catch_up()
+            saving, self._unsaved = self._unsaved, usage_log.Ledger()
+            try:
+                if saving and self._keeps_usage:
+                    await asyncio.to_thread(usage_log.add_to_files, saving)
+                    self._saving_failed = False
+            except (OSError, OnebitError) as error:
+                self._unsaved.add(saving.items())
+                if not self._saving_failed:
+                    self._log.warning(f"The keys' usage was not saved. {as_onebit_error(error).message}")
+                self._saving_failed = True
 
     @property
     def metrics(self) -> Metrics:
@@ -122,13 +153,14 @@ class RequestLog:
         for record, model in ended:
             self._book(record, model)
 
-    def requests(self, after: int, limit: int) -> dict[str, Any]:
+    def requests(self, caller: Caller, after: int, limit: int) -> dict[str, Any]:
         """Gives the requests that have ended, oldest first and numbered in that order, and the running ones."""
         self.catch_up()
-        count = min(self._booked - after, limit)
+        ended = self._ended if caller.role >= Role.ADMIN else self._ended_by_key.get(caller.key_id, ())
+        running = [record for record in self._running.values() if caller.may_see(record.caller.key_id)]
         return {
-            "requests": list(self._ended)[-count:] if count > 0 else [],
-            "running": [record.to_json() for record in list(self._running.values())[:limit]],
+            "requests": [entry for entry in ended if entry["number"] > after][-limit:] if limit else [],
+            "running": [record.to_json() for record in running[:limit]],
         }
 
     def _book(self, record: Record, model: ServedModel | None) -> None:
@@ -138,6 +170,8 @@ class RequestLog:
         entry = record.to_json()
         entry["number"] = self._booked
         self._ended.append(entry)
+        if record.caller.role is Role.USER:
+            self._ended_by_key.setdefault(record.caller.key_id, deque(maxlen=_KEPT_FOR_A_KEY)).append(entry)
         write = self._log.info if record.outcome == "failed" and model else self._log.detail
         write(log_line(entry))
         if model:
@@ -149,6 +183,10 @@ class RequestLog:
         if record.outcome == "rejected":
             return
         history.requests += 1
+        tokens = (usage.prompt_tokens, usage.cached_tokens - record.computed_ahead, usage.completion_tokens)
+        account = usage_log.Account(time.strftime("%Y-%m-%d"), record.caller.key_id, model.name)
+        for ledger in (self._usage, self._unsaved):
+            ledger[account].update(dict(zip(usage_log.FIGURES, (1, *tokens), strict=True)))
         if usage.succeeded and usage.prompt_tokens:
             figures, warnings = history.add(usage, record.ended_at or time.monotonic())
             self._metrics.observe(model.name, figures, usage)

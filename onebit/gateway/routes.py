@@ -7,6 +7,7 @@ from typing import Any
 
 from aiohttp import web
 
+from onebit.config.keys import Role
 from onebit.gateway import ollama_handlers as ollama
 from onebit.gateway import own_handlers as own
 from onebit.gateway.apis.anthropic.api import ANTHROPIC
@@ -22,9 +23,10 @@ from onebit.gateway.apis.ollama.api import (
     OLLAMA_OLD_EMBED,
 )
 from onebit.gateway.apis.responses.api import RESPONSES
+from onebit.gateway.apis.speech import SPEECH
 from onebit.gateway.call import Call
 from onebit.gateway.own_handlers import Context, relay
-from onebit.scheduler.request import Role, Task
+from onebit.scheduler.request import Task
 
 Handler = Callable[[Context, Call], Awaitable[web.StreamResponse | dict[str, Any]]]
 """A dict is sent as JSON."""
@@ -44,11 +46,15 @@ class Route:
     api: Api = ANY_API
     task: Task | None = None
     """None for a route that takes no slot."""
+    purpose: str | None = None
+    """What sort of model it asks, for a request that names none."""
     loads_model: bool = False
 
 
-def _of_model(paths: str, api: Api, task: Task | None, handler: Handler = relay) -> Route:
-    return Route("POST", paths, handler, Role.USER, api, task, loads_model=True)
+def _of_model(
+    paths: str, api: Api, task: Task | None, purpose: str = "chat", handler: Handler = relay
+) -> Route:
+    return Route("POST", paths, handler, Role.USER, api, task, purpose, loads_model=True)
 
 
 ROUTES = (
@@ -56,21 +62,24 @@ ROUTES = (
     _of_model("/v1/responses /responses", RESPONSES, Task.GENERATE),
     _of_model("/v1/messages", ANTHROPIC, Task.GENERATE),
     _of_model("/v1/completions", COMPLETIONS, Task.GENERATE),
-    _of_model("/completion /completions /infill", NATIVE, Task.GENERATE),
-    _of_model("/v1/embeddings", EMBEDDINGS, Task.EMBED),
-    _of_model("/embeddings /v1/embedding /embedding", ANY_API, Task.EMBED),
-    _of_model("/v1/rerank /rerank /v1/reranking /reranking /v1/systemone /systemone", ANY_API, Task.SCORE),
-    _of_model("/v1/audio/transcriptions /audio/transcriptions", ANY_API, Task.AUDIO),
-    _of_model("/v1/audio/speech /audio/speech /v1/tts /tts", ANY_API, Task.AUDIO),
+    _of_model("/completion /completions", NATIVE, Task.GENERATE),
+    _of_model("/infill", NATIVE, Task.GENERATE, "editor"),
+    _of_model("/v1/embeddings", EMBEDDINGS, Task.EMBED, "embedding"),
+    _of_model("/embeddings /v1/embedding /embedding", ANY_API, Task.EMBED, "embedding"),
+    _of_model("/v1/rerank /rerank /v1/reranking /reranking", ANY_API, Task.SCORE, "reranking"),
+    _of_model("/v1/systemone /systemone", ANY_API, Task.SCORE),
+    _of_model("/v1/audio/transcriptions /audio/transcriptions", ANY_API, Task.AUDIO, "transcription"),
+    _of_model("/v1/audio/speech /audio/speech /v1/tts /tts", SPEECH, Task.AUDIO, "speech"),
     # A prompt is counted and rendered as it would be sent, so these are adapted too.
-    _of_model("/v1/chat/completions/input_tokens /chat/completions/input_tokens /apply-template", CHAT, None),
+    _of_model("/v1/chat/completions/input_tokens /chat/completions/input_tokens", CHAT, None),
+    Route("POST", "/apply-template", relay, Role.ADMIN, CHAT, purpose="chat", loads_model=True),
     _of_model("/v1/responses/input_tokens /responses/input_tokens", RESPONSES, None),
     _of_model("/v1/messages/count_tokens", ANTHROPIC, None),
     # Ollama's
-    _of_model("/api/chat", OLLAMA_CHAT, Task.GENERATE, ollama.generate),
-    _of_model("/api/generate", OLLAMA_GENERATE, Task.GENERATE, ollama.generate),
-    _of_model("/api/embed", OLLAMA_EMBED, Task.EMBED, ollama.embed),
-    _of_model("/api/embeddings", OLLAMA_OLD_EMBED, Task.EMBED, ollama.embed),
+    _of_model("/api/chat", OLLAMA_CHAT, Task.GENERATE, "chat", ollama.generate),
+    _of_model("/api/generate", OLLAMA_GENERATE, Task.GENERATE, "chat", ollama.generate),
+    _of_model("/api/embed", OLLAMA_EMBED, Task.EMBED, "embedding", ollama.embed),
+    _of_model("/api/embeddings", OLLAMA_OLD_EMBED, Task.EMBED, "embedding", ollama.embed),
     Route("GET", "/api/version", ollama.version, Role.USER, OLLAMA),
     Route("GET", "/api/tags", ollama.tags, Role.USER, OLLAMA),
     Route("GET", "/api/ps", ollama.running, Role.USER, OLLAMA),
@@ -88,9 +97,10 @@ ROUTES = (
     Route("GET", "/v1/models/*", own.model_card, Role.USER),
     Route(_NOT_POST, "/metrics", own.metrics, Role.ADMIN),
     Route(_NOT_POST, "/onebit/status", own.instance_status, Role.ADMIN),
-    Route(_NOT_POST, "/onebit/requests", own.requests, Role.ADMIN),
+    Route(_NOT_POST, "/onebit/requests", own.requests, Role.USER),
+    Route(_NOT_POST, "/onebit/usage", own.usage, Role.USER),
     Route(_NOT_POST, "/onebit/log", own.log_lines, Role.ADMIN),
-    Route(_NOT_POST, "/onebit/key", own.key_for_agent, Role.OWNER),
+    Route("POST", "/onebit/key", own.key_for_agent, Role.OWNER),
     Route("POST", "/onebit/load", own.load, Role.ADMIN, loads_model=True),
     Route("POST", "/onebit/unload", own.unload, Role.ADMIN),
     Route("POST", "/onebit/restart", own.restart, Role.ADMIN, loads_model=True),

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from onebit import __version__
+from onebit.engines.registry import supports_tools
 from onebit.gateway.proxy import Proxy
 from onebit.gateway.request_log import RequestLog
 from onebit.host.machine import read_machine
@@ -49,6 +50,7 @@ def _model_status(model: ServedModel, proxy: Proxy, request_log: RequestLog) -> 
         "aliases": plan.aliases,
         "presets": list(plan.settings.presets or ()),
         "profile": plan.profile,
+        "supports_tools": supports_tools(plan),
         "state": str(supervisor.state),
         "detail": supervisor.detail,
         "load_progress": supervisor.load_progress,
@@ -115,6 +117,7 @@ def instance_status(
         "ready": reason is None,
         "detail": reason or "",
         "profiles": [each["profile"] for each in statuses if each["profile"]],
+        "fallback_model": fleet.server.fallback_model,
         "memory": _memory(fleet),
         "models": statuses,
     }

@@ -100,8 +100,8 @@ class Instance:
             raise error_for_exit(error.get("exit_code", 1))(error["message"], error.get("hint", ""))
         return answer
 
-    def get(self, path: str, key: str | None = None) -> dict[str, Any]:
-        return self._call("GET", path, headers={"X-Api-Key": key} if key else {})
+    def get(self, path: str) -> dict[str, Any]:
+        return self._call("GET", path)
 
     def post(self, path: str, body: Any = None) -> dict[str, Any]:
         return self._call("POST", path, json=body or {}, timeout=_LONGEST_CONTROL_SECONDS)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
-from onebit.config import secrets
+from onebit.config import keys, secrets
 from onebit.config.files import write_atomic
 from onebit.errors import UsageError, did_you_mean
 
@@ -37,6 +37,8 @@ class ModelInfo:
     takes_images: bool = False
     training_context: int | None = None
     supports_tools: bool = True
+    more_context: str = ""
+    """How the server's plan would get a longer context."""
 
     @classmethod
     def of(cls, card: Mapping[str, Any]) -> "ModelInfo":
@@ -44,7 +46,8 @@ class ModelInfo:
         images = "image" in card["architecture"]["input_modalities"]
         sizes = card["longest_context"], card["context_length"]
         # A server of an earlier release does not say.
-        return cls(card["id"], *sizes, images, card["meta"]["n_ctx_train"], card.get("supports_tools", True))
+        later = card.get("supports_tools", True), card["meta"].get("more_context", "")
+        return cls(card["id"], *sizes, images, card["meta"]["n_ctx_train"], *later)
 
     @property
     def max_output(self) -> int:
@@ -55,7 +58,7 @@ class ModelInfo:
 @dataclass(frozen=True)
 class Server:
     url: str
-    key: str | None = field(repr=False)
+    asks_for_keys: bool
     model: ModelInfo
     chat_models: tuple[ModelInfo, ...]
     folder: Path
@@ -215,7 +218,7 @@ def lack_of_tools(agent: Agent, model: ModelInfo) -> UsageError | None:
 def context_warning(agent: Agent, model: ModelInfo) -> str | None:
     if model.context >= agent.min_context:
         return None
-    fix = "Serve the model with a larger --ctx-size, or fewer slots."
+    fix = model.more_context or "Serve the model with a larger --ctx-size, or fewer slots."
     if model.training_context and model.training_context < agent.min_context:
         fix = f"The model was trained for {model.training_context:,}, so choose one with a longer context."
     return (
@@ -240,10 +243,10 @@ class AgentLaunch:
     env: Mapping[str, str | None]
     """Changes to the inherited environment, less the key. None unsets."""
     key_variable: str
-    key: str | None = field(repr=False)
+    needs_key: bool
 
     def to_json(self) -> dict[str, Any]:
-        shown = f"${secrets.VARIABLE}" if self.key else _NO_KEY
+        shown = f"${_KEY_VARIABLE}" if self.needs_key else _NO_KEY
         return {"argv": self.argv, "env": {**self.env, self.key_variable: shown}}
 
     def shell_lines(self) -> list[str]:
@@ -252,12 +255,17 @@ class AgentLaunch:
             f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
             for name, value in self.env.items()
         ]
-        key = f'"${{{secrets.VARIABLE}:?set it to a key of this server}}"' if self.key else _NO_KEY
-        return [*lines, f"export {self.key_variable}={key}", shlex.join(self.argv)]
+        key = f'"${{{_KEY_VARIABLE}:?set it to a key from onebit key add}}"' if self.needs_key else _NO_KEY
+        without_owners = ("env", "-u", secrets.VARIABLE) if self.needs_key else ()
+        return [*lines, f"export {self.key_variable}={key}", shlex.join((*without_owners, *self.argv))]
 
-    def become_agent(self, program: str) -> NoReturn:
+    def become_agent(self, program: str, key: str | None) -> NoReturn:
         """Replaces this process, so that the terminal, signals and the exit status are the agent's own."""
-        changed = {**os.environ, **self.env, self.key_variable: self.key or _NO_KEY}
+        owners = keys.owners_secret()
+        inherited = {
+            name: value for name, value in os.environ.items() if not owners or value.strip() != owners
+        }
+        changed = {**inherited, **self.env, self.key_variable: key or _NO_KEY}
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that would be inherited.
             signal.signal(number, signal.SIG_DFL)
         os.execve(program, self.argv, {name: value for name, value in changed.items() if value is not None})
@@ -269,4 +277,6 @@ def prepare(agent: Agent, server: Server, user_args: Sequence[str]) -> AgentLaun
         write_atomic(path, text)
     env = {name: value for name, value in settings.env.items() if value is not None or name in os.environ}
     env |= _proxy_exemption(server.url, os.environ)
-    return AgentLaunch((agent.program, *settings.args, *user_args), env, settings.key_variable, server.key)
+    return AgentLaunch(
+        (agent.program, *settings.args, *user_args), env, settings.key_variable, server.asks_for_keys
+    )

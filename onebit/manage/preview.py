@@ -9,6 +9,7 @@ from onebit.engines.registry import kind_for, make_plan
 from onebit.errors import OnebitError, UsageError
 from onebit.models import names
 from onebit.models.chosen import Chosen, choose_models
+from onebit.models.facts import TAKES_A_PROJECTOR
 from onebit.models.library import NoModelError, NotDownloadedError
 from onebit.plan.values import Plan
 
@@ -31,7 +32,7 @@ def preview_plan(stack: Stack) -> Plan:
 def read_from(repository: "HubRepository", first: str, wants_projector: bool) -> Chosen:
     """One model of a repository, with the projector that a pull would bring."""
     model = repository.read_model(first)
-    takes_projector = wants_projector and model.role == "chat"
+    takes_projector = wants_projector and model.role in TAKES_A_PROJECTOR
     beside = names.projector_for(first, repository.files) if takes_projector else None
     projector = repository.read_model(beside) if beside else None
     name = names.library_name(repository.name, first, repository.files)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from onebit.config.layers import ONEBIT, Stack
 from onebit.config.listings import shared_listings
 from onebit.engines.llama.gather import plan_from_headers
-from onebit.engines.llama.planning.sizing import AGENT_CONTEXT
 from onebit.errors import RefusedError, UsageError
 from onebit.manage.preview import read_from
 from onebit.models import names
@@ -15,6 +14,7 @@ from onebit.models.chosen import Chosen
 from onebit.models.facts import SERVABLE
 from onebit.models.gguf import ModelFileError
 from onebit.models.hub import HubRepository, IncompleteError
+from onebit.plan.purposes import AGENT_CONTEXT
 from onebit.plan.values import Plan
 
 _READERS = 6

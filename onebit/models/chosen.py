@@ -10,7 +10,7 @@ from onebit.config.schema import Settings
 from onebit.config.types import ignores_draft
 from onebit.errors import UsageError
 from onebit.models import folders, library, names, ollama
-from onebit.models.facts import ModelFacts, read_model
+from onebit.models.facts import TAKES_A_PROJECTOR, ModelFacts, read_model
 from onebit.models.library import LibraryEntry, describe
 from onebit.models.modelfile import Modelfile, read_modelfile
 from onebit.models.names import HubReference
@@ -54,7 +54,7 @@ def find_projector(model: ModelFacts) -> ModelFacts | None:
     projectors = [
         e.outline for e in nearby if e.outline and e.role == "projector" and _fits(e.outline, model)
     ]
-    chat_models = [e.outline for e in nearby if e.outline and e.role == "chat"]
+    chat_models = [e.outline for e in nearby if e.outline and e.role in TAKES_A_PROJECTOR]
     others = [each for each in chat_models if not _same_model(each, model)]
 
     if named := [each for each in projectors if _labels(each) & _labels(model)]:
@@ -127,7 +127,7 @@ def choose_models(settings: Settings, read_absent: ReadAbsent | None = None) -> 
 
 def _local(name: str, path: Path, *, wants_projector: bool) -> Chosen:
     model = read_model(path)
-    wants_projector = wants_projector and model.role == "chat"
+    wants_projector = wants_projector and model.role in TAKES_A_PROJECTOR
     by_blob = ollama.with_blob(path)
     by_name = ollama.named(name) if by_blob else None
     in_ollama = by_name or by_blob

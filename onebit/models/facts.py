@@ -17,16 +17,21 @@ _DELTA_NET = ("qwen35", "qwen35moe", "qwen3next", "qwen4exp", "kimi-linear")
 _DELTA_NET_TENSOR = re.compile(r"blk\.\d+\.ssm_(beta|alpha|beta_alpha|ba)(\.|$)")
 _LAYER = re.compile(r"blk\.(\d{1,6})\.")
 _RANK_POOLING = 4
+_INFILL_KEYS = ("tokenizer.ggml.fim_pre_token_id", "tokenizer.ggml.prefix_token_id", "vocabulary.infill")
 GEMMA4_ASSISTANT = "gemma4-assistant"
 # The pinned engine loads these models' MTP tensors, but has no graph that runs them.
 _MTP_HEAD_NOT_RUN = ("bailingmoe2", "dots3note", "exaone-moe", "exaone4", "glm4", "nemotron_h")
 
-SERVABLE = ("chat", "embedding", "reranking")
+_ONLY_SPEAK = ("kokoro", "pockettts", "qwen3tts", "tiny-voca", "zonos3")
+
+SERVABLE = ("chat", "embedding", "reranking", "speech")
+TAKES_A_PROJECTOR = ("chat", "speech")
 # Each role in words, and what to do with a file of that role.
 _ROLES = {
     "chat": ("a chat model", ""),
     "embedding": ("an embedding model", ""),
     "reranking": ("a reranking model", ""),
+    "speech": ("a speech model", ""),
     "projector": ("a projector", "Name the model that it belongs to, and give this file with --mmproj."),
     "draft": ("a draft", "Name the model that it belongs to, and give this file with --draft."),
     "adapter": ("a LoRA adapter", "Name the model that it belongs to, and add `-- --lora FILE`."),
@@ -102,6 +107,24 @@ class ModelFacts:
     def mla(self) -> bool:
         return bool(self.number("attention.kv_lora_rank") or self.number("attention.key_length_mla"))
 
+    @property
+    def has_template(self) -> bool:
+        return "tokenizer.chat_template" in self.metadata
+
+    def is_named(self, *words: str) -> bool:
+        """Whether its file's name, or its header's, has one of these words."""
+        text = f"{self.path.name} {self.metadata.get('general.name', '')}".lower()
+        return not set(words).isdisjoint(re.findall("[a-z]+", text))
+
+    @property
+    def fills_in_the_middle(self) -> bool:
+        return any(key in self.metadata for key in _INFILL_KEYS)
+
+    @cached_property
+    def is_for_editors(self) -> bool:
+        """A base model, which completes code and was never taught to chat."""
+        return self.fills_in_the_middle and (not self.has_template or self.is_named("base"))
+
     def has_tensor(self, name: str) -> bool:
         return any(tensor.name == name for tensor in self.tensors)
 
@@ -147,6 +170,8 @@ class ModelFacts:
             return "vocabulary"
         if self._is_only_a_draft:
             return "draft"
+        if self.architecture in _ONLY_SPEAK:
+            return "speech"
         pooling = self.number("pooling_type")
         if pooling == _RANK_POOLING or self.has_tensor("cls.output.weight") or self.has_tensor("cls.weight"):
             return "reranking"

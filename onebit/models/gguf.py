@@ -23,6 +23,8 @@ MAX_HEADER_BYTES = 1 << 30
 _KEPT_ITEMS = 1024
 _KEPT_TEXT, _KEPT_TEMPLATE = 1024, 1 << 20
 TEMPLATE_KEYS = ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
+_INFILL_TOKENS = (b"fim_prefix", b"fim-prefix", "fim\u2581begin".encode())
+"""The engine knows these by their text, so few headers name them."""
 _DIGESTED_TOKENS = range(5, 16384)
 
 # Type id: name, weights in a block, bytes in a block.
@@ -141,6 +143,7 @@ class Parser:
     def _string_array(self, key: str, count: int) -> None:
         self._strings = self._limit("strings", self._strings + count, MAX_STRINGS)
         first, last = min(count, _DIGESTED_TOKENS.start), min(count, _DIGESTED_TOKENS.stop)
+        begin = self._at
         self._skip_strings(first)
         start = self._at
         self._skip_strings(last - first)
@@ -150,6 +153,10 @@ class Parser:
                 digest = hashlib.sha256(view[start : self._at]).hexdigest()[:16]
             self._metadata |= {"vocabulary.size": count, "vocabulary.digest": f"{last}:{digest}"}
         self._skip_strings(count - last)
+        if key == "tokenizer.ggml.tokens" and any(
+            self._data.find(each, begin, self._at) >= 0 for each in _INFILL_TOKENS
+        ):
+            self._metadata["vocabulary.infill"] = True
 
     def _entry(self) -> None:
         key, (kind,) = self._text(MAX_NAME_BYTES), self._read("I")

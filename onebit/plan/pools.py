@@ -1,7 +1,7 @@
 """Memory by pool, and which models fit together. On an integrated GPU, what exceeds the carve-out goes to GTT."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,6 +83,17 @@ class Demand:
         return self.host + sum(size for _, size in self.devices)
 
 
+def summed(demands: Iterable[Demand], less: Demand | None = None) -> Demand:
+    """A GPU is one pool whatever back end reaches it."""
+    host, devices, sizes = 0, dict[str, Accelerator](), Counter[str]()
+    for demand, sign in [*((each, 1) for each in demands), (less or Demand(0), -1)]:
+        host += sign * demand.host
+        for device, size in demand.devices:
+            devices[device.identity] = device
+            sizes[device.identity] += sign * size
+    return Demand(host, tuple((device, sizes[identity]) for identity, device in devices.items()))
+
+
 @dataclass(frozen=True)
 class Memory:
     parts: Mapping[str, int]
@@ -148,23 +159,17 @@ def _pool_name(kind: str, device: Accelerator, among: Collection[Accelerator]) -
 
 
 def fill_pools(demands: Sequence[Demand], ram_total: int | None) -> tuple[Pool, ...]:
-    """The pools with all these launches loaded, the host's last. A GPU is one pool whatever back end reaches it."""
-    host = sum(demand.host for demand in demands)
-    devices: dict[str, Accelerator] = {}
-    needed: Counter[str] = Counter()
-    for device, size in (each for demand in demands for each in demand.devices):
-        devices[device.identity] = device
-        needed[device.identity] += size
-
-    pools = []
-    for identity, device in devices.items():
-        name, size, vram = _pool_name("VRAM", device, devices.values()), needed[identity], device.usable_vram
+    """The pools with all these launches loaded, the host's last."""
+    total, pools = summed(demands), []
+    host, devices = total.host, [device for device, _ in total.devices]
+    for device, size in total.devices:
+        name, identity, vram = _pool_name("VRAM", device, devices), device.identity, device.usable_vram
         if vram is None or not device.gtt:
             pools.append(Pool(name, size, vram, identity))
             continue
         spilled = max(size - vram, 0)
         pools.append(Pool(name, size - spilled, vram, identity))
-        pools.append(Pool(_pool_name("GTT", device, devices.values()), spilled, device.gtt, identity))
+        pools.append(Pool(_pool_name("GTT", device, devices), spilled, device.gtt, identity))
         host += spilled
     return (*pools, Pool(HOST, host, _host_capacity(ram_total)))
 

@@ -15,6 +15,7 @@ from onebit.models.facts import ModelFacts
 from onebit.models.modelfile import Modelfile
 from onebit.plan.placement import Placement
 from onebit.plan.pools import Accelerator, Memory
+from onebit.plan.purposes import chat_purpose
 
 
 def public_names(file_name: str) -> tuple[str, ...]:
@@ -35,6 +36,8 @@ class Parking:
     """Host memory for parked conversations. The plan's sums count it."""
     folder: Path | None = None
     """The folder for slot files that the command names. None when the launch adds a private one."""
+    engine_keeps_prompts: bool = False
+    """Whether the engine has a prompt cache of its own, from which it fills any slot for any key."""
     token_bytes: int = 0
     fixed_bytes: int = 0
     """The recurrent state and the attention windows, which are as large whatever the length."""
@@ -111,7 +114,7 @@ class Plan:
     """Changes to the inherited environment. None unsets."""
     device: str
     mode: str
-    """chat, embedding or reranking."""
+    """chat, embedding, reranking, transcription or speech."""
     limits: Limits
     memory: Memory
     engine: EngineInfo
@@ -135,6 +138,12 @@ class Plan:
     """The rule, if any, by which the engine must read a long prompt rightly before it serves."""
     parking: Parking = field(default_factory=Parking)
     kept_cache_dir: Path | None = None
+    file_names: tuple[str, ...] = ()
+    """What it would be called without a profile or an alias."""
+    own_choices: frozenset[str] = frozenset()
+    """The settings that onebit chose, and may lower so that models fit together."""
+    more_context: str = ""
+    """How to get a longer context, where asking for it is not the way."""
     reasons: tuple[Reason, ...] = ()
     warnings: tuple[Notice, ...] = ()
     gathered_at: float = field(default=0.0, compare=False)
@@ -147,6 +156,15 @@ class Plan:
     @property
     def profile(self) -> str | None:
         return self.stack.profile
+
+    @property
+    def purpose(self) -> str:
+        return chat_purpose(self.settings, self.model) if self.mode == "chat" else self.mode
+
+    @property
+    def writes_text(self) -> bool:
+        """Only then may one request start from what another has left in a slot."""
+        return self.mode == "chat" or (self.model.role == "chat" and self.mode in ("embedding", "reranking"))
 
     @property
     def shown_env(self) -> dict[str, str | None]:
@@ -176,6 +194,7 @@ class Plan:
             "argv": self.shown_argv,
             "device": self.device,
             "mode": self.mode,
+            "purpose": self.purpose,
             "slots": limits.slots,
             "ctx_size": limits.ctx_size,
             "ctx_per_slot": limits.ctx_per_slot,

@@ -17,7 +17,7 @@ from onebit.engines.capabilities import Capabilities, Template
 from onebit.engines.faults import Failure
 from onebit.engines.kind import Kind
 from onebit.engines.registry import kind_of
-from onebit.engines.running import NO_ANSWER, NOT_ASKED, Address, EngineRequest, Port, UnservableError
+from onebit.engines.running import NO_ANSWER, NOT_ASKED, Address, EngineRequest, Port, UnservableError, Upload
 from onebit.errors import NotNowError, from_os_error, is_own_shortage
 from onebit.plan.values import Notice, Plan
 from onebit.runtime.child import Child
@@ -42,6 +42,8 @@ class ActiveRequest:
     """How many it occupies. 0 for a request that computes nothing, such as /tokenize or a WebSocket."""
     unread_tokens: int = 0
     """An upper bound on the prompt; 0 once the answer has begun."""
+    sound_seconds: float = 0.0
+    """An upper bound on the sound that it transcribes or speaks."""
     at_engine: bool = False
     waits_on_client: bool = False
 
@@ -60,6 +62,15 @@ def _session(address: Address) -> aiohttp.ClientSession:
     )
 
 
+def _payload(body: Any) -> aiohttp.FormData | aiohttp.BytesPayload | None:
+    if isinstance(body, Upload):
+        form = aiohttp.FormData({name: str(value) for name, value in body.fields.items()})
+        form.add_field("file", body.content, filename=body.file_name)
+        return form
+    data = body if body is None or isinstance(body, bytes) else dumps(body)
+    return None if data is None else aiohttp.BytesPayload(data, content_type="application/json")
+
+
 class Engine:
     def __init__(self, plan: Plan, child: Child, address: Address, cache_key: str) -> None:
         self.plan, self.child, self.cache_key = plan, child, cache_key
@@ -67,8 +78,8 @@ class Engine:
         """Learned at warm-up."""
         self._template: Template | None = None
         self._learning_template = asyncio.Lock()
-        self.park_slots: Callable[[bool], Awaitable[None]] | None = None
-        """Set by the scheduler, and awaited before a planned stop. Its argument: a new engine follows at once."""
+        self.park_slots: Callable[[int], Awaitable[None]] | None = None
+        """Set by the scheduler, and awaited before a planned stop. Its argument: the bytes that may stay in memory."""
         self.links = Links(address)
         self.session = _session(address)
         """For onebit's own requests, and for WebSockets."""
@@ -175,15 +186,11 @@ class Engine:
         """Sends onebit's own request. Gives the status, and the JSON or text. See also NO_ANSWER and NOT_ASKED."""
         if self.ended.done():
             return NO_ANSWER, None
-        data = body if body is None or isinstance(body, bytes) else dumps(body)
-        method, headers = ("GET", {}) if data is None else ("POST", {"Content-Type": "application/json"})
-        url = self.origin + path
+        method, url = "GET" if body is None else "POST", self.origin + path
         try:
             async with (
                 asyncio.timeout(timeout),
-                self.session.request(
-                    method, url, data=data, headers=headers, allow_redirects=False
-                ) as response,
+                self.session.request(method, url, data=_payload(body), allow_redirects=False) as response,
             ):
                 self._answers.add(response.content)
                 try:

@@ -6,13 +6,14 @@ its engine can be changed under requests that have not reached it.
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from onebit.config.schema import Settings
-from onebit.errors import OnebitError
+from onebit.errors import NotNowError, OnebitError
 from onebit.plan.values import Plan
 from onebit.runtime.engine import ActiveRequest
 from onebit.runtime.log import Log
@@ -42,7 +43,7 @@ class Fleet:
         """Set once what must be loaded at the start has been."""
         self._changing = asyncio.Lock()
         self._tasks = Tasks(log.error)
-        self.arbiter = MemoryArbiter(server, has_room_now, self._tasks, log)
+        self.arbiter = MemoryArbiter(server, has_room_now, self._bring_back, self._tasks, log)
 
     def new_model(self, plan: Plan) -> ServedModel:
         return ServedModel(self._supervise(plan), keep_loaded=plan.settings.keep_loaded)
@@ -80,6 +81,22 @@ class Fleet:
             if not model.departure:  # Else its last requests have yet to be told, and it waits for them.
                 model.supervisor.error = None
             model.arrival = self._tasks.spawn(self._arrive(model))
+
+    def _bring_back(self, model: ServedModel) -> None:
+        """Loads a model that has requests and no engine. If it is no longer served, they are told."""
+        if self.refusal or model.staying or model.supervisor.held or not model.wanted:
+            return
+        if model in self.models.values():
+            self._start_loading(model)
+        else:
+            model.supervisor.refuse(
+                model.supervisor.error or NotNowError(f"{model.name} is no longer served.")
+            )
+
+    def may_keep_cache(self, model: ServedModel) -> bool:
+        """Whether a model without an engine keeps what it has parked, as far as memory is spare."""
+        is_due = model in self.models.values() and time.monotonic() < (model.idle_deadline or math.inf)
+        return model.swapped_out and is_due and not (model.resident or self.refusal)
 
     async def _arrive(self, model: ServedModel) -> None:
         if model.departure:
@@ -119,6 +136,7 @@ class Fleet:
             raise self.refusal
         if model.resident:
             await asyncio.wait([self.arbiter.retire(model, "on request")])
+        model.swapped_out = False
 
     def unload_idle(self) -> None:
         for model in self.arbiter.residents:
@@ -153,8 +171,7 @@ class Fleet:
         finally:
             for model in models:
                 model.supervisor.hold(False)
-                if model.wanted and not (model.staying or self.refusal) and model in self.models.values():
-                    self._start_loading(model)
+                self._bring_back(model)
 
     async def restart(
         self,

@@ -1,11 +1,13 @@
 """Making room in memory for a model, by unloading others.
 
 A model first claims its room: it picks who must leave so that it fits beside those that stay and the earlier
-claims. It then waits until enough of them have gone. Claims that make another model leave are made in order
-of arrival, so nobody starves. A model that fits beside everyone who stays waits for no such turn.
+claims, and lets their turns end. It then waits until enough of them have gone. Claims that make another model
+leave are made in order of arrival, so nobody starves. A model that fits beside everyone who stays claims at once.
 """
 
 import asyncio
+import math
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
@@ -16,7 +18,8 @@ from onebit.plan import pools
 from onebit.plan.pools import Demand
 from onebit.plan.values import Plan
 from onebit.runtime.log import Log
-from onebit.runtime.served_model import ServedModel
+from onebit.runtime.served_model import TURN_SECONDS, ServedModel
+from onebit.runtime.supervisor import ModelState
 from onebit.runtime.tasks import Tasks
 
 T = TypeVar("T")
@@ -45,8 +48,14 @@ def _share_a_device(one: Demand, other: Demand) -> bool:
 
 class MemoryArbiter:
     def __init__(
-        self, limits: Settings, has_room_now: Callable[[Plan], bool], tasks: Tasks, log: Log
+        self,
+        limits: Settings,
+        has_room_now: Callable[[Plan], bool],
+        on_swapped_out: Callable[[ServedModel], None],
+        tasks: Tasks,
+        log: Log,
     ) -> None:
+        self._on_swapped_out = on_swapped_out
         self.limits = limits
         """Gives the memory budget and the drain timeout."""
         self._has_room_now, self._tasks, self._log = has_room_now, tasks, log
@@ -70,10 +79,23 @@ class MemoryArbiter:
         for model in (*self.residents, *self._claims):
             model.supervisor.changes.notify()
 
-    def _fit(self, models: Iterable[ServedModel]) -> bool:
+    def fit(self, models: Iterable[ServedModel]) -> bool:
         plans = [model.supervisor.plan for model in models]
         ram_total = next((plan.ram_total for plan in plans), None)
         return pools.fit_together([plan.memory.demand for plan in plans], ram_total, self._budget)
+
+    def spare_host_bytes(self) -> int:
+        """What the models that stay or are about to load leave over. Nothing while one of them is short of memory."""
+        models = [*(each for each in self.residents if each.staying), *self._claims]
+        if not models or any(
+            each.resident and each.supervisor.state is ModelState.WAITING for each in models
+        ):
+            return 0
+        demands = [each.supervisor.plan.memory.demand for each in models]
+        host = pools.fill_pools(demands, models[0].plan.ram_total)[-1]
+        spare = (host.capacity_bytes or 0) - host.needed_bytes - (models[0].settings.memory_floor << 20)
+        in_budget = spare if self._budget is None else self._budget - sum(each.total for each in demands)
+        return max(min(spare, in_budget), 0)
 
     async def admit(self, model: ServedModel) -> None:
         """Makes room for a model that has no engine, and starts it."""
@@ -95,7 +117,7 @@ class MemoryArbiter:
         if model not in self._claims:
             await self._claim(model)
         others = self.residents
-        fits = self._fit([model, *others])
+        fits = self.fit([model, *others])
         if fits and (not others or self._has_room_now(model.supervisor.plan)):
             return True
         if leaving := {other.name: other.departure for other in others if other.departure}:
@@ -123,26 +145,35 @@ class MemoryArbiter:
         return spare
 
     async def _claim(self, model: ServedModel) -> None:
+        since = time.monotonic()
         # A reload does not queue, since those in the queue may be waiting for it.
         if model.supervisor.held or self._victims(model, wait_for_others=True) == []:
-            await self._choose_victims(model)
+            await self._choose_victims(model, since)
         else:
             async with self._turn:
-                await self._choose_victims(model)
+                await self._choose_victims(model, since)
 
-    async def _choose_victims(self, model: ServedModel) -> None:
-        while (victims := self._victims(model, wait_for_others=True)) is None:
-            if self._victims(model, wait_for_others=False) is None:
+    async def _choose_victims(self, model: ServedModel, since: float) -> None:
+        while True:
+            if (victims := self._victims(model, wait_for_others=True)) is not None:
+                left = max((each.turn_ends_at(since) for each in victims), default=0) - time.monotonic()
+                if left <= 0 or model.supervisor.held:
+                    break
+            elif self._victims(model, wait_for_others=False) is not None:
+                left = math.inf
+            else:
                 raise RefusedError(
                     f"{model.name} does not fit beside the models that are kept loaded.",
                     "Remove keep_loaded from one, or raise --memory-budget.",
                 )
             model.supervisor.show_waiting("Waiting for another model to have its turn.")
             changes = [other.supervisor.changes.next() for other in (*self.residents, *self._claims)]
-            await asyncio.wait(changes, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(changes, timeout=min(left, TURN_SECONDS), return_when=asyncio.FIRST_COMPLETED)
         self._claims.add(model)
+        model.swapped_out = False
         for victim in victims:
-            self.retire(victim, f"to make room for {model.name}")
+            victim.swapped_out = True
+            self.retire(victim, f"to make room for {model.name}", math.inf)
 
     def _cannot_unload_yet(self, other: ServedModel, model: ServedModel) -> bool:
         """True while `other` has yet to start, or a reload is trying it."""
@@ -157,21 +188,24 @@ class MemoryArbiter:
             if not (other.keep_loaded or (wait_for_others and self._cannot_unload_yet(other, model)))
         ]
         return fewest_to_unload(
-            candidates, lambda leaving: self._fit([model, *(each for each in others if each not in leaving)])
+            candidates, lambda leaving: self.fit([model, *(each for each in others if each not in leaving)])
         )
 
     def shrink(self) -> None:
         """Sends models away, the least recently used first, until the rest fit."""
         staying = [each for each in self.residents if each.staying]
         for model in [each for each in staying if not each.keep_loaded]:
-            if not self._fit(staying):
+            if not self.fit(staying):
                 staying.remove(model)
                 self.retire(model, "to keep within the memory budget")
 
     def retire(
         self, model: ServedModel, why: str, unload_drain_seconds: float | None = None
     ) -> "asyncio.Task[None]":
-        """The model takes no new requests, finishes those that it has, and stops."""
+        """The model takes no new requests, finishes those that it has, and stops.
+
+        One that is swapped out finishes only those that are running. The others wait for its return.
+        """
         if not model.departure:
             self._log.info(f"[{model.name}] Unloading {why}.")
             model.departure = self._tasks.spawn(
@@ -183,12 +217,17 @@ class MemoryArbiter:
         """The watchdog bounds the wait: every request for a slot ends in an answer or a failure."""
         supervisor = model.supervisor
         try:
-            while (count := model.unfinished) and not supervisor.held:
+            while (count := model.unfinished) and not (supervisor.held or model.swapped_out):
                 requests = "1 request" if count == 1 else f"{count} requests"
                 supervisor.retire(f"Finishing {requests}, then unloading {why}.")
                 await supervisor.changes.wait()
-            await supervisor.stop(self.limits.drain_timeout, unload_drain_seconds=unload_drain_seconds)
-            if not (supervisor.held or model.waiting):
+            spare = self.spare_host_bytes() if model.swapped_out else 0
+            await supervisor.stop(
+                self.limits.drain_timeout, unload_drain_seconds=unload_drain_seconds, spare_bytes=spare
+            )
+            if not (supervisor.held or model.wanted):
                 model.keep_alive = None
         finally:
             model.departure = None
+        if model.swapped_out:
+            self._on_swapped_out(model)

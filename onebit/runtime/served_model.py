@@ -14,6 +14,10 @@ from onebit.runtime.engine import ActiveRequest, Engine
 from onebit.runtime.leaks import LeakWatch
 from onebit.runtime.supervisor import Supervisor
 
+TURN_SECONDS = 30
+"""How long a loaded model may go on starting requests while another waits for its memory."""
+_MOST_LINGER_SECONDS = 2
+
 
 @dataclass(eq=False)
 class ServedModel:
@@ -25,6 +29,10 @@ class ServedModel:
     waiting: "dict[ActiveRequest, asyncio.Future[OnebitError | None]]" = field(default_factory=dict)
     """Requests that get their lease when there is room for the model."""
     last_used: float = 0.0
+    last_answered: float = 0.0
+    """When a request for a slot last ended."""
+    swapped_out: bool = False
+    """Whether it left only to make room, and so is likely to return."""
     arrival: "asyncio.Task[None] | None" = None
     departure: "asyncio.Task[None] | None" = None
     plan_before_trial: Plan | None = None
@@ -77,12 +85,26 @@ class ServedModel:
             return None
         return (time.monotonic() if self.leases else self.last_used) + seconds
 
+    def turn_ends_at(self, wanted_since: float) -> float:
+        """When it gives way to a model that has wanted its memory since then.
+
+        That is once it has been idle for as long as a load takes, since its clients often come straight back.
+        """
+        supervisor = self.supervisor
+        if not supervisor.first_ready_at:
+            return math.inf if self.unfinished and not supervisor.has_served else 0.0
+        linger = min(supervisor.first_ready_at - supervisor.started_at, _MOST_LINGER_SECONDS)
+        latest = max(wanted_since, supervisor.first_ready_at) + TURN_SECONDS
+        return latest if self.unfinished else min(self.last_answered + linger, latest)
+
     def answers_to(self, name: str) -> bool:
         return name.lower() in map(str.lower, (*self.plan.aliases, self.plan.profile or self.name))
 
     def release(self, work: ActiveRequest) -> None:
         self.leases.discard(work)
         self.last_used = time.monotonic()
+        if work.slots:
+            self.last_answered = self.last_used
         self.supervisor.changes.notify()
 
     @contextmanager

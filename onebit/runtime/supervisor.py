@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -93,6 +94,8 @@ class Supervisor:
         """Whether requests must wait, because the engine is being changed under them."""
         self.has_served = False
         """Whether an engine has been ready since the model was loaded."""
+        self.started_at = self.first_ready_at = 0.0
+        """Of the latest load, on the monotonic clock."""
         self.changes = Changes()
         """Of its state, and of the requests that hold the model."""
         self._proven: Launch | None = None
@@ -179,7 +182,7 @@ class Supervisor:
     def start(self) -> None:
         if not self.active:
             self.has_served, self._to_resume = self._to_resume is self.plan, None
-            self.error = None
+            self.error, self.started_at, self.first_ready_at = None, time.monotonic(), 0.0
             self._enter(ModelState.LOADING)
             self._owner = self._tasks.spawn(self._own())
 
@@ -199,10 +202,11 @@ class Supervisor:
         refusal: OnebitError | None = None,
         saves: bool = True,
         unload_drain_seconds: float = 0,
+        spare_bytes: int = 0,
     ) -> None:
         """Gives running requests `drain` seconds, and those that are answering `unload_drain_seconds` if that is more.
 
-        Those that wait get `refusal`, or else go on waiting.
+        Those that wait get `refusal`, or else go on waiting. Its conversations may stay in `spare_bytes` of memory.
         """
         self.error = refusal
         if refusal:
@@ -211,7 +215,7 @@ class Supervisor:
         if engine and self.state in (*_SERVING, ModelState.DRAINING):
             await self._drain(engine, drain, unload_drain_seconds)
             if saves and not engine.ended.done():
-                await self._save_conversations(engine)
+                await self._save_conversations(engine, sys.maxsize if self.held else spare_bytes)
         if owner and not owner.done():
             self._enter(ModelState.STOPPING)
             owner.cancel()
@@ -238,11 +242,11 @@ class Supervisor:
             events: list[asyncio.Future[Any]] = [self.changes.next(), engine.ended]
             await asyncio.wait(events, timeout=left, return_when=asyncio.FIRST_COMPLETED)
 
-    async def _save_conversations(self, engine: Engine) -> None:
+    async def _save_conversations(self, engine: Engine, spare_bytes: int) -> None:
         """A save that fails must not keep the engine from stopping."""
         try:
             if engine.park_slots:
-                await engine.park_slots(self.held)
+                await engine.park_slots(spare_bytes)
         except Exception as error:
             self._log.error(f"[{self.plan.name}] Its cache was not kept. {as_onebit_error(error).message}")
 
@@ -344,7 +348,7 @@ class Supervisor:
         failure = _STOPPED
         try:
             await while_alive(engine, self._bring_up(engine), served=False)
-            self.has_served = True
+            self.has_served, self.first_ready_at = True, self.first_ready_at or time.monotonic()
             engine.child.read()
             engine.child.tail.clear()
             self._enter(ModelState.READY)

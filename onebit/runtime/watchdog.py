@@ -19,6 +19,8 @@ from onebit.wire import error_message
 
 _RAISE = "If the model is merely slow, raise --stall-timeout."
 _OWN_PROMPT_TOKENS = 256
+_SLOWEST_SOUND = 4
+"""No engine shows progress on sound, so it gets this many seconds for each second of it."""
 
 
 class Watch:
@@ -98,7 +100,7 @@ class Watchdog:
     async def watch(self) -> NoReturn:
         engine = self._engine
         # A round is a pause and at most two questions.
-        watch, alive_at = Watch(engine, longest_round=3 * _interval(engine)), 0.0
+        watch, alive_at, sound = Watch(engine, longest_round=3 * _interval(engine)), 0.0, 0.0
         while True:
             interval, slots, alive = _interval(engine), None, False
             with suppress(TimeoutError):
@@ -115,7 +117,9 @@ class Watchdog:
                 alive_at = now
             _check_not_frozen(engine, now - alive_at)
             silence = self._progress.silence_after(Round(now, watch.saw_output, slots))
-            if silence.seconds > self._stall + silence.explained:
+            # The engine may finish the sound of a client that has left, so only output lowers the sum.
+            sound = max(0 if watch.saw_output else sound, sum(work.sound_seconds for work in engine.requests))
+            if silence.seconds > self._stall + silence.explained + sound * _SLOWEST_SOUND:
                 message = f"The engine made no progress for {silence.seconds:.0f} s"
                 raise EngineFaultError(Failure("stalled", message, _RAISE))
 

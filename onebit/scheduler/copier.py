@@ -132,4 +132,5 @@ class SlotCopier:
 
     async def clear(self, slot: Slot) -> None:
         slot.cached = EMPTY
-        await self._slot_api.erase(self._engine, slot.id)
+        if await self._slot_api.erase(self._engine, slot.id):
+            slot.key_ids = set()

@@ -18,7 +18,6 @@ _MEDIA_BYTES = 1024
 _INSTRUCTING_ROLES = ("system", "developer")
 _LEAST_BLOCK_BYTES = 256
 _MARK_BYTES = 8
-_NEW_DIGEST = hashlib.sha256()
 
 
 class Conversation(NamedTuple):
@@ -165,9 +164,13 @@ def _encoded(part: Any) -> bytes:
         return b"?"
 
 
-def fingerprint(conversation: Conversation) -> Fingerprint:
-    """Marks the end of each message, and points within a long one, since two may begin alike."""
-    digest, size = _NEW_DIGEST.copy(), 0
+def fingerprint(conversation: Conversation, key_id: str = "") -> Fingerprint:
+    """Marks the end of each message, and points within a long one, since two may begin alike.
+
+    The same text under two keys has nothing in common, so neither ever finds the other's cache.
+    """
+    salt = f"{key_id}\0".encode()
+    digest, size = hashlib.sha256(salt), 0
     marks: list[bytes] = []
     offsets: list[int] = []
 
@@ -193,5 +196,5 @@ def fingerprint(conversation: Conversation) -> Fingerprint:
         # A raw prompt grows at its end, so its last piece will not be seen again as it is.
         add(data, mark_end=conversation.key != "prompt")
         turn_marks.append(len(marks))
-        opening = opening or zlib.crc32(data).to_bytes(4)
+        opening = opening or zlib.crc32(data, zlib.crc32(salt)).to_bytes(4)
     return Fingerprint(tuple(marks), tuple(offsets), prefix_marks, tuple(turn_marks), opening)

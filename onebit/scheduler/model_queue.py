@@ -11,7 +11,7 @@ from onebit.runtime.log import Log
 from onebit.runtime.tasks import Tasks
 from onebit.scheduler.parked import ParkedCaches
 from onebit.scheduler.scheduler import Scheduler
-from onebit.scheduler.state import Cached, Costs
+from onebit.scheduler.state import Cached, Costs, Party
 
 _MOST_LISTED = 64
 
@@ -29,10 +29,10 @@ class ModelQueue:
     def __init__(self, log: Log, new_costs: Callable[[Parking], Costs] = Costs) -> None:
         self._new_costs = new_costs
         self._log, self._tasks = log, Tasks(log.error)
-        self.requests: set[ActiveRequest] = set()
-        """The requests for a slot, from their arrival to their end."""
-        self.awaiting_token_count: set[int] = set()
-        """The numbers of those that hold the model, and are not in the queue yet."""
+        self.requests: dict[ActiveRequest, str] = {}
+        """The requests for a slot, from their arrival to their end, with each one's key id."""
+        self.awaiting_token_count: dict[int, Party] = {}
+        """The numbers and senders of those that hold the model, and are not in the queue yet."""
         self.arrivals = itertools.count(1)
         self.needed_at = time.monotonic()
         self.scheduler: Scheduler | None = None
@@ -64,9 +64,13 @@ class ModelQueue:
         engine.park_slots = self.scheduler.park_all
         return self.scheduler
 
-    def free_memory(self, reason: str) -> None:
-        if self.scheduler and self.scheduler.parked.holds_memory:
-            self._tasks.spawn(self.scheduler.parked.free_memory(reason))
+    def free_memory(self, reason: str, keep_bytes: int = 0) -> int:
+        """Gives how much stays, at most."""
+        if not self.scheduler:
+            return 0
+        if (held := self.scheduler.parked.bytes_in_memory) > keep_bytes:
+            self._tasks.spawn(self.scheduler.parked.free_memory(reason, keep_bytes))
+        return min(held, keep_bytes)
 
     def describe(self) -> dict[str, Any]:
         """The scheduler's part of a model's status."""

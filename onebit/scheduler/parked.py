@@ -121,12 +121,14 @@ class ParkedCaches:
         return [cached for cached, file in self.files.items() if file.in_memory]
 
     @property
-    def holds_memory(self) -> bool:
-        return any(file.in_memory for file in self.files.values())
+    def bytes_in_memory(self) -> int:
+        return sum(file.size for file in self.files.values() if file.in_memory)
 
-    async def free_memory(self, reason: str) -> None:
-        for cached in self._in_memory():
-            await self.drop(cached, reason)
+    async def free_memory(self, reason: str, keep_bytes: int = 0) -> None:
+        """The longest unused go first."""
+        for cached in sorted(self._in_memory(), key=lambda each: self.files[each].used_at):
+            if self.bytes_in_memory > keep_bytes:
+                await self.drop(cached, reason)
 
     async def _make_room(self, size: int, in_slots: Collection[Fingerprint]) -> bool:
         """Drops first what a slot holds a later turn of, then what should save the least for the room it takes."""
@@ -141,7 +143,7 @@ class ParkedCaches:
 
         while True:
             held = self._in_memory()
-            if len(held) < places and sum(self.files[each].size for each in held) + size <= limit:
+            if len(held) < places and self.bytes_in_memory + size <= limit:
                 return True
             if size > limit:
                 return False

@@ -1,29 +1,28 @@
 """What the scheduler is told about a request, and what it reports back. None of it is HTTP."""
 
 from dataclasses import dataclass, field
-from enum import Enum, IntEnum, auto
+from enum import Enum, auto
 from typing import NamedTuple
 
+from onebit.config.keys import OWNER, Key, Role
 from onebit.engines.usage import Usage
-
-
-class Role(IntEnum):
-    """Each may do all that those before it may."""
-
-    ANONYMOUS = auto()
-    """Has no valid key, on a server that asks for one."""
-    USER = auto()
-    ADMIN = auto()
-    OWNER = auto()
-    """Came through the private socket."""
 
 
 class Caller(NamedTuple):
     role: Role = Role.ANONYMOUS
-    key: int | None = None
-    """The place of its key among the server's, from 1."""
+    key: Key | None = None
+    key_number: int | None = None
+    """From 1, in the order in which the server came to know its keys."""
     user: str | None = None
     """The end user whom the client names. It may be an address, so it stays out of logs and records."""
+
+    @property
+    def key_id(self) -> str:
+        return self.key.id if self.key else OWNER
+
+    def may_see(self, key_id: str) -> bool:
+        """Whether another key's records and usage are open to it."""
+        return self.role >= Role.ADMIN or key_id == self.key_id
 
 
 class Task(Enum):

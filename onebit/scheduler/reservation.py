@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from onebit.engines.audio import longest_sound
 from onebit.engines.running import LIMIT_KEYS, EngineRequest, UnservableError, context_exceeded, prompts_in
 from onebit.runtime.engine import Engine
 from onebit.scheduler.request import Task
@@ -20,6 +21,7 @@ class Reservation:
     prompt_bound: int
     capped_at: int | None = None
     """The limit on its answer, when that is less than it asked for."""
+    sound_seconds: float = 0.0
 
 
 def output_allowed(prompt: int, share: int, pool: int) -> int:
@@ -61,13 +63,14 @@ async def _upper_bound(request: EngineRequest, engine: Engine) -> int:
 async def reserve(request: EngineRequest, task: Task, engine: Engine) -> Reservation:
     """Lowers the request's limit on its answer, where that is needed to make it fit."""
     plan = engine.plan
+    if task is Task.AUDIO:  # What it takes of a pool is not known, so there it runs alone.
+        return Reservation(1, plan.limits.ctx_size, 0, sound_seconds=longest_sound(request))
     sequences = min(_sequences(request), plan.limits.slots) if task is Task.GENERATE else 1
     if not plan.limits.shares_a_pool:
         return Reservation(sequences, 0, len(request.body) + (engine.template_tokens or 0))
     pool, share = plan.limits.ctx_size, plan.limits.ctx_per_slot
     if task is not Task.GENERATE:
-        # The text of an embedding is bounded by its bytes; what audio takes is not known, so it runs alone.
-        return Reservation(1, pool if task is Task.AUDIO else min(len(request.body), pool), len(request.body))
+        return Reservation(1, min(len(request.body), pool), len(request.body))
 
     asked, prompt = _asked_output(request, engine), await _upper_bound(request, engine)
     media = plan.projector and any(

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,7 @@ from onebit.scheduler.fingerprint import UNREADABLE
 from onebit.scheduler.order import next_to_start
 from onebit.scheduler.parked import ParkedCaches, ParkedFile
 from onebit.scheduler.slot_choice import Choice, reading_seconds, worth_keeping
-from onebit.scheduler.state import BYTES_A_TOKEN, EMPTY, Cached, Costs, Slot, SlotRequest, State
+from onebit.scheduler.state import BYTES_A_TOKEN, EMPTY, Cached, Costs, Party, Slot, SlotRequest, State
 
 _LOOK_AGAIN_SECONDS = 0.1
 
@@ -44,10 +44,10 @@ class Scheduler:
         engine: Engine,
         parked: ParkedCaches,
         costs: Costs,
-        awaiting_token_count: Collection[int],
+        awaiting_token_count: Mapping[int, Party],
         log: Log,
     ) -> None:
-        """`awaiting_token_count` holds the numbers of the requests that are on their way to the queue."""
+        """`awaiting_token_count` has the requests that are on their way to the queue."""
         limits, slot_api = engine.plan.limits, engine.capabilities.slots
         self.engine, self.parked, self._awaiting_token_count, self._log = (
             engine,
@@ -64,6 +64,8 @@ class Scheduler:
         """Once a client has saved or restored a slot, nothing is copied over a slot that a request names."""
         self.tasks = Tasks(log.error)
         self.reused_tokens = 0
+        self.key_ids: set[str] = set()
+        """Those that the engine has served."""
         self._waiting: dict[SlotRequest, asyncio.Future[Grant | None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         engine.ended.add_done_callback(lambda _: self._engine_ended())
@@ -111,7 +113,7 @@ class Scheduler:
 
     def _next_of(self, waiting: list[SlotRequest]) -> tuple[SlotRequest, Choice] | None:
         self._refresh()
-        return next_to_start(self.state, waiting, self._awaiting_token_count, self.state.now)
+        return next_to_start(self.state, waiting, self._awaiting_token_count)
 
     def dispatch(self) -> None:
         """Starts every request that may start now."""
@@ -132,6 +134,9 @@ class Scheduler:
         for slot in (choice.slot, *choice.also, *choice.clear):
             slot.request, slot.reads_until = request, 0.0
         choice.slot.reads_until = state.now + reading_seconds(state, request, choice)
+        starts = state.last_start | dict.fromkeys(request.parties, state.now)
+        waiting = {party for each in self._waiting for party in each.parties}
+        state.last_start = {party: starts[party] for party in waiting & starts.keys()}
         if choice.source:
             grant.source = self.parked.files[choice.source]
             grant.source.readers += 1
@@ -174,7 +179,7 @@ class Scheduler:
         finally:
             self.release(grant)
 
-    def note_slot_action(self, asked: SlotAction) -> None:
+    def note_slot_action(self, asked: SlotAction, key_id: str) -> None:
         """Notes what a client's own save, restore or erase does to a slot, or refuses it."""
         plan = self.engine.plan
         if plan.parking.possible and not plan.parking.folder:
@@ -189,20 +194,23 @@ class Scheduler:
         elif asked.action == "restore":
             guess = plan.limits.ctx_per_slot // 2
             slot.cached, slot.copyable = Cached(UNREADABLE, guess, used_at=time.monotonic()), False
+            slot.key_ids = {key_id}
 
-    async def park_all(self, returning: bool) -> None:
-        """Before a planned stop, the latest first. Memory is of use only to an engine that starts again at once."""
-        if not self.copier or not (returning or self.parked.kept):
+    async def park_all(self, memory_bytes: int) -> None:
+        """Before a planned stop, the latest first. `memory_bytes` is how much may stay in memory afterwards."""
+        if not self.copier or not (memory_bytes or self.parked.kept):
             return
         at_engine = any(work.slots for work in self.engine.requests)
         outcomes: dict[int, Cached | None] = {}
-        room = self.parked.largest_file
+        room = self.parked.largest_file if self.parked.kept else min(self.parked.largest_file, memory_bytes)
         for slot in sorted(self.state.slots, key=lambda each: -each.cached.used_at):
             self._refresh()
             if (slot.request and (at_engine or slot.winding_down)) or not worth_keeping(self.state, slot):
                 continue
             fits = self.state.costs.file_bytes(slot.cached.tokens, slot.cached.content.turns) <= room
-            stored = outcomes[slot.id] = await self.copier.park(slot, memory_too=returning) if fits else None
+            stored = outcomes[slot.id] = (
+                await self.copier.park(slot, memory_too=memory_bytes > 0) if fits else None
+            )
             if stored in self.parked.files:
                 room -= self.parked.files[stored].size
         if not self.engine.ended.done():

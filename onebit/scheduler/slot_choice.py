@@ -42,7 +42,7 @@ class Choice(NamedTuple):
     also: tuple[Slot, ...] = ()
     """The further slots of a request for several answers."""
     clear: tuple[Slot, ...] = ()
-    """Idle slots to empty, for room in a shared pool."""
+    """Idle slots to empty, for room in a shared pool or of another key's prompt."""
     park: tuple[Slot, ...] = ()
     """Of all those slots, the ones to save first."""
 
@@ -210,9 +210,12 @@ def worth_saving_prefix(state: State, prefix: Cached, wanted_by_others: bool) ->
 
 
 def fits(state: State, request: SlotRequest, beside: set[SlotRequest]) -> bool:
-    """A request that is larger than everything runs alone."""
+    """A request that is larger than everything runs alone. One that may take any slot runs beside its key's only."""
     if not beside:
         return True
+    others = (each for each in beside if each.caller.key_id != request.caller.key_id)
+    if any(each.may_take_any_slot or request.may_take_any_slot for each in others):
+        return False
     if request.slots + sum(each.slots for each in beside) > len(state.slots):
         return False
     return state.pool is None or request.tokens + sum(each.tokens for each in beside) <= state.pool
@@ -246,11 +249,13 @@ def choose(state: State, request: SlotRequest) -> Choice | None:
         return None
     choice = _best_slot(state, request, candidates)
     share_prefix = _worth_sharing(state, request, choice)
-    if request.slots == 1 and state.pool is None and not share_prefix:
+    if request.slots == 1 and state.pool is None and not (share_prefix or request.may_take_any_slot):
         return choice
     others = _in_engines_order([slot for slot in state.idle if slot is not choice.slot])
     also, bystanders = others[: request.slots - 1], others[request.slots - 1 :]
     clear = _to_clear(state, request, choice, bystanders) if state.costs.sizes.possible else []
+    if request.may_take_any_slot:
+        clear += [slot for slot in bystanders if slot.key_ids - {request.caller.key_id} and slot not in clear]
     park = [slot for slot in (*also, *clear) if _eviction_cost(state, slot, 0)[1]]
     return choice._replace(
         share_prefix=share_prefix, also=tuple(also), clear=tuple(clear), park=(*choice.park, *park)

@@ -17,6 +17,8 @@ from onebit.scheduler.scheduler import Grant, Scheduler
 from onebit.scheduler.slot_choice import worth_saving_prefix
 from onebit.scheduler.state import BYTES_A_TOKEN, EMPTY, Cached
 
+_LONG_SECONDS = 2
+
 
 class SlotSetup:
     def __init__(self, scheduler: Scheduler, grant: Grant, stats: RequestStats) -> None:
@@ -26,6 +28,7 @@ class SlotSetup:
         self._expected = grant.choice.reused
         self._restored = False
         self._computed_ahead = 0
+        self._key_id = grant.request.caller.key_id
 
     async def _uninterrupted(self, work: Coroutine[Any, Any, Any]) -> None:
         """A copy serves other conversations too, so it runs to its end even if this client hangs up."""
@@ -42,6 +45,8 @@ class SlotSetup:
             slot.request = None
         if choice.source:
             self._restored = await copier.restore(self._slot, choice.source)
+            if self._restored:
+                self._slot.key_ids = {self._key_id}
         scheduler.end_pending(self._grant, displaced)
 
     async def _match_scales(self, copier: SlotCopier, has_own: bool) -> None:
@@ -56,6 +61,24 @@ class SlotSetup:
             ):
                 await copier.clear(slot)
                 slot.scales = scales
+
+    async def _meets_another_key(self, copier: SlotCopier) -> bool:
+        """Whether the engine could still reuse another key's tokens for this request.
+
+        The request can forbid that itself, at no cost. Emptying the slot waits for a step of the engine, but then
+        a prompt that is read in two goes, or that its client gives up and sends again, is not computed twice.
+        """
+        scheduler, request, own = self._scheduler, self._grant.request, {self._key_id}
+        slots = scheduler.state.slots if request.may_take_any_slot else [self._slot]
+        is_long = self._grant.choice.share_prefix or self._slot.reads_until > time.monotonic() + _LONG_SECONDS
+        for slot in slots:
+            if slot.key_ids - own and slot.request is request and (is_long or request.may_take_any_slot):
+                await self._uninterrupted(copier.clear(slot))
+            slot.key_ids |= own
+        scheduler.key_ids |= own
+        if scheduler.engine.plan.parking.engine_keeps_prompts:
+            return scheduler.key_ids != own
+        return any(slot.key_ids != own for slot in slots)
 
     async def _share_prefix(
         self, slot_api: SlotApi, copier: SlotCopier, path: str, document: dict[str, Any]
@@ -93,15 +116,21 @@ class SlotSetup:
             stats.queue_seconds += time.monotonic() - began
         if slot_api.adapters(scheduler.engine.plan):
             await self._match_scales(copier, has_own=not slot_api.options(outgoing).copyable)
+        meets_another_key = scheduler.engine.plan.writes_text and await self._meets_another_key(copier)
         stats.usage.sent_at = time.monotonic()
-        if choice.share_prefix and conversation:
+        if meets_another_key:
+            slot_api.forbid_reuse(outgoing)
+            self._expected = 0
+        elif choice.share_prefix and conversation:
             await self._share_prefix(
                 slot_api, copier, outgoing.path, conversation.prefix_alone(outgoing.document)
             )
+        if grant.pending:
             scheduler.end_pending(grant, list(grant.pending))
-        if request.can_pin_slot and len(scheduler.state.slots) > 1:
+        is_pinned = request.can_pin_slot or request.asked_slot is not None
+        if is_pinned and len(scheduler.state.slots) > 1:
             slot_api.pin_slot(outgoing, self._slot.id)
-        stats.slot = self._slot.id if request.can_pin_slot or request.asked_slot is not None else None
+        stats.slot = self._slot.id if is_pinned else None
         stats.cache = grant.explanation or None
         self._before = self._slot.cached
 
@@ -110,6 +139,11 @@ class SlotSetup:
         self._grant.unfinished = not engine_finished
         scheduler, request, usage = self._scheduler, self._grant.request, self._stats.usage
         now, costs = time.monotonic(), scheduler.state.costs
+        if not request.may_take_any_slot and (succeeded or usage.first_token_at is not None):
+            self._slot.key_ids = {self._key_id}
+        if len(self._slot.key_ids) > 1:
+            self._slot.cached = EMPTY
+            return
         if engine_finished and not succeeded:  # The engine refused it, and so never put it in the slot.
             self._slot.cached = replace(self._before, used_at=now) if self._before.tokens else EMPTY
             return

@@ -22,6 +22,8 @@ HALF_LIFE_SECONDS = 300
 """Of the chance that a silent conversation goes on."""
 BYTES_A_TOKEN = 4
 """A guess, for text that the engine has not counted yet."""
+Party = str | tuple[str, str | None]
+"""Who takes turns with others."""
 
 
 @dataclass(slots=True)
@@ -137,6 +139,13 @@ class SlotRequest:
     copyable: bool = True
     """False when its cache must neither come from a file nor go to one."""
     caller: Caller = field(default_factory=Caller)
+    may_take_any_slot: bool = False
+    """True when onebit cannot be sure which slots the engine gives it, and another key's prompt may lie there."""
+
+    @property
+    def parties(self) -> tuple[Party, Party]:
+        """Its key, and its end user within that key."""
+        return self.caller.key_id, (self.caller.key_id, self.caller.user)
 
 
 @dataclass(eq=False, slots=True)
@@ -152,6 +161,8 @@ class Slot:
     """Its client has left, and the engine is finishing a batch."""
     reads_until: float = 0.0
     """When its request's prompt should have been computed."""
+    key_ids: set[str] = field(default_factory=set)
+    """The keys whose tokens may be in it. There are two until the engine is known to have replaced them."""
 
 
 @dataclass(slots=True)
@@ -171,6 +182,8 @@ class State:
     """Shared prefixes that were parked lately, and that no second conversation has used."""
     long_prompt_seconds: float | None = None
     """On an engine that fills its batches from the lowest slot up, a prompt of this long holds others up."""
+    last_start: dict[Party, float] = field(default_factory=dict)
+    """When each of those who wait last got a slot."""
     now: float = 0.0
 
     @property
@@ -183,7 +196,7 @@ class State:
 
     def has_room_to_park(self, slot: Slot) -> bool:
         size = self.costs.file_bytes(slot.cached.tokens, slot.cached.content.turns)
-        return slot.copyable and slot.scales == 0 and size <= self.most_parked_bytes
+        return slot.copyable and slot.scales == 0 and len(slot.key_ids) < 2 and size <= self.most_parked_bytes
 
     def has_seen(self, prefix: Fingerprint, but_in: SlotRequest) -> bool:
         """Whether another conversation has begun with it."""

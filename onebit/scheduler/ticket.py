@@ -11,7 +11,7 @@ from onebit.runtime.fleet import Fleet
 from onebit.runtime.served_model import ServedModel
 from onebit.scheduler.fingerprint import UNKNOWN, Conversation, fingerprint, read_conversation
 from onebit.scheduler.model_queue import ModelQueue
-from onebit.scheduler.request import RequestStats
+from onebit.scheduler.request import RequestStats, Task
 from onebit.scheduler.reservation import Reservation
 from onebit.scheduler.scheduler import Grant, Scheduler
 from onebit.scheduler.state import SlotRequest
@@ -21,21 +21,22 @@ class Ticket:
     """`async with` it holds the model in memory, loading it if need be. Every claim ends with the block."""
 
     def __init__(
-        self, fleet: Fleet, model: ServedModel, queue: ModelQueue, stats: RequestStats, uses_slot: bool
+        self, fleet: Fleet, model: ServedModel, queue: ModelQueue, stats: RequestStats, task: Task | None
     ) -> None:
         self._fleet, self.model, self._queue, self._stats = fleet, model, queue, stats
-        self.work = ActiveRequest(slots=1 if uses_slot else 0)
+        self.work = ActiveRequest(slots=1 if task else 0)
         self.conversation: Conversation | None = None
-        self._number = next(queue.arrivals) if uses_slot else None
+        self._number = next(queue.arrivals) if task else None
+        self._task = task
 
     async def __aenter__(self) -> Self:
         began = time.monotonic()
         if self._number:
-            self._queue.requests.add(self.work)
+            self._queue.requests[self.work] = self._stats.caller.key_id
         try:
             await self._fleet.lease(self.model, self.work)
         except BaseException:
-            self._queue.requests.discard(self.work)
+            self._queue.requests.pop(self.work, None)
             raise
         finally:
             self._stats.load_seconds += time.monotonic() - began
@@ -43,18 +44,17 @@ class Ticket:
 
     async def __aexit__(self, *_: object) -> None:
         queue = self._queue
-        queue.requests.discard(self.work)
+        queue.requests.pop(self.work, None)
         self.model.release(self.work)
-        if self._number in queue.awaiting_token_count:
-            queue.awaiting_token_count.discard(self._number)
-            if queue.scheduler:
-                queue.scheduler.dispatch()
+        if self._number and queue.awaiting_token_count.pop(self._number, None) and queue.scheduler:
+            queue.scheduler.dispatch()
 
     async def scheduler(self) -> Scheduler:
         """Waits through a load or a restart, and keeps the request's place meanwhile."""
         began = time.monotonic()
         if self._number:
-            self._queue.awaiting_token_count.add(self._number)
+            caller = self._stats.caller
+            self._queue.awaiting_token_count[self._number] = (caller.key_id, caller.user)
         try:
             return self._queue.scheduler_for(await self.model.supervisor.ready())
         finally:
@@ -64,18 +64,21 @@ class Ticket:
         self, scheduler: Scheduler, outgoing: EngineRequest, reserved: Reservation
     ) -> SlotRequest:
         assert self._number
-        plan, able = scheduler.engine.plan, scheduler.engine.capabilities
+        plan, able, caller = scheduler.engine.plan, scheduler.engine.capabilities, self._stats.caller
         content, asked_slot, can_pin_slot, copyable = UNKNOWN, None, False, False
         if able.slots:
             options = able.slots.options(outgoing)
             if options.slot is not None:
                 asked_slot = options.slot % plan.limits.slots
             if self.conversation is not None:
-                content, is_free = fingerprint(self.conversation), asked_slot is None
-                can_pin_slot = is_free and plan.settings.adapt
+                content, is_free = fingerprint(self.conversation, caller.key_id), asked_slot is None
+                can_pin_slot = is_free and (plan.settings.adapt or caller.key is not None)
                 copyable = (
                     options.copyable and options.reuses and (is_free or not scheduler.clients_manage_slots)
                 )
+        is_sure = (
+            self.conversation is not None and reserved.slots == 1 and (can_pin_slot or asked_slot is not None)
+        )
         return SlotRequest(
             self._number,
             arrived_at=self._stats.usage.arrived_at,
@@ -85,17 +88,20 @@ class Ticket:
             asked_slot=asked_slot,
             can_pin_slot=can_pin_slot,
             copyable=copyable,
-            caller=self._stats.caller,
+            caller=caller,
+            may_take_any_slot=bool(able.slots) and plan.writes_text and plan.limits.slots > 1 and not is_sure,
         )
 
     async def wait_for_turn(
         self, scheduler: Scheduler, outgoing: EngineRequest, reserved: Reservation
     ) -> Grant | None:
         """None when the engine is ending, so that the request must be sized anew for the next."""
-        self.conversation = read_conversation(outgoing.document, outgoing.is_chat)
+        if self._task is Task.GENERATE:
+            self.conversation = read_conversation(outgoing.document, outgoing.is_chat)
         request = self._slot_request(scheduler, outgoing, reserved)
-        self._queue.awaiting_token_count.discard(request.number)
+        self._queue.awaiting_token_count.pop(request.number, None)
         self.work.slots, self.work.unread_tokens = reserved.slots, reserved.prompt_bound
+        self.work.sound_seconds = reserved.sound_seconds
         began = time.monotonic()
         try:
             grant = await scheduler.wait_for_turn(request)

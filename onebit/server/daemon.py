@@ -14,7 +14,6 @@ from typing import Any
 
 from onebit.errors import NotNowError, OnebitError, UsageError
 from onebit.gateway.app import Gateway
-from onebit.gateway.auth import Guard
 from onebit.gateway.own_handlers import Controls
 from onebit.gateway.status import unready_reason
 from onebit.host import instances
@@ -26,13 +25,14 @@ from onebit.runtime.sockets import remove_stale_sockets
 from onebit.runtime.supervisor import Supervisor
 from onebit.runtime.tasks import Tasks, as_onebit_error, first_of
 from onebit.server import corrections, memory_watch, start_checks
-from onebit.server.plan import ServerPlan, checked_keys
+from onebit.server.plan import ServerPlan, check_keys
 from onebit.server.registration import Registration
 from onebit.server.systemd import Notifier
 
 _TICK_SECONDS = 0.25
 _GARBAGE_SECONDS = 15
 _LEAK_CHECK_SECONDS = 1
+_USAGE_SECONDS = 5
 _CORRECTION_SECONDS = 1
 _MOST_DESCRIPTORS = 65536
 
@@ -70,7 +70,8 @@ class RunningServer:
         self._bound_host, port = listener.getsockname()[:2]
         self._url = _url_of(listener)
         self._had_terminal = os.isatty(2)
-        checked_keys(replace(server.settings, host=self._bound_host))
+        if not trial:
+            check_keys(replace(server.settings, host=self._bound_host))
         self._registration = Registration(port, self._url, trial)
         self._registration.describe(server)
         self._log = log = Log(self._registration.record.log)
@@ -83,9 +84,7 @@ class RunningServer:
             log,
         )
         controls = Controls(self._reload, self._pause, self._resume)
-        self._gateway = Gateway(
-            self._fleet, Guard(server.settings, server.keys), controls, log, self._url, port
-        )
+        self._gateway = Gateway(self._fleet, controls, log, self._url, port, trial)
         self._end: asyncio.Future[OnebitError | None] = asyncio.get_running_loop().create_future()
         self._forced = asyncio.Event()
         self._changing = asyncio.Lock()
@@ -126,8 +125,8 @@ class RunningServer:
                 server.pre_shutdown()
                 await server.shutdown(1)
         finally:
+            await self._gateway.context.request_log.save_usage()
             self._tasks.cancel()
-            self._gateway.context.request_log.catch_up()
             self._registration.remove()
             self._log.close()
             if self._registration.record.trial:
@@ -171,6 +170,7 @@ class RunningServer:
         repeat(_TICK_SECONDS, self._end_pause_of_ended_process)
         repeat(_TICK_SECONDS, self._keep_engines_reachable)
         repeat(_TICK_SECONDS, self._registration.write)
+        repeat(_USAGE_SECONDS, self._gateway.context.request_log.save_usage)
         repeat(_LEAK_CHECK_SECONDS, lambda: memory_watch.check_engines(self._fleet, self._tasks, self._log))
         if not self._registration.record.trial:  # That one is measured as it was planned.
             repeat(_CORRECTION_SECONDS, lambda: corrections.correct_engines(self._fleet, self._log))
@@ -253,7 +253,7 @@ class RunningServer:
         old = self._server.settings
         if (server.settings.host, server.settings.port) != (old.host, old.port):
             raise UsageError("A reload cannot change the address or port.", "Stop onebit and start it again.")
-        checked_keys(replace(server.settings, host=self._bound_host))
+        check_keys(replace(server.settings, host=self._bound_host))
         for name, mistake in server.skipped.items():
             if any(model.answers_to(name) for model in self._fleet.models.values()):
                 raise mistake
@@ -261,10 +261,10 @@ class RunningServer:
     async def _apply(self, server: ServerPlan) -> dict[str, list[str]]:
         """Whatever can fail comes before the commit."""
         self._check_reload(server)
-        guard = Guard(server.settings, server.keys)
 
         def commit() -> None:
-            self._server, self._gateway.context.guard = server, guard
+            self._server = server
+            self._gateway.apply_settings()
 
         try:
             self._registration.describe(server)
@@ -276,7 +276,7 @@ class RunningServer:
         for model in self._fleet.models.values():
             if model.keep_loaded and not model.staying:
                 self._tasks.spawn(self._fleet.load(model))
-        return changes
+        return changes | {"left_out": [f"{name}: {error.message}" for name, error in server.skipped.items()]}
 
     async def _pause(self, pid: int) -> None:
         async def work() -> None:

@@ -1,11 +1,10 @@
 """Planning a whole server: one model, several profiles, or everything."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from onebit.config import profiles, secrets
+from onebit.config import keys, profiles
 from onebit.config.layers import DEFAULT, Layer, Origin, Source, Stack, derived
 from onebit.config.listings import shared_listings
 from onebit.config.presets import check_fields
@@ -17,6 +16,7 @@ from onebit.models import library
 from onebit.models.facts import SERVABLE
 from onebit.plan.pools import fit_together
 from onebit.plan.values import Plan, public_names
+from onebit.server.sizing_together import Planner, size_together
 
 _SERVER_KEYS = [key for key, option in OPTIONS.items() if option.scope == "server"]
 _FOR_ONE_MODEL = ("model", "alias", "draft", "mmproj")
@@ -26,7 +26,7 @@ _FOR_ONE_MODEL = ("model", "alias", "draft", "mmproj")
 class ServerPlan:
     settings: Settings
     plans: list[Plan]
-    keys: tuple[str, ...] = ()
+    asks_for_keys: bool = False
     skipped: Mapping[str, OnebitError] = field(default_factory=dict)
     """With --all, why each model that cannot be served was left out."""
     on_demand: bool = False
@@ -125,51 +125,91 @@ def _named_after_profile(stack: Stack) -> Stack:
     return stack
 
 
-def checked_keys(settings: Settings) -> tuple[str, ...]:
-    found = secrets.load(settings.api_key_file)
-    if not (found or is_loopback(settings.host) or settings.allow_unauthenticated):
+def check_keys(settings: Settings) -> bool:
+    """Whether the server will ask for keys."""
+    asks = keys.read_keys(settings.api_key_file).checked().are_asked_for
+    if not (asks or is_loopback(settings.host) or settings.allow_unauthenticated):
         raise UsageError(
             f"On {settings.host}, anyone who can reach this machine could use the server, and no key is set.",
-            "Give --api-key-file or set ONEBIT_API_KEY; or say that you mean it, with --allow-unauthenticated.",
+            "Run `onebit key add NAME`; or say that you mean it, with --allow-unauthenticated.",
         )
-    return found
+    return asks
 
 
-def plan_one(stack: Stack, planner: Callable[[Stack], Plan] = make_plan, keyless: bool = False) -> ServerPlan:
-    keys = () if keyless else checked_keys(stack.settings)
-    return _check_server(ServerPlan(stack.settings, [planner(stack)], keys))
+def _keeping_keys_apart(planner: Planner, settings: Settings) -> Planner:
+    """The engine's own prompt cache would fill one key's slot from another's prompt. Parking takes its memory."""
+    if not (settings.api_key_file or keys.read_keys(None).are_asked_for):
+        return planner
+
+    def plan(stack: Stack) -> Plan:
+        found = planner(stack)
+        if not (found.parking.engine_keeps_prompts and found.parking.possible):
+            return found
+        moved = {} if found.settings.park_ram is not None else {"park_ram": found.memory.prompt_cache // MIB}
+        return planner(stack.over(derived("API keys"), cache_ram=0, **moved))
+
+    return plan
+
+
+def plan_one(stack: Stack, planner: Planner = make_plan, asks_for_keys: bool = False) -> ServerPlan:
+    return _check_server(ServerPlan(stack.settings, [planner(stack)], asks_for_keys))
 
 
 def plan_server(
-    names: Sequence[str],
-    everything: bool,
-    layer: Layer,
-    planner: Callable[[Stack], Plan] = make_plan,
-    keyless: bool = False,
+    names: Sequence[str], everything: bool, layer: Layer, planner: Planner = make_plan, keyless: bool = False
 ) -> ServerPlan:
+    """`keyless` is for a plan that will not be started, and need not be able to read the keys."""
     choice = choose(names, everything, layer)
-    if not choice.on_demand:
-        return plan_one(choice.stacks[0], planner, keyless=keyless)
     settings, skipped, plans = choice.settings, dict(choice.skipped), []
-    keys = () if keyless else checked_keys(settings)
+    asks_for_keys, planner = not keyless and check_keys(settings), _keeping_keys_apart(planner, settings)
+    if not choice.on_demand:
+        return plan_one(choice.stacks[0], planner, asks_for_keys)
     named = {profiles.find(name).stem for name in names}
+
+    @contextmanager
+    def skipping(stack: Stack) -> Iterator[None]:
+        try:
+            yield
+        except OnebitError as error:
+            if stack.profile in named:
+                error.message = f"Profile {stack.profile}: {error.message}"
+                raise
+            skipped[stack.profile or stack.settings.alias[0]] = error
+
     with shared_listings():
         for stack in choice.stacks:
-            try:
-                plan = planner(stack)
-                _check_plan(plan, settings)
-                plans.append(plan)
-            except OnebitError as error:
-                if stack.profile in named:
-                    error.message = f"Profile {stack.profile}: {error.message}"
-                    raise
-                skipped[stack.profile or stack.settings.alias[0]] = error
-        plans = _spread_over_gpus(plans, planner)
+            with skipping(stack):
+                plans.append(planner(stack))
+        sized, plans = size_together(plans, planner, _budget(settings)), []
+    kept = [plan for plan in sized if plan.settings.keep_loaded]
+    _check_beside_kept(kept, settings)
+    for plan in sized:
+        with skipping(plan.stack):
+            _check_plan(plan, settings)
+            if not plan.settings.keep_loaded:
+                _check_beside_kept([*kept, plan], settings)
+            plans.append(plan)
     if not plans:
         kind = NotNowError if any(isinstance(each, NotNowError) for each in skipped.values()) else UsageError
         reasons = (f"{name}: {error.message}" for name, error in skipped.items())
         raise kind(" ".join(["There is no model to serve.", *reasons]), "See `onebit models`.")
-    return _check_server(ServerPlan(settings, plans, keys, skipped, on_demand=True))
+    return _check_server(ServerPlan(settings, plans, asks_for_keys, skipped, on_demand=True))
+
+
+def _budget(settings: Settings) -> int | None:
+    return None if settings.memory_budget is None else settings.memory_budget * MIB
+
+
+def _check_beside_kept(plans: Sequence[Plan], settings: Settings) -> None:
+    """All but the last are kept loaded, so it could never load."""
+    if len(plans) > 1 and not fit_together(
+        [each.memory.demand for each in plans], plans[0].ram_total, _budget(settings)
+    ):
+        names, kept = (", ".join(each.name for each in which) for which in (plans, plans[:-1]))
+        raise RefusedError(
+            f"{names} do not fit in memory together, and keep_loaded never lets {kept} leave.",
+            f"Remove keep_loaded from {kept}, or take a smaller quant or context.",
+        )
 
 
 def _check_plan(plan: Plan, settings: Settings) -> None:
@@ -198,51 +238,4 @@ def _check_server(server: ServerPlan) -> ServerPlan:
             f"fallback_model {fallback} is not being served.",
             did_you_mean(fallback, known) + f"There are: {', '.join(owners)}.",
         )
-    kept = [plan for plan in server.plans if plan.settings.keep_loaded]
-    budget = None if settings.memory_budget is None else settings.memory_budget * MIB
-    if kept and not fit_together([plan.memory.demand for plan in kept], kept[0].ram_total, budget):
-        names = ", ".join(plan.name for plan in kept)
-        raise RefusedError(f"{names} do not fit in memory together.", "Remove keep_loaded from one of them.")
     return server
-
-
-def _spread_over_gpus(plans: Sequence[Plan], planner: Callable[[Stack], Plan]) -> list[Plan]:
-    """Moves each model that may use any card to the emptiest one that serves it as well. The order is kept.
-
-    Models with the fewest cards to choose from choose first. Among equals, those that are kept loaded do.
-    """
-    if len(plans) < 2:
-        return list(plans)
-    options = [_equally_good(plan, planner) for plan in plans]
-    order = sorted(range(len(plans)), key=lambda at: (len(options[at]), not plans[at].settings.keep_loaded))
-    taken: Counter[object] = Counter()
-    chosen = list(plans)
-
-    def fullness(plan: Plan) -> float:
-        devices = plan.memory.demand.devices
-        return max((taken[device.identity] / (device.capacity or 1) for device, _ in devices), default=0)
-
-    for at in order:
-        chosen[at] = min(options[at], key=fullness)
-        for device, size in chosen[at].memory.demand.devices:
-            taken[device.identity] += size
-    return chosen
-
-
-def _equally_good(plan: Plan, planner: Callable[[Stack], Plan]) -> list[Plan]:
-    """The plan on each card that gives it as much context, with as little in RAM."""
-    placement = plan.placement
-    if not placement or placement.gpus != 1 or len(placement.gpu_choices) < 2:
-        return [plan]
-    found = []
-    for gpu in placement.gpu_choices:
-        if gpu == plan.accelerators[0].address:
-            found.append(plan)
-            continue
-        with suppress(OnebitError):
-            other = planner(plan.stack.over(derived("spread over the GPUs"), gpu=gpu))
-            keeps_context = other.limits.ctx_per_slot >= plan.limits.ctx_per_slot
-            keeps_speed = other.placement and other.placement.ram_share <= placement.ram_share
-            if keeps_context and keeps_speed and other.memory.fits and other.device == plan.device:
-                found.append(other)
-    return found or [plan]

@@ -9,7 +9,10 @@ from onebit.engines.llama.planning.settings_table import FIELD_LIKE_FLAG, FIELD_
 from onebit.plan.pools import fill_pools
 from onebit.plan.values import Notice, Plan
 
-_SMALLER = "Each swap costs a load. Fewer slots (`parallel: 1`) or less context make a model smaller."
+_SMALLER = (
+    "Each swap costs a load. onebit lowers no size that you set, "
+    "and no context below what a model's `purpose` needs."
+)
 _FIELDS = FIELD_OF_FLAG | FIELD_LIKE_FLAG
 _NAMING_FLAGS = ("-a", "--alias", "--slot-save-path")
 _MOST_NAMES = 6

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from onebit.config import secrets
+from onebit.config import keys
 from onebit.config.layers import Layer, Stack, derived
 from onebit.config.schema import option_name
 from onebit.engines.llama.planning.request import lift
@@ -134,7 +134,7 @@ def at_url(url: str, key_file: str | None, typed: Layer, profiles: tuple[str, ..
             "Leave out --url to start that setup. With --url, MODEL picks a model, and --parallel, "
             "--ctx-per-slot, --ubatch-size and --device say what the server does not.",
         )
-    with connect(url, next(reversed(secrets.load(key_file)), None)) as http:
+    with connect(url, keys.secret_to_send(key_file)) as http:
         found = discover(http, given.get("model"))
         yield replace(
             found,

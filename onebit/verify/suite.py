@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from onebit.config.layers import Stack, derived
 from onebit.engines.registry import kind_of, make_plan
 from onebit.errors import OnebitError
+from onebit.plan.purposes import AUDIO_PURPOSES
 from onebit.verify.client import ServerError
 from onebit.verify.private_server import Trial, started, without_draft
 from onebit.verify.probes import (
@@ -16,6 +17,7 @@ from onebit.verify.probes import (
     instructions,
     isolation,
     recall,
+    sound,
     tools,
     vectors,
 )
@@ -31,8 +33,9 @@ _AGAINST_CONTROL = ("draft-greedy", "draft-sampling")
 
 def probes(target: Target, log: Callable[[], str | None]) -> dict[str, _Probe]:
     if target.mode != "chat":
+        check = sound.check_route if target.mode in AUDIO_PURPOSES else vectors.check_vectors
         return {
-            target.mode: lambda: vectors.check_vectors(target.client, target.mode),
+            target.mode: lambda: check(target.client, target.mode),
             "gpu-offload": lambda: gpu.check_offload(target, log()),
         }
     if not target.has_room_for(_LEAST_CONTEXT):

@@ -31,6 +31,7 @@ rules:
     max_auto_context: 32768
     repeatable: false
     why: On the hrx pin, onebit chooses at most 32768 tokens of context in total.
+    hint: For more, build the hrx-next pin with `onebit build --device hrx`.
 
   - id: hrx-pin-embedding-auto-context
     pins: [hrx]
@@ -43,7 +44,7 @@ rules:
     when: {context_over: 32768}
     verdict: warn
     why: Failures with more than 32768 tokens of context are mended only in the hrx-next pin.
-    hint: Use -c 32k or less, or check this setup with `onebit verify`.
+    hint: Build that pin with `onebit build --device hrx`, or check this setup with `onebit verify`.
 
   - id: hrx-pin-large-ubatch
     pins: [hrx]

@@ -155,10 +155,10 @@ def template_file(name):
 
 
 @cache
-def _tokenizer(name):
+def tokenizer_of(name):
     if name != "small":
         return random_model.read_tokenizer(pinned_tree() / "models" / f"ggml-vocab-{name}.gguf")
-    whole = _tokenizer("qwen2")
+    whole = tokenizer_of("qwen2")
     words = whole[random_model.TOKENS][: _SMALL_VOCABULARY - len(_CONTROL_TOKENS) - len(_MARKER_TOKENS)]
     tokens, known = [*words, *_CONTROL_TOKENS, *_MARKER_TOKENS], set(words)
     types = [1] * len(words) + [_CONTROL] * len(_CONTROL_TOKENS) + [_USER_DEFINED] * len(_MARKER_TOKENS)
@@ -182,7 +182,7 @@ def written(shape, name, *, template=None, vocabulary="small", quantized=False, 
     with locked(folder / "lock"):
         if not path.exists():
             text = template_file(template).read_text() if template else random_model.CHATML
-            random_model.write_with(partial, shape, _tokenizer(vocabulary), text, quantized, seed, general)
+            random_model.write_with(partial, shape, tokenizer_of(vocabulary), text, quantized, seed, general)
             path.parent.mkdir(exist_ok=True)
             partial.replace(path)
     return path

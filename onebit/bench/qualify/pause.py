@@ -11,10 +11,11 @@ from onebit.errors import NotNowError, OnebitError
 from onebit.host import instances
 from onebit.host.instances import Instance
 from onebit.host.machine import memory
+from onebit.plan.purposes import AUDIO_PURPOSES
 from onebit.plan.values import Plan
 from onebit.verify.client import Client
 from onebit.verify.private_server import ENDING_SIGNALS
-from onebit.verify.probes import vectors
+from onebit.verify.probes import sound, vectors
 from onebit.verify.suite import Progress
 
 Confirm = Callable[[str], bool]
@@ -24,6 +25,8 @@ def require_answer(client: Client, mode: str) -> None:
     """Raises unless the model computes something. /health alone stays 200 when a GPU is gone."""
     if mode == "chat":
         client.ask(Prompt("The capital of France is"), 4)
+    elif mode in AUDIO_PURPOSES:
+        sound.check_route(client, mode)
     else:
         vectors.compute(client, mode, "A river.")
 

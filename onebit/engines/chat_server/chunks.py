@@ -1,10 +1,12 @@
 """The chunks of OpenAI's streams: what they cost, and turning a stream into a whole answer and back."""
 
+import re
 from typing import Any
 
 Document = dict[str, Any]
 # Servers repeat these in every chunk. Any other text is a piece of a longer one.
 _SAID_ONCE = ("role", "id", "type", "name", "finish_reason", "stop_reason")
+_ABOUT_THE_CACHE = re.compile("cache|timings|prompt_tokens_details")
 
 
 def choices_of(chunk: Document) -> list[Document]:
@@ -47,6 +49,12 @@ def timings_from(usage: Any) -> Document:
         "predicted_ms": number_at(usage, "timings", "decode_ms"),
     }
     return {name: value for name, value in figures.items() if value is not None}
+
+
+def hide_cache(chunk: Document) -> None:
+    chunk.pop("timings", None)
+    if isinstance(usage := chunk.get("usage"), dict):
+        chunk["usage"] = {name: each for name, each in usage.items() if not _ABOUT_THE_CACHE.search(name)}
 
 
 class _Text(list[str]):

@@ -1,6 +1,7 @@
 """Reaching a chat server, and knowing when it is ready."""
 
 import asyncio
+import os
 import re
 import signal
 import time
@@ -8,11 +9,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from onebit.engines import audio
 from onebit.engines.chat_server.translation import CHAT, Habits, Translation
 from onebit.engines.faults import KILLED, Failure, Sign, first_match, how_it_ended
 from onebit.engines.kind import Kind
 from onebit.engines.running import Address, EngineRequest, RunningEngine, UnservableError, free_port
 from onebit.plan.values import Plan
+from onebit.wire import find_form_field
 
 _COMMON_SIGNS: tuple[Sign, ...] = (
     Sign(
@@ -75,6 +78,8 @@ class ChatServer(Kind):
             request.translator = Translation(plan, request, self.habits)
         elif "/audio/" not in request.route:  # Audio comes as a form.
             raise UnservableError(400, f"{request.route} takes a POST with a JSON object.")
+        elif place := find_form_field(request.content_type, body := request.body, "model"):
+            request.encoded = body[: place.start] + os.fsencode(self.model_field(plan)) + body[place.stop :]
 
     async def is_loaded(self, engine: RunningEngine) -> bool:
         """Any answer will do, since a server need not have this route. The warm-up shows whether it is ready."""
@@ -83,10 +88,12 @@ class ChatServer(Kind):
 
     async def try_request(self, engine: RunningEngine, timeout: float) -> tuple[int, Any]:
         """Asks again for as long as the server says that it is still loading."""
-        path, document = _WARM_UP[engine.plan.mode]
-        deadline = time.monotonic() + timeout
+        plan, deadline = engine.plan, time.monotonic() + timeout
         while True:
-            status, answer = await engine.ask(path, document, timeout=timeout)
+            if plan.mode in audio.ROUTES:
+                status, answer = await audio.try_request(engine, {"model": self.model_field(plan)}, timeout)
+            else:
+                status, answer = await engine.ask(*_WARM_UP[plan.mode], timeout=timeout)
             if status != 503 or time.monotonic() > deadline:
                 return status, answer
             await asyncio.sleep(0.25)

@@ -19,10 +19,10 @@ from onebit.models.facts import ModelFacts
 from onebit.plan import compute, gpu_choice, gpus, kv_cache
 from onebit.plan.environment import EnvironmentChanges
 from onebit.plan.pools import Accelerator, Demand, Memory, fill_pools
+from onebit.plan.purposes import LEAST_CONTEXT
 from onebit.plan.values import EngineInfo, Limits, Notice, Reason
 
 _USUAL_CONTEXT = 32768
-_LEAST_CONTEXT = 2048
 _CHANGES_THE_RESULT = ("draft", "spec", "mmproj", "rpc", "family", "embedding", "reranking")
 _TUNES = """flash_attn gpu_layers batch_size ubatch_size max_pause threads cache_ram park_ram cache_type draft_max
 keep_cache"""
@@ -130,7 +130,7 @@ class PlanBuilder:
             choices = [training or _USUAL_CONTEXT]
         else:
             choices = [min(training or _USUAL_CONTEXT, _USUAL_CONTEXT)]
-            while choices[-1] // 2 >= _LEAST_CONTEXT:
+            while choices[-1] // 2 >= LEAST_CONTEXT:
                 choices.append(choices[-1] // 2)
         if not choices[0]:
             raise UsageError(
@@ -164,6 +164,7 @@ class PlanBuilder:
             "kind": self.record.kind,
             "name": aliases[0],
             "aliases": aliases,
+            "file_names": (name,),
             "env": self.env.changes,
             "engine": EngineInfo(
                 self.record.binary, self.record.name, identity=probe.identity(self.record.binary)

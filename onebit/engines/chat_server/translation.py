@@ -95,12 +95,15 @@ class Translation:
         # The request holds its translator. A cycle would keep the prompt in memory after the request has ended.
         self._request: EngineRequest = weakref.proxy(request)
         document = request.document
+        self._hides_cache = request.key_id is not None
         self._client_streams = document.get("stream") is True
         options = document.get("stream_options")
         self._options = options if isinstance(options, dict) else {}
         self._generates = request.route in _GENERATING_ROUTES
         if self._generates:
             self._state_one_limit()
+            if request.key_id:  # vLLM and SGLang keep apart what has different salts.
+                request.update({"cache_salt": request.key_id})
         is_short = self._limit is not None and self._limit <= habits.longest_unstreamed
         if self._generates and (self._client_streams or not is_short):
             request.update({"stream": True, "stream_options": self._options | {"include_usage": True}})
@@ -156,8 +159,10 @@ class Translation:
             self._request.update({"max_tokens": context - prompt})
         elif limit and limit > 1 and _OVER_CONTEXT.search(message):
             self._request.update({"max_tokens": limit // 2})
-        elif "stream_options" in message and "stream_options" in document:
-            self._leave_out("stream_options")
+        elif refused := [
+            name for name in ("stream_options", "cache_salt") if name in message and name in document
+        ]:
+            self._leave_out(*refused)
         elif "stream" in message.lower() and document.get("stream") is True and not self._client_streams:
             self._leave_out("stream", "stream_options")
         else:
@@ -201,7 +206,12 @@ class Translation:
         return _whole(status, document)
 
     def _rename(self, document: Document) -> None:
-        """Answers carry the public name, and not the path that the server knows the model by."""
+        """Answers carry the public name, and not the path that the server knows the model by.
+
+        Nor do they tell a key what was cached, since a server may ignore the salt.
+        """
+        if self._hides_cache:
+            chunks.hide_cache(document)
         if "model" in document:
             document["model"] = self._plan.name
 

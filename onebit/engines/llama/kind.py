@@ -7,6 +7,7 @@ from typing import Any
 from onebit.builds import registering
 from onebit.builds.store import EngineRecord
 from onebit.config.layers import Stack
+from onebit.engines import audio
 from onebit.engines.capabilities import Capabilities, Patch, Template
 from onebit.engines.faults import Failure, Refusal
 from onebit.engines.kind import EngineToAdd, Kind
@@ -26,6 +27,7 @@ from onebit.engines.running import (
 )
 from onebit.errors import UsageError
 from onebit.models.chosen import Chooser
+from onebit.plan.purposes import has_projector_for
 from onebit.plan.values import Plan
 
 _SECONDS = 120
@@ -119,6 +121,9 @@ class Llama(Kind):
         return (await engine.call("/health", timeout=1))[0] == 200
 
     async def try_request(self, engine: RunningEngine, timeout: float) -> tuple[int, Any]:
+        if engine.plan.mode in audio.ROUTES:
+            limit = "n_predict" if engine.plan.mode == "speech" else "max_tokens"
+            return await audio.try_request(engine, {limit: 4}, timeout)
         if engine.plan.mode == "embedding":
             return await engine.call("/embeddings", {"input": "Hello"}, timeout=timeout)
         if engine.plan.mode == "reranking":
@@ -138,6 +143,7 @@ class Llama(Kind):
             infill_layout=await _infill_layout(engine, properties.get("bos_token") or ""),
             renders_template="chat_template" in properties,
             media=frozenset(_MEDIA[key] for key in _MEDIA if taken.get(key)) if taken else None,
+            voices=tuple(properties.get("voices") or ()),
             patches=frozenset(each for each in Patch if properties.get(each)),
             # 415 is how an engine says that it has the page, but only compressed.
             has_page=(await engine.call("/", timeout=_SECONDS))[0] in (200, 415),
@@ -181,6 +187,10 @@ class Llama(Kind):
     def fit_request(self, plan: Plan, request: EngineRequest) -> None:
         if len(request.body) > _LARGEST_BODY:
             raise UnservableError(413, "The request's body is over llama-server's limit of 100 MiB.")
+        if (purpose := audio.purpose_of(request)) and not has_projector_for(purpose, plan.projector):
+            raise UnservableError(
+                400, f"{plan.name} is no model for {purpose}. Serve one, with `purpose: {purpose}`."
+            )
 
     def refusal(self, plan: Plan, message: str) -> Refusal | None:
         return errors.refusal(plan, message)

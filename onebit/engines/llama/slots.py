@@ -96,6 +96,10 @@ class LlamaSlots(SlotApi):
         if sent and has_room:  # The rest stays as the client wrote it, and is not encoded again.
             request.encoded = b'%b,"id_slot":%d}' % (sent[:-1], slot)
 
+    def forbid_reuse(self, request: EngineRequest) -> None:
+        if request.document:  # A form cannot say so.
+            request.update({"cache_prompt": False})
+
     async def prefill(
         self, engine: RunningEngine, path: str, document: dict[str, Any], slot: int
     ) -> bytes | None:
@@ -142,8 +146,8 @@ class LlamaSlots(SlotApi):
                 raise CopyError(f"the draft could not be brought up to date (status {status})")
         return Copied(answer.get("n_restored", 0), answer.get("n_read", 0), seconds)
 
-    async def erase(self, engine: RunningEngine, slot: int) -> None:
-        await engine.call(f"/slots/{slot}?action=erase", {}, timeout=_COPY_SECONDS)
+    async def erase(self, engine: RunningEngine, slot: int) -> bool:
+        return (await engine.call(f"/slots/{slot}?action=erase", {}, timeout=_COPY_SECONDS))[0] == 200
 
     def action_in(self, method: str, path: str, query: Mapping[str, str]) -> SlotAction | None:
         found = _ACTION.match(path) if method == "POST" else None

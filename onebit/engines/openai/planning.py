@@ -17,6 +17,7 @@ from onebit.engines.running import LOOPBACK
 from onebit.errors import UsageError, did_you_mean
 from onebit.models import library, ollama
 from onebit.models.facts import ModelFacts, read_model
+from onebit.plan.purposes import AUDIO_PURPOSES, mode_of
 from onebit.plan.values import Plan, Reason
 
 _PLACEHOLDERS = ("model", "host", "port", "ctx", "slots", "name")
@@ -110,13 +111,6 @@ def _find_model(settings: Settings, typed: str) -> tuple[str, ModelFacts]:
     return path.name, ModelFacts((path,), {}, ())
 
 
-def _mode(settings: Settings, model: ModelFacts) -> str:
-    if settings.reranking or settings.embedding:
-        return "reranking" if settings.reranking else "embedding"
-    model.check_servable()
-    return model.role
-
-
 def plan_command(stack: Stack, strict: bool) -> Plan:
     settings = stack.settings
     record = store.get_engine(str(settings.engine))
@@ -124,6 +118,7 @@ def plan_command(stack: Stack, strict: bool) -> Plan:
     if not typed:
         raise UsageError(f"Engine {record.name} needs a model.", "Name a file, or what the server calls it.")
     name, model = _find_model(settings, typed)
+    mode = mode_of(settings, model)
     builder = PlanBuilder(stack, record, model)
     builder.check_binary(strict)
     builder.check_settings(understood=("embedding", "reranking"))
@@ -163,12 +158,12 @@ def plan_command(stack: Stack, strict: bool) -> Plan:
             variable, _fill(value, fillings), derived(f"engine {record.name}"), "From its command."
         )
     template = ["/usr/bin/env", *with_port, *template] if with_port else template
-    _warn_of_guesses(builder, used, limits.ctx_per_slot)
+    _warn_of_guesses(builder, used, None if mode in AUDIO_PURPOSES else limits.ctx_per_slot)
     return CommandPlan(
         **builder.plan_fields(name),
         argv=tuple(_fill(word, fillings) for word in template),
         device=device,
-        mode=_mode(settings, model),
+        mode=mode,
         limits=limits,
         memory=memory,
         model_field=public_name if "name" in used else given_as,
@@ -176,12 +171,12 @@ def plan_command(stack: Stack, strict: bool) -> Plan:
     )
 
 
-def _warn_of_guesses(builder: PlanBuilder, used: set[str], context: int) -> None:
+def _warn_of_guesses(builder: PlanBuilder, used: set[str], context: int | None) -> None:
     if not builder.model.tensors and builder.settings.memory_size is None:
         message = (
             "The model is not a GGUF file here, so onebit does not know its memory and counts it as nothing."
         )
         builder.warn("memory-unknown", message, "State it with --memory-size, so that models can swap.")
-    if "ctx" not in used and builder.source("ctx_per_slot", "ctx_size") == ONEBIT:
+    if context and "ctx" not in used and builder.source("ctx_per_slot", "ctx_size") == ONEBIT:
         message = f"The command has no {{ctx}}, so the context of {context} that clients are told is a guess."
         builder.warn("context-unknown", message, "State the server's own with --ctx-per-slot.")

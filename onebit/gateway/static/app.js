@@ -7,7 +7,8 @@ import { duration } from "./format.js";
 import { updateLog } from "./log.js";
 import { memory } from "./memory.js";
 import { modelCard } from "./panels.js";
-import { updateRequests } from "./requests.js";
+import { forgetRequests, updateRequests } from "./requests.js";
+import { drawUsage } from "./usage.js";
 
 const POLL_MS = 1000;
 const COPIED_MS = 2000;
@@ -45,11 +46,24 @@ function forgetOldRefusals(models) {
   }
 }
 
-function draw(status) {
-  const first = $("board").hidden;
+function showBoard(asAdmin) {
   $("unlock").hidden = true;
   $("board").hidden = false;
+  $("board").classList.toggle("ordinary", !asAdmin);
   $("forget").hidden = !key.get();
+}
+
+/** An ordinary key gets the chat, and its own requests and usage. */
+function drawForKey(name, cards) {
+  showBoard(false);
+  health("good", "serving");
+  setText($("about"), `key ${name}`);
+  offerModels(cards.map(({ id, mode, state }) => ({ name: id, plan: { mode }, state })));
+}
+
+function draw(status) {
+  const first = $("board").hidden;
+  showBoard(true);
   health(status.ready ? "good" : "busy", status.ready ? "serving" : "not ready");
   const about = [!status.ready && status.detail, `v${status.version}`, `up ${duration(status.uptime_seconds)}`];
   setText($("about"), about.filter(Boolean).join(" · "));
@@ -61,8 +75,12 @@ function draw(status) {
   if (first && location.hash === "#log") $("log-lines").focus();
 }
 
+/** The next key may be another person's, so nothing of this one's stays in the page. */
 function lock(refused) {
   key.set(null);
+  clearChat();
+  forgetRequests();
+  for (const id of ["models", "memory", "usage-rows", "log-lines"]) $(id).replaceChildren();
   health("idle", "locked");
   setText($("about"), "");
   $("board").hidden = $("forget").hidden = true;
@@ -75,10 +93,13 @@ async function poll() {
   clearTimeout(timer);
   const mine = ++round;
   try {
-    const status = await get("status");
+    const own = await get("usage");
+    const shown = await get(own.admin ? "status" : "../v1/models");
     if (mine !== round) return;
-    draw(status);
-    await Promise.all([updateRequests(status.pid), updateLog()]);
+    if (own.admin) draw(shown);
+    else drawForKey(own.key, shown.data);
+    drawUsage(own);
+    await Promise.all([updateRequests(own.started), own.admin && updateLog()]);
     if (mine !== round) return;
   } catch (error) {
     if (mine !== round) return;

@@ -40,7 +40,7 @@ function timeCell(request, longest) {
 }
 
 function row(request, longest) {
-  const { id, model, asked_model: asked, route, program, client, key, outcome, cause, adaptations } = request;
+  const { id, model, asked_model: asked, route, program, client, key_name: key, outcome, cause, adaptations } = request;
   const notes = [
     route,
     asked && asked !== model && `asked for ${asked}`,
@@ -80,9 +80,10 @@ function table(requests) {
   return h("table.requests", null, h("thead", null, h("tr", null, headings)), body);
 }
 
-function words({ id, status, outcome, program, client, key, model, asked_model, route, cause, cache, adaptations }) {
+function words(request) {
+  const { id, status, outcome, program, client, key_name: key, model, asked_model, route, cause, cache } = request;
   const all = [id, status, outcome, program, client, key && `key ${key}`, model, asked_model, route, cause, cache];
-  return [...all, ...adaptations].join("\n").toLowerCase();
+  return [...all, ...request.adaptations].join("\n").toLowerCase();
 }
 
 function draw() {
@@ -93,11 +94,17 @@ function draw() {
   $("requests-more").hidden = found.length <= rows;
 }
 
+export function forgetRequests() {
+  [server, ended, running] = [null, [], []];
+  draw();
+}
+
 /** Fetches only what is new. A new server process numbers its requests from 1 again. */
-export async function updateRequests(pid) {
-  if (pid !== server) [server, ended] = [pid, []];
+export async function updateRequests(started) {
+  if (started !== server) [server, ended] = [started, []];
   const seen = () => ended.at(-1)?.number ?? 0;
   const fresh = await get(`requests?after=${seen()}`);
+  if (started !== server) return;
   ended = [...ended, ...fresh.requests.filter((each) => each.number > seen())].slice(-KEPT);
   running = fresh.running;
   if (!holdsSelection($("request-rows"))) draw();

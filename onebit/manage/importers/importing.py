@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -13,18 +14,23 @@ from onebit.config import profiles, yamlfile
 from onebit.config.files import FORMAT, read_text
 from onebit.config.layers import Layer, Origin, Source, from_entries
 from onebit.config.listings import shared_listings
-from onebit.config.values import is_loopback
+from onebit.config.values import MIB, is_loopback
+from onebit.engines.kind import EngineToAdd
 from onebit.engines.llama.planning.flag_table import FlagTable, parse_help
-from onebit.engines.registry import make_plan
+from onebit.engines.openai.planning import parse
+from onebit.engines.registry import add_engine, make_plan
 from onebit.errors import OnebitError, UsageError
 from onebit.manage.importers import llama_swap, router_preset, script
 from onebit.manage.importers.arguments import Converted, convert, request_fields, without_request_fields
 from onebit.manage.importers.commands import LlamaCommand, llama_command
 from onebit.manage.importers.entries import Contents, Difference, ImportEntry, UnreadableError
+from onebit.manage.importers.other_servers import WhisperServerError
 from onebit.models import names
 from onebit.models.library import NotDownloadedError
 
 _MOST_NAMED_PROFILES = 8
+_WHISPER_BUFFERS, _WHISPER_BASE_MIB = 1.3, 256
+"""A guess at what whisper.cpp takes, from its file's size."""
 _FIRST_KEYS = ("description", "model", "alias")
 
 
@@ -223,11 +229,8 @@ def _plan(pending: _PendingProfile, path: Path) -> None:
     return None
 
 
-def _save(pending: _PendingProfile, path: Path, dry_run: bool, force: bool) -> None:
-    outcome, name = pending.outcome, str(pending.outcome.profile)
-    outcome.settings = pending.values(pending.converted) | (
-        {"llama_server": pending.own_binary} if pending.own_binary else {}
-    )
+def _save(outcome: ImportOutcome, settings: dict[str, Any], path: Path, dry_run: bool, force: bool) -> None:
+    outcome.settings, name = settings, str(outcome.profile)
     _layer(name, outcome.settings, path)  # Raises for what could not be read back.
     existing = next((file for own, file in profiles.own().items() if own.lower() == name.lower()), None)
     if existing and existing.read_bytes() == yamlfile.dump({"format": FORMAT, **outcome.settings}).encode():
@@ -241,9 +244,41 @@ def _save(pending: _PendingProfile, path: Path, dry_run: bool, force: bool) -> N
         outcome.result = "moved"
 
 
+def _move_whisper(
+    whisper: WhisperServerError,
+    entry: ImportEntry,
+    outcome: ImportOutcome,
+    unique: _UniqueNames,
+    dry_run: bool,
+    force: bool,
+) -> None:
+    """Its engine is named after its command, so that no other is ever replaced."""
+    asked = EngineToAdd(f"whisper-{zlib.crc32(os.fsencode(whisper.command)):08x}", command=whisper.command)
+    try:
+        parse(whisper.command)
+        size = os.path.getsize(whisper.model)
+    except (UsageError, OSError) as error:
+        cause = error.message if isinstance(error, UsageError) else f"{whisper.model}: {error.strerror}."
+        outcome.detail, outcome.commands = f"{whisper} {cause}", list(whisper.instead)
+        return
+    outcome.profile, outcome.can_serve = unique.profile(outcome.name), True
+    outcome.detail = f"transcription, on the engine {asked.name}"
+    settings = {
+        "model": whisper.model,
+        "alias": unique.public(entry.names or [outcome.name], outcome),
+        "engine": asked.name,
+        "purpose": "transcription",
+        "memory_size": round(size * _WHISPER_BUFFERS / MIB) + _WHISPER_BASE_MIB,
+        "leak_margin": 0,
+    } | {key: value for key, value in entry.settings.items() if value is not False}
+    _save(outcome, settings, entry.folder / "import", dry_run, force)
+    if outcome.can_serve and not dry_run and asked.name not in (each.name for each in store.list_engines()):
+        add_engine("openai", asked)
+
+
 def _address_options(all_pending: list[_PendingProfile], changes: list[Difference]) -> list[str]:
     if any(not is_loopback(each.converted.address.get("--host", "localhost")) for each in all_pending):
-        why = "Left out. For other machines to reach onebit, serve with --host 0.0.0.0 --api-key-file FILE."
+        why = "Left out. For other machines to reach onebit, run `onebit key add NAME`, and serve with --host 0.0.0.0."
         changes.append(Difference("--host", why))
     port, *others = {each.converted.address.get("--port", "") for each in all_pending}
     if others:
@@ -253,17 +288,19 @@ def _address_options(all_pending: list[_PendingProfile], changes: list[Differenc
     return ["--port", port] if port.isdigit() and not others else []
 
 
-def _serve_command(all_pending: list[_PendingProfile], contents: Contents) -> str | None:
+def _serve_command(
+    outcomes: list[ImportOutcome], all_pending: list[_PendingProfile], contents: Contents
+) -> str | None:
     """Naming the profiles serves just those, but one that fails stops the rest. With --all it is only left out."""
-    saved = [each for each in all_pending if each.outcome.result in ("moved", "unchanged")]
+    saved = [each for each in outcomes if each.result in ("moved", "unchanged")]
     if not saved:
         return None
-    named = len(saved) <= _MOST_NAMED_PROFILES and all(each.outcome.can_serve for each in saved)
-    words = (
-        [word for each in saved for word in ("--profile", str(each.outcome.profile))] if named else ["--all"]
-    )
-    if contents.has_the_public_address:
-        words += _address_options(saved, contents.changes)
+    named = len(saved) <= _MOST_NAMED_PROFILES and all(each.can_serve for each in saved)
+    words = [word for each in saved for word in ("--profile", str(each.profile))] if named else ["--all"]
+    if contents.has_the_public_address and (
+        served := [each for each in all_pending if each.outcome in saved]
+    ):
+        words += _address_options(served, contents.changes)
     return shlex.join(["onebit", "serve", *words])
 
 
@@ -285,13 +322,18 @@ def import_file(path: Path, dry_run: bool, force: bool) -> Report:
             outcomes.append(outcome)
             try:
                 all_pending.append(_convert_entry(entry, outcome, engine, unique))
+            except WhisperServerError as whisper:
+                _move_whisper(whisper, entry, outcome, unique, dry_run, force)
             except UnreadableError as error:
                 outcome.detail, outcome.commands, outcome.changes = str(error), list(error.instead), []
         for pending in _share_engines(all_pending) if contents.shares_engines else all_pending:
             try:
                 _plan(pending, path)
-                _save(pending, path, dry_run, force)
+                own_binary = {"llama_server": pending.own_binary} if pending.own_binary else {}
+                _save(pending.outcome, pending.values(pending.converted) | own_binary, path, dry_run, force)
             except UsageError as error:
                 message = re.sub(rf"^{re.escape(str(path))}, line \d+: ", "", error.message)
                 pending.outcome.detail, pending.outcome.can_serve = f"{message} {error.hint}", False
-    return Report(contents.format, outcomes, contents.changes, _serve_command(all_pending, contents))
+    return Report(
+        contents.format, outcomes, contents.changes, _serve_command(outcomes, all_pending, contents)
+    )

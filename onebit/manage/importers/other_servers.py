@@ -7,10 +7,12 @@ from itertools import pairwise
 from pathlib import PurePosixPath
 
 from onebit.config.secrets import names_a_key, secrets_in
+from onebit.engines.audio import ROUTES
 from onebit.manage.importers.entries import KEY_FLAGS, PORT, UNKNOWN, ImportEntry, UnreadableError
 
 LUCEBOX = ("luce_server", "dflash_server")
-_WITHOUT_CHAT = ("sd-server", "whisper-server", "audiocpp_server")
+_NOT_SERVED = ("sd-server",)
+_WHISPER_PATH_FLAGS = ("--request-path", "--inference-path")
 _NEEDS_NO_QUOTES = re.compile(r"([\w@%+=:./-]|\{host\}|\{port\})+", re.ASCII)
 _ADDRESS_FLAGS = {"--port": "{port}", "--listen-port": "{port}", "--host": "{host}", "--listen-ip": "{host}"}
 _FLAGS_OF_OPTION = {
@@ -98,6 +100,26 @@ def _profile_options(entry: ImportEntry, command: list[str], model: str) -> list
     return options
 
 
+def _on_openais_route(words: list[str]) -> list[str]:
+    """whisper.cpp's server takes OpenAI's form, at a path of its own unless it is told another."""
+    pairs = zip(["", *words], words, strict=False)
+    kept = [word for before, word in pairs if not {before, word}.intersection(_WHISPER_PATH_FLAGS)]
+    return [*kept, "--inference-path", ROUTES["transcription"]]
+
+
+def _located(path: str, entry: ImportEntry) -> str:
+    found = entry.folder / os.path.expanduser(path)
+    return str(found) if found.is_file() else path
+
+
+class WhisperServerError(UnreadableError):
+    """It is no llama-server, but onebit knows it well enough to add it as an engine by itself."""
+
+    def __init__(self, command: str, model: str, *instead: str) -> None:
+        super().__init__("It runs whisper-server.", *instead)
+        self.command, self.model = command, model
+
+
 def other_way(
     entry: ImportEntry, command: list[str], at: int, in_container: bool, profile: str
 ) -> UnreadableError:
@@ -110,8 +132,8 @@ def other_way(
             _line(["onebit", "engine", "add", "lucebox", "--kind", "lucebox", "--binary", command[at]]),
             _line(["onebit", "profile", "save", profile, model, "--engine", "lucebox"]),
         )
-    if program in _WITHOUT_CHAT:
-        return UnreadableError(f"It runs {program}, and onebit cannot serve a model for speech or pictures.")
+    if program in _NOT_SERVED:
+        return UnreadableError(f"It runs {program}, and onebit cannot serve a model for pictures.")
     variables = [f"{name}={value}" for name, value in entry.env.items()]
     words = _with_placeholders(_without_keys([*variables, *command]), in_container)
     what = "a container" if in_container else f"{program[:60]}, and not llama-server"
@@ -131,8 +153,14 @@ def other_way(
     mounted = _mounted_model(command) if in_container else None
     model = mounted or entry.upstream_name or next(iter(entry.names), profile)
     options = _profile_options(entry, command, model)
-    return UnreadableError(
-        f"It runs {what}.",
+    if is_whisper := "whisper-server" in map(os.path.basename, words):
+        words, options = _on_openais_route(words), [*options, "--purpose", "transcription"]
+    commands = (
         _line(["onebit", "engine", "add", profile, "--kind", "openai", "--command", _line(words)]),
         _line(["onebit", "profile", "save", profile, model, "--engine", profile, *options]),
     )
+    if is_whisper and not in_container and (files := _values_of(words, "-m", "--model")):
+        located = [_located(word, entry) if word == command[at] else word for word in words]
+        line = _line([word.replace(files[-1], "{model}") for word in located])
+        return WhisperServerError(line, _located(files[-1], entry), *commands)
+    return UnreadableError(f"It runs {what}.", *commands)

@@ -1,14 +1,13 @@
 """What a unit or a launcher entry is to serve, and what must be known of it to write one."""
 
 import os
-import shlex
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from onebit.config import folders, profiles, secrets
+from onebit.config import folders, keys, profiles, secrets
 from onebit.config.layers import COMMAND_LINE, Layer, Stack
 from onebit.errors import UsageError
 from onebit.manage.service.environment import DEFAULT_PATH
@@ -33,6 +32,8 @@ class Summary:
     host: str
     port: int
     api_key_file: str | None
+    has_own_keys: bool
+    """Whether `onebit key add` has made one, for the account that will run it."""
     drain_timeout: float
     profiles: list[str]
     """Each as a name or an absolute path, which means the same from any folder."""
@@ -94,6 +95,7 @@ def summarise(selection: Selection, plan: bool) -> Summary:
         host=settings.host,
         port=settings.port,
         api_key_file=settings.api_key_file,
+        has_own_keys=keys.has_made_any(),
         drain_timeout=settings.drain_timeout,
         profiles=[absolute_reference(name) for name in selection.profiles],
         description=stacks[0].settings.description if len(selection.profiles) == 1 else "",
@@ -105,18 +107,16 @@ def summarise(selection: Selection, plan: bool) -> Summary:
 
 def check_key(summary: Summary) -> list[Caution]:
     """No key is written into a unit or an entry. One that only this shell has must not leave the server open."""
-    if not os.environ.get(secrets.VARIABLE, "").strip():
+    if not (keys.owners_secret() or (keys.has_made_any() and not summary.has_own_keys)):
         return []
-    if summary.api_key_file:
-        message = (
-            f"{secrets.VARIABLE} is not carried over, so only the keys in {summary.api_key_file} will work."
-        )
-        return [Caution(message, "Add it to that file if clients use it.")]
-    folder, path = (shlex.quote(str(folders.config_file().parent / name)) for name in ("", "keys"))
+    lost = f"{secrets.VARIABLE} is" if keys.owners_secret() else "This account's keys are"
+    if summary.api_key_file or summary.has_own_keys:
+        message = f"{lost} not carried over, so only the server's other keys will work."
+        return [Caution(message, "`onebit key list` shows them.")]
     raise UsageError(
-        f"{secrets.VARIABLE} is never written into a unit or an entry, so this server would ask for no key.",
-        f"Run `(umask 077; mkdir -p {folder}; printenv {secrets.VARIABLE} >> {path})` and "
-        f"`onebit config set api_key_file {path}`. For a server without a key, unset {secrets.VARIABLE}.",
+        f"{lost} not carried over into a unit or an entry, so this server would ask for no key.",
+        "Run `onebit key add NAME --admin` as the user that it will run as."
+        + (f" For a server without a key, unset {secrets.VARIABLE}." if keys.owners_secret() else ""),
     )
 
 

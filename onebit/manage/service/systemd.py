@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onebit.config import secrets
+from onebit.config import keys, secrets
 from onebit.errors import NotNowError, OnebitError, UsageError, did_you_mean
 from onebit.manage.service import environment, owned, unit_files
 from onebit.manage.service.rehearsal import CannotRunError, rehearse
@@ -114,7 +114,7 @@ def _temporary_credential(key_file: str | None, user: pwd.struct_passwd | None) 
     if not key_file or not user or os.geteuid() != 0:
         yield {}
         return
-    secrets.load(key_file)
+    keys.secret_to_send(key_file)  # For its errors.
     with tempfile.TemporaryDirectory(prefix="onebit-credential-", dir="/tmp") as folder:
         copy = Path(folder, secrets.CREDENTIAL)
         copy.touch(0o400)

@@ -77,6 +77,15 @@ class Placer:
         new = self._split(needs, layout.devices, layout.n_cpu_moe, Spare.USUAL, sum(layout.split))
         return self._if_host_has_room(needs, new, Spare.USUAL)
 
+    def on_more_cards(self, needs: MemoryNeeds, layout: Layout) -> Layout | None:
+        """For a model that is whole on its cards, where there are further ones."""
+        wider = (
+            None
+            if layout.n_cpu_moe or layout.has_integrated_gpu
+            else self.without_offload(needs, Spare.USUAL)
+        )
+        return wider if wider and not wider.has_integrated_gpu else None
+
     def with_layers_on_cpu(self, needs: MemoryNeeds, spare: Spare) -> Layout | None:
         """As many layers on the GPUs as fit, with any experts that may move in RAM."""
         devices, counts = self._offload_choices[-1], range(self._on_devices, 0, -1)

@@ -41,6 +41,7 @@ from onebit.models.chosen import output_width
 from onebit.models.facts import ModelFacts
 from onebit.plan import architectures, kv_cache
 from onebit.plan.placement import Placement
+from onebit.plan.purposes import has_projector_for, mode_of
 from onebit.plan.values import Limits, Notice, Plan, Reason, public_names
 
 # --rpc must come before any flag that names a device.
@@ -60,14 +61,14 @@ def plan(facts: Facts) -> Plan:
             and drafting.memory.fits
             and (drafting.limits, drafting.placement) == (plain.limits, plain.placement)
         ):
-            return replace(drafting, stack=facts.stack)
+            return replace(drafting, stack=facts.stack, own_choices=drafting.own_choices | {"spec"})
     return plain
 
 
 def _plan(facts: Facts) -> Plan:
     settings = facts.stack.settings
     check_ignored(settings.ignore_rule)
-    mode = _mode(facts)
+    mode = mode_of(settings, facts.model, facts.projector)
     aliases = tuple(dict.fromkeys(settings.alias or public_names(facts.name)))
     flags = requested_flags(facts.stack, facts.engine.flag_table)
     _add_model(facts, flags, mode, aliases)
@@ -105,7 +106,11 @@ def _plan(facts: Facts) -> Plan:
         if settings.memory_check:
             raise misfit
         notices.append(Notice("memory", misfit.message, "It is started anyway, as asked."))
-    elif shortfall := ways_out.small_context() or ways_out.experts_held_back_by_gtt():
+    elif (
+        shortfall := ways_out.small_context()
+        or ways_out.held_back_by_gtt()
+        or ways_out.experts_held_back_by_cache()
+    ):
         notices.append(shortfall)
     limits, capped_at = _limits(facts, flags, context)
     notices += speculation_notices(facts, flags, any(each.state_bytes for each in estimator.caches))
@@ -135,6 +140,11 @@ def _plan(facts: Facts) -> Plan:
         long_prompt_rule=next((rule for rule in in_force if rule.check_long_prompt), None),
         parking=parking,
         kept_cache_dir=facts.kept_cache_dir,
+        file_names=public_names(facts.name),
+        own_choices=frozenset(_own_choices(facts, flags)),
+        more_context=next(
+            (rule.hint for rule in unconditional_rules(facts, mode) if rule.max_auto_context), ""
+        ),
         reasons=(
             *(Reason(each.spelling, each.value, each.source, each.why) for each in spelled),
             *parking_reasons,
@@ -145,16 +155,6 @@ def _plan(facts: Facts) -> Plan:
     )
 
 
-def _mode(facts: Facts) -> str:
-    settings, role = facts.stack.settings, facts.model.role
-    facts.model.check_servable()
-    if settings.reranking or (role == "reranking" and settings.reranking is None and not settings.embedding):
-        return "reranking"
-    if settings.embedding or (role == "embedding" and settings.embedding is None):
-        return "embedding"
-    return "chat"
-
-
 def _add_model(facts: Facts, flags: Flags, mode: str, aliases: tuple[str, ...]) -> None:
     model, source = facts.model, facts.stack.source
     shards = f", the first of {len(model.files)} shards" if len(model.files) > 1 else ""
@@ -163,9 +163,17 @@ def _add_model(facts: Facts, flags: Flags, mode: str, aliases: tuple[str, ...]) 
     # The engine sorts its aliases and answers under the first, so it gets only the public name.
     why = "The name in the engine's answers."
     flags.set(flag("--alias", aliases[0], source("alias", ONEBIT), why, optional=True))
-    if mode != "chat":
+    if mode in ("embedding", "reranking"):
         why = f"This model is served for {mode}."
-        flags.set(flag(f"--{mode}", None, source(mode, derived("model file")), why))
+        flags.set(flag(f"--{mode}", None, source(mode, source("purpose", derived("model file"))), why))
+    elif mode != "chat":
+        if not has_projector_for(mode, facts.projector):
+            raise UsageError(
+                f"{model.path.name} has no projector for {mode}.",
+                "Give its mmproj file with --mmproj. For Whisper, add its server as an engine of --kind openai.",
+            )
+        why = "A recording is not continued, and one key's must not show in another's time."
+        flags.set(flag("--no-cache-prompt", None, ONEBIT, why, optional=True))
     if mode == "embedding" and not model.number("pooling_type"):
         why = "The model names no pooling, and /v1/embeddings needs one."
         flags.default(flag("--pooling", "mean", ONEBIT, why))
@@ -185,6 +193,15 @@ def _fit_an_image(projector: ModelFacts, flags: Flags) -> None:
     tokens = min(kv_cache.padded(vision.tokens_in_one_ubatch(projector, flags)), DEFAULT_BATCH)
     if tokens > DEFAULT_UBATCH:
         flags.default(flag("-ub", tokens, ONEBIT, "This model needs a whole image in one micro-batch."))
+
+
+def _own_choices(facts: Facts, flags: Flags) -> Iterator[str]:
+    for setting, name in (("parallel", "-np"), ("ctx_per_slot", "-c")):
+        is_asked = setting == "ctx_per_slot" and (flags.get("-fitc") or flags.get("--kv-unified-per-slot"))
+        if (chosen := flags.get(name)) and chosen.source == ONEBIT and not is_asked:
+            yield setting
+    if facts.stack.settings.park_ram is None:
+        yield "park_ram"
 
 
 def _unplanned_devices(facts: Facts, flags: Flags) -> list[Notice]:

@@ -66,6 +66,10 @@ def _parking_mib(facts: Facts, flags: Flags, usual: int) -> tuple[int, Source, s
     return usual, ONEBIT, f"{what}: twice what the slots hold, if there is room."
 
 
+def _has_own_cache(facts: Facts, flags: Flags) -> bool:
+    return facts.engine.accepts("--cache-ram") and flags.number("--cache-ram", 0) != 0
+
+
 def add_prompt_cache(estimator: Estimator, flags: Flags, mode: str) -> tuple[Parking, list[Reason]]:
     """Sets the cache flags that nobody has set. The reasons are for what is not a flag of the engine."""
     facts = estimator.facts
@@ -74,7 +78,7 @@ def add_prompt_cache(estimator: Estimator, flags: Flags, mode: str) -> tuple[Par
         flags.default(flag(name, value, ONEBIT, why, optional=True))
 
     if mode != "chat":
-        default("--cache-ram", 0, "Inputs to embed or rank are not continued, so none is kept.")
+        default("--cache-ram", 0, "Only a chat is continued, so nothing is kept.")
         return Parking(), []
     if facts.kept_cache_dir:
         why = "Where parked conversations are kept on disk."
@@ -86,10 +90,16 @@ def add_prompt_cache(estimator: Estimator, flags: Flags, mode: str) -> tuple[Par
         flags.set(flag("--cache-ram", 0, ONEBIT, _NOT_WITH_EAGLE, optional=True))
     if not facts.engine.accepts("--slot-save-path"):
         default("--cache-ram", usual, "MiB for the engine's own prompt cache, since it cannot save a slot.")
-        return sizes, []
+        return replace(sizes, engine_keeps_prompts=_has_own_cache(facts, flags)), []
     default(
         "--cache-ram", 0, "onebit parks conversations itself, so the engine's own copies would be wasted."
     )
     folder = flags.text("--slot-save-path")
-    parking = replace(sizes, possible=True, memory_bytes=size * MIB, folder=Path(folder) if folder else None)
+    parking = replace(
+        sizes,
+        possible=True,
+        memory_bytes=size * MIB,
+        folder=Path(folder) if folder else None,
+        engine_keeps_prompts=_has_own_cache(facts, flags),
+    )
     return parking, [Reason("park_ram", str(size), source, why)]

@@ -14,12 +14,12 @@ from onebit.engines.llama.planning.memory import Estimator, MemoryNeeds
 from onebit.engines.llama.planning.placing import Placer, Spare
 from onebit.errors import RefusedError
 from onebit.plan.kv_cache import CONTEXT_STEP, padded
+from onebit.plan.purposes import AGENT_CONTEXT, LEAST_CONTEXT, NEEDED_CONTEXT, chat_purpose
 
-AGENT_CONTEXT = 32768
-"""With less, a coding agent's own instructions and tools leave it little room to work in."""
-LEAST_CONTEXT = 2048
 _USUAL_CONTEXT = 65536
 _USUAL_FOR_EMBEDDINGS = 8192
+"""Also for audio."""
+_MANY_LAYERS = 1 / 8
 _UNKNOWN_CONTEXT = 4096
 
 
@@ -50,19 +50,22 @@ class Sizer:
         if flags.number("-c", 0) != total:
             source = self._facts.stack.source("ctx_per_slot", ONEBIT)
             flags.set(flag("-c", total, given.source if (given := flags.get("-c")) else source, why_context))
-        if self._mode != "chat":
+        if self._mode in ("embedding", "reranking"):
             longest = min(total // slots, _USUAL_FOR_EMBEDDINGS * 4)
             why = "An input to embed or rank must fit one batch."
             flags.default(flag("-ub", min(longest, flags.number("-b", longest)), ONEBIT, why))
             flags.default(flag("-b", flags.text("-ub"), ONEBIT, why))
         return flags
 
-    def needs(self, slots: int, total: int) -> MemoryNeeds:
-        """With what the rules will add for that many slots, since the KV layout changes the sums."""
+    def _ruled(self, slots: int, total: int) -> Flags:
         flags = self._sized(slots, total)
         with suppress(RefusedError):
             apply_rules(self._facts, flags, environment_for(self._facts))
-        return MemoryNeeds(self._estimator, flags)
+        return flags
+
+    def needs(self, slots: int, total: int) -> MemoryNeeds:
+        """With what the rules will add for that many slots, since the KV layout changes the sums."""
+        return MemoryNeeds(self._estimator, self._ruled(slots, total))
 
     def layout_for(self, slots: int, total: int) -> Layout | None:
         """For sizes that cannot be lowered. Experts move to RAM only if they must, not to keep memory spare."""
@@ -97,6 +100,8 @@ class Sizer:
             if per_slot < wanted:
                 wanted_per_slot, why = wanted, "the most that fits with some memory to spare."
             why = f"{per_slot} tokens a slot: {why}"
+            if pooled := self._on_a_pool(slots, per_slot, layout):
+                return pooled
         if not asked_slots and not wanted_per_slot:
             slots, layout = self._most_slots(per_slot, layout)
         why_slots = (
@@ -112,7 +117,11 @@ class Sizer:
     def _wanted_context(self, slots: int) -> tuple[int, str]:
         """The context of a slot, memory aside, and the reason for it."""
         training = padded(self._facts.model.training_context or _UNKNOWN_CONTEXT)
-        usual = _USUAL_CONTEXT if self._mode == "chat" else _USUAL_FOR_EMBEDDINGS
+        usual, why_usual = _USUAL_CONTEXT, "enough for an agent, leaving memory for slots."
+        if self._mode != "chat":
+            usual, why_usual = _USUAL_FOR_EMBEDDINGS, f"enough for {self._mode}."
+        elif chat_purpose(self._facts.stack.settings, self._facts.model) == "editor":
+            usual, why_usual = NEEDED_CONTEXT["editor"], "enough for completion in an editor."
         least = padded(self._flags.number("-fitc", 0))
         most, why_most = self._limit_by_rules()
         if most // slots < min(training, max(usual, least)):
@@ -121,7 +130,7 @@ class Sizer:
             return training, "the model's training context."
         if least > usual:
             return least, "the least that --fit-ctx allows."
-        return usual, "enough for an agent, leaving memory for slots."
+        return usual, why_usual
 
     def _most_context(self, slots: int, wanted: int) -> tuple[int, Layout]:
         def roomy(tokens: int) -> Layout | None:
@@ -138,9 +147,33 @@ class Sizer:
         return least, self._layout_or_nearest(slots, slots * least)
 
     def _most_slots(self, per_slot: int, layout: Layout) -> tuple[int, Layout]:
-        """A further slot is never worth another GPU, or more experts in RAM."""
+        """A further slot is worth an idle card, but never more experts in RAM."""
         most, _ = self._limit_by_rules()
         for slots in range(min(self._facts.device.auto_slots, most // per_slot), 1, -1):
-            if wider := self.placer.on_same_devices(self.needs(slots, slots * per_slot), layout):
+            needs = self.needs(slots, slots * per_slot)
+            if wider := self.placer.on_same_devices(needs, layout) or self.placer.on_more_cards(
+                needs, layout
+            ):
                 return slots, wider
         return 1, layout
+
+    def spares_many_experts(self, better: Layout | None, than: Layout) -> bool:
+        return bool(better and than.n_cpu_moe - better.n_cpu_moe > _MANY_LAYERS * than.layers)
+
+    def _on_a_pool(self, slots: int, per_slot: int, layout: Layout) -> Sizing | None:
+        """A smaller pool that the slots share, where that keeps many experts on the GPU."""
+        total = max(slots * min(per_slot, AGENT_CONTEXT), per_slot)
+        if not layout.n_cpu_moe or total == slots * per_slot or self._flags.get("-kvu"):
+            return None
+        flags = self._flags.copy()
+        flags.set(
+            flag("-kvu", None, ONEBIT, "The slots share one pool, which leaves the GPU room for experts.")
+        )
+        sizer = Sizer(self._estimator, flags, self._mode)
+        pooled = sizer.placer.best(sizer.needs(slots, total), Spare.USUAL)
+        if not (
+            pooled and self.spares_many_experts(pooled, layout) and sizer._ruled(slots, total).is_on("-kvu")
+        ):
+            return None
+        why = f"A pool: {per_slot} tokens for each slot would put the experts of {layout.n_cpu_moe} layers in RAM."
+        return Sizing(sizer._sized(slots, total, why_context=why), pooled)

@@ -10,13 +10,14 @@ from onebit.engines.llama.planning.environment import environment_for
 from onebit.engines.llama.planning.flags import Flags, flag
 from onebit.engines.llama.planning.memory import Estimator
 from onebit.engines.llama.planning.placing import Spare
-from onebit.engines.llama.planning.sizing import AGENT_CONTEXT, LEAST_CONTEXT, Sizer, Sizing, largest
+from onebit.engines.llama.planning.sizing import Sizer, Sizing, largest
 from onebit.engines.llama.planning.weights import OVERRIDES
 from onebit.errors import RefusedError
 from onebit.host.machine import advised_gtt, how_to_raise_gtt
 from onebit.models.folders import repository_name
 from onebit.plan.kv_cache import CONTEXT_STEP
 from onebit.plan.pools import Memory
+from onebit.plan.purposes import AGENT_CONTEXT, LEAST_CONTEXT
 from onebit.plan.values import Notice
 
 _PLACEMENT_FLAGS = ("-ngl", "-ts", "-sm", "-mg", *OVERRIDES)
@@ -46,16 +47,36 @@ class WaysOut:
         message = f"{self._facts.name} does not fit in memory: it needs {memory.overfull_pools}. {sums}"
         return RefusedError(message, _listed(ways))
 
-    def experts_held_back_by_gtt(self) -> Notice | None:
-        """For an integrated GPU that would hold the whole model if the kernel let it use more of RAM."""
-        if not self._sizing.layout.n_cpu_moe or not (larger := self._with_advised_gtt()):
+    def held_back_by_gtt(self) -> Notice | None:
+        """For an integrated GPU that would hold the whole model, or more slots, if it might use more of RAM."""
+        in_ram = self._sizing.layout.n_cpu_moe
+        could_widen = self._slots < self._facts.device.auto_slots and not self._flags.get("-np")
+        if not (in_ram or could_widen) or not (larger := self._with_advised_gtt()):
             return None
         estimator, how = larger
-        sizer = self._sizer({}, estimator)
-        if not sizer.placer.without_offload(sizer.needs(self._slots, self._total), Spare.USUAL):
+        better = self._sizer({}, estimator).choose()
+        if in_ram and not better.layout.n_cpu_moe:
+            message = "Some experts run on the CPU only because the kernel keeps the GPU to part of RAM."
+            return Notice("gtt-limit", message, f"To run all of the model on the GPU, {how}.")
+        if (slots := better.flags.number("-np", 1)) > self._slots:
+            message = f"The kernel keeps the GPU to part of RAM, so only {self._slots} of {slots} slots fit."
+            return Notice("gtt-limit", message, f"For all of them, {how}.")
+        return None
+
+    def experts_held_back_by_cache(self) -> Notice | None:
+        """A smaller cache type changes answers, so it is only named."""
+        layout = self._sizing.layout
+        if not (layout.n_cpu_moe and self._may_quantize_cache()):
             return None
-        message = "Some experts run on the CPU only because the kernel keeps the GPU to part of RAM."
-        return Notice("gtt-limit", message, f"To run all of the model on the GPU, {how}.")
+        sizer = self._sizer(_QUANTIZED_CACHE)
+        smaller = sizer.choose().layout
+        if not sizer.spares_many_experts(smaller, layout):
+            return None
+        message = (
+            f"The experts of {layout.n_cpu_moe} layers are in RAM, to leave the GPU room for the KV cache."
+        )
+        hint = f"With --cache-type q8_0, at a small loss of accuracy, those of {smaller.n_cpu_moe} would be."
+        return Notice("cache-crowds-experts", message, hint)
 
     def small_context(self) -> Notice | None:
         per_slot = self._sizing.flags.number("-c", 0) // self._slots

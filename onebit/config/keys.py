@@ -1,0 +1,281 @@
+"""API keys: the owner's variable, those that onebit made, and the lines of a key file. Only digests are held."""
+
+import hashlib
+import os
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from enum import IntEnum, auto
+from pathlib import Path
+
+from onebit.config import folders
+from onebit.config.files import (
+    PRIVATE,
+    check_name,
+    locked,
+    read_record,
+    read_text,
+    validate_record,
+    write_record,
+)
+from onebit.config.secrets import CREDENTIAL, VARIABLE
+from onebit.errors import UsageError, did_you_mean
+
+OWNER = "owner"
+"""The name and the id of ONEBIT_API_KEY, of the private socket, and of everyone on a server without keys."""
+AGENT = "agent"
+"""The name and the id of the key that `onebit agent` hands over. Each start gets a secret of its own for it."""
+MOST_KEYS = 1000
+_MOST_AGENT_SECRETS = 100
+_LONGEST_LINE = 4096
+_COMMENT = r"(?:[#;]|//(?=\s|$))"
+_LINE = re.compile(
+    r"(?:(?:export\s+)?[A-Z_]*KEY[A-Z0-9_]*=(?=[^=])|(?P<label>[\w.-]{1,40}):\s+|(?:-|Bearer)\s+)?"
+    r"""(?:"(?P<double>[^"]*)"|'(?P<single>[^']*)'|(?P<bare>.*?\S))"""
+    rf"(?:\s+{_COMMENT}\s*(?P<comment>.*))?"
+)
+_WORD = re.compile(r"[^\W\d_]{1,20}")
+"""A comment that can be a name. Anything more might be an old key."""
+
+
+class Role(IntEnum):
+    """Each may do all that those before it may."""
+
+    ANONYMOUS = auto()
+    """Has no valid key, on a server that asks for one."""
+    USER = auto()
+    ADMIN = auto()
+    OWNER = auto()
+
+
+@dataclass(frozen=True)
+class Key:
+    id: str
+    """What its cache, its records and its usage go by. A name may pass to another key."""
+    name: str
+    role: Role
+    digests: tuple[str, ...]
+    origin: str
+    models: tuple[str, ...] = ()
+    """The models and presets that it may ask. Empty for all."""
+
+
+@dataclass(frozen=True)
+class _StoredKey:
+    name: str
+    sha256: list[str]
+    admin: bool = False
+    models: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Store:
+    keys: list[_StoredKey]
+
+
+def digest_of(secret: str) -> str:
+    """One round is enough, since the secrets that onebit stores are 192 random bits."""
+    return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()
+
+
+def _store_of(name: str = "") -> Path:
+    """The server writes the agents' key, and may not be allowed to write the configuration."""
+    return (
+        folders.state_dir() / "agent-key.json"
+        if name.lower() == AGENT
+        else folders.config_dir() / "keys.json"
+    )
+
+
+def _read_store(path: Path) -> list[_StoredKey]:
+    try:
+        return validate_record(_Store, read_record(path), path).keys
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.", "Check its permissions.") from None
+
+
+@contextmanager
+def _editing(path: Path) -> Iterator[list[_StoredKey]]:
+    with locked(path.with_suffix(".lock")):
+        yield (keys := _read_store(path))
+        write_record(path, asdict(_Store(keys)), PRIVATE)
+
+
+def _new_secret() -> str:
+    return f"sk-onebit-{secrets.token_hex(24)}"
+
+
+def add(name: str, admin: bool, models: Sequence[str]) -> str:
+    """Gives the secret, which is not kept."""
+    if check_name(name, "a key").lower() in (OWNER, AGENT):
+        raise UsageError(f"The name {name} is onebit's own.", "Take another, such as the person's.")
+    if admin and models:
+        raise UsageError("An administrator may ask every model.", "Leave out --admin or --model.")
+    if not all(each.strip() for each in models):
+        raise UsageError("--model names no model.", "Give a name from `onebit status`, or leave it out.")
+    secret = _new_secret()
+    with _editing(_store_of()) as keys:
+        if any(each.name.lower() == name.lower() for each in keys):
+            raise UsageError(
+                f"There is a key named {name} already.",
+                f"To replace it, run `onebit key remove {name}` first.",
+            )
+        if len(keys) >= MOST_KEYS:
+            raise UsageError(f"There are {MOST_KEYS} keys, which is the limit.", "Remove one first.")
+        keys.append(
+            _StoredKey(name, [digest_of(secret)], admin, tuple(dict.fromkeys(map(str.strip, models))))
+        )
+    return secret
+
+
+def add_agent_secret() -> str:
+    """Earlier agents may still be running, so their secrets stay."""
+    secret = _new_secret()
+    with _editing(_store_of(AGENT)) as keys:
+        digests = [*(keys[0].sha256 if keys else ()), digest_of(secret)]
+        keys[:] = [_StoredKey(AGENT, digests[-_MOST_AGENT_SECRETS:])]
+    return secret
+
+
+def removable(name: str, key_file: str | None) -> Key:
+    """Finds a key that onebit made. Of any other, the error says where to remove it."""
+    if made := [each for each in _stored_keys(_store_of(name)) if each.name.lower() == name.lower()]:
+        return made[0]
+    known = read_keys(key_file).keys
+    if other := next((each for each in known if each.name.lower() == name.lower()), None):
+        raise UsageError(f"onebit did not make the key {other.name}.", f"Take it out of {other.origin}.")
+    near = did_you_mean(name, (each.name for each in known))
+    raise UsageError(f"There is no key named {name!r}.", f"{near}See `onebit key list`.")
+
+
+def remove(name: str) -> None:
+    with _editing(_store_of(name)) as keys:
+        keys[:] = [each for each in keys if each.name != name]
+
+
+def _stored_keys(path: Path) -> Iterator[Key]:
+    for each in (each for each in _read_store(path) if each.sha256):
+        key_id = AGENT if each.name == AGENT else each.sha256[0][:16]
+        role = Role.ADMIN if each.admin else Role.USER
+        yield Key(key_id, each.name, role, tuple(each.sha256), str(path), each.models)
+
+
+def _checked(secret: str, where: str) -> str:
+    if not (secret and secret.isascii() and secret.isprintable()):
+        raise UsageError(
+            f"{where}: the key is empty, or holds a character that HTTP cannot carry.",
+            "Use printable ASCII only.",
+        )
+    return secret
+
+
+def _read_line(line: str, where: str) -> tuple[str, Key]:
+    found = _LINE.fullmatch(line)
+    assert found
+    if (bare := found["bare"] or "") and ("," in bare or bare.endswith(":")):
+        raise UsageError(
+            f"{where}: this looks like a list or a heading, and not like one key.",
+            "Put one key on each line, and # before a heading. If it is one key, put it in quotes.",
+        )
+    secret = _checked((bare or found["double"] or found["single"] or "").strip(), where)
+    digest, label = digest_of(secret), found["label"] or ""
+    is_admin = label.lower() == "admin"
+    name = ("" if is_admin else label) or (
+        word[0] if (word := _WORD.fullmatch(found["comment"] or "")) else ""
+    )
+    # A client may have been given the whole line, quotes and all.
+    digests = tuple(dict.fromkeys((digest, digest_of(line))))
+    return secret, Key(digest[:16], name, Role.ADMIN if is_admin else Role.USER, digests, where)
+
+
+def _read_file(path: Path, problems: list[UsageError]) -> Iterator[tuple[str, Key]]:
+    """Gives each secret with its key. A line that cannot be read is a problem, and no key."""
+    lines = [(number, text.strip()) for number, text in enumerate(read_text(path).split("\n"), 1)]
+    if not (lines := [(number, text) for number, text in lines if text and not re.match(_COMMENT, text)]):
+        raise UsageError(f"{path} holds no key.", "Put one key on each line.")
+    for number, text in lines:
+        try:
+            if len(text) > _LONGEST_LINE:
+                raise UsageError(
+                    f"{path}, line {number} is over {_LONGEST_LINE} characters.", "Is it the right file?"
+                )
+            yield _read_line(text, f"{path}, line {number}")
+        except UsageError as error:
+            problems.append(error)
+
+
+def _key_file(given: str | None) -> Path | None:
+    """A system unit gets a copy, for a file that only root may read. That copy shows no later change."""
+    folder = os.environ.get("CREDENTIALS_DIRECTORY")
+    if folder and (copy := Path(folder, CREDENTIAL)).exists() and not (given and os.access(given, os.R_OK)):
+        return copy
+    return Path(given) if given else None
+
+
+def has_made_any() -> bool:
+    return bool(_read_store(_store_of()))
+
+
+def files_of_keys(key_file: str | None) -> list[Path]:
+    return [*filter(None, [_key_file(key_file)]), _store_of(), _store_of(AGENT)]
+
+
+def owners_secret() -> str:
+    return os.environ.get(VARIABLE, "").strip()
+
+
+def secret_to_send(key_file: str | None) -> str | None:
+    """For a client: the last of the file, or else the variable."""
+    if not key_file:
+        return _checked(secret, VARIABLE) if (secret := owners_secret()) else None
+    problems: list[UsageError] = []
+    found = list(_read_file(Path(key_file), problems))
+    if problems:
+        raise problems[0]
+    return found[-1][0]
+
+
+@dataclass(frozen=True)
+class KeyList:
+    keys: list[Key]
+    problems: list[UsageError]
+
+    @property
+    def are_asked_for(self) -> bool:
+        """A source that cannot be read must not leave a server open. The agents' key alone closes none."""
+        return bool(self.problems) or any(each.id != AGENT for each in self.keys)
+
+    def checked(self) -> "KeyList":
+        if self.problems:
+            raise self.problems[0]
+        return self
+
+
+def read_keys(key_file: str | None) -> KeyList:
+    """What cannot be read is among the problems, and costs only its own keys."""
+    problems: list[UsageError] = []
+
+    def of_owner() -> Iterator[Key]:
+        if secret := owners_secret():
+            yield Key(OWNER, OWNER, Role.OWNER, (digest_of(_checked(secret, VARIABLE)),), VARIABLE)
+
+    def read(source: Iterator[Key]) -> list[Key]:
+        try:
+            return list(source)
+        except UsageError as error:
+            problems.append(error)
+            return []
+
+    path = _key_file(key_file)
+    in_file = read(key for _, key in _read_file(path, problems)) if path else []
+    made = [*read(_stored_keys(_store_of())), *read(_stored_keys(_store_of(AGENT)))]
+    names = {OWNER, AGENT, *(each.name.lower() for each in made)}
+    for at, key in enumerate(in_file):
+        if not key.name or key.name.lower() in names:
+            in_file[at] = replace(key, name=f"{key.name or 'file'}-{key.id[:6]}")
+        names.add(key.name.lower())
+    return KeyList([*read(of_owner()), *in_file, *made], problems)

@@ -1,0 +1,216 @@
+"""Sizing the models of one server so that they stay loaded together. Only what onebit chose is lowered."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from onebit.config.layers import Stack, derived
+from onebit.config.values import GIB, MIB, show_bytes
+from onebit.errors import OnebitError
+from onebit.plan.pools import Demand, fill_pools, fit_together, summed
+from onebit.plan.purposes import NEEDED_CONTEXT
+from onebit.plan.values import Notice, Plan
+
+Planner = Callable[[Stack], Plan]
+Limits = Mapping[str, int | str]
+_SOURCE = derived("sizing together")
+_STEPS: tuple[tuple[str, int], ...] = (
+    *(("parallel", slots) for slots in (3, 2, 1)),
+    *(("park_ram", mib) for mib in (4096, 2048, 1024, 512, 0)),
+    *(("ctx_per_slot", tokens) for tokens in (49152, 32768, 16384, 8192, 4096, 2048)),
+    ("spec", 0),
+)
+"""All models take one step before any takes the next. A draft that nobody asked for goes last: it is small."""
+_SPARE_SHARE, _MOST_SPARE = 32, 4 * GIB
+"""Of RAM, left for other programs where that can be done."""
+_CONVERSING = ("general", "agent", "chat")
+
+
+def _size(plan: Plan, setting: str) -> int:
+    return {
+        "parallel": plan.limits.slots,
+        "park_ram": plan.parking.memory_bytes // MIB,
+        "ctx_per_slot": plan.limits.ctx_per_slot,
+        "spec": bool(plan.speculation),
+    }[setting]
+
+
+class _Model:
+    """One model's plan as if it were alone, and the limits that it has been given since."""
+
+    def __init__(self, alone: Plan, planner: Planner) -> None:
+        self.alone, self._planner = alone, planner
+        self.limits: Limits = {}
+        self._plans: dict[frozenset[object], Plan] = {frozenset(): alone}
+
+    def plan_with(self, limits: Limits) -> Plan:
+        """What was given up is given up for good: a shorter context must not bring slots back."""
+        if (key := frozenset(limits.items())) not in self._plans:
+            slots = {"parallel": self.alone.limits.slots} if "parallel" in self.alone.own_choices else {}
+            self._plans[key] = self.alone
+            with suppress(OnebitError):
+                self._plans[key] = self._planner(self.alone.stack.over(_SOURCE, **{**slots, **limits}))
+        return self._plans[key]
+
+    @property
+    def plan(self) -> Plan:
+        return self.plan_with(self.limits)
+
+    def lowered(self, setting: str, size: int) -> Limits | None:
+        if setting == "ctx_per_slot":
+            size = max(size, NEEDED_CONTEXT[self.alone.purpose])
+        if setting not in self.alone.own_choices or _size(self.plan, setting) <= size:
+            return None
+        return {**self.limits, setting: "none" if setting == "spec" else size}
+
+
+class _Group:
+    """Models that are to stay loaded together. It keeps their sum, so a change costs the same in any group."""
+
+    def __init__(self, models: Sequence[_Model], budget: int | None) -> None:
+        self._models, self._budget, self._ram = models, budget, models[0].alone.ram_total
+        self._spare = Demand(min((self._ram or 0) // _SPARE_SHARE, _MOST_SPARE))
+        self._demand = summed(each.plan.memory.demand for each in models)
+
+    def _excess(self, demand: Demand) -> int:
+        pools = fill_pools([demand, self._spare], self._ram)
+        over = sum(pool.needed_bytes - (pool.capacity_bytes or 0) for pool in pools if not pool.fits)
+        return over + (0 if self._budget is None else max(demand.total - self._budget, 0))
+
+    def _try(self, model: _Model, limits: Limits, must_help: bool) -> bool:
+        old, new = model.plan, model.plan_with(limits)
+        demand = summed([self._demand, new.memory.demand], less=old.memory.demand)
+        gain = self._excess(self._demand) - self._excess(demand)
+        if gain > 0 or (gain == 0 and not must_help):
+            model.limits, self._demand = limits, demand
+        return model.limits is limits
+
+    def _weights_fit(self) -> bool:
+        pools = fill_pools([self._demand], self._ram)
+        room = sum(pool.capacity_bytes or pool.needed_bytes for pool in pools)
+        return sum(each.alone.memory.parts["weights"] for each in self._models) <= min(
+            room, self._budget or room
+        )
+
+    def fit(self) -> bool:
+        """Lowers as little as will do. If that is not enough, it changes nothing."""
+        taken: list[tuple[_Model, str, Limits]] = []
+        largest_first = sorted(self._models, key=lambda each: -each.plan.memory.parts["kv"])
+        for setting, size in _STEPS if self._weights_fit() else ():
+            for model in largest_first:
+                before = model.limits
+                lower = self._excess(self._demand) and model.lowered(setting, size)
+                if lower and self._try(model, lower, must_help=True):
+                    taken.append((model, setting, before))
+        fits = fit_together([each.plan.memory.demand for each in self._models], self._ram, self._budget)
+        for model, setting, before in reversed(taken):
+            if not fits:
+                model.limits = before
+            else:  # A later step may have freed so much that this one was not needed.
+                back = {key: size for key, size in model.limits.items() if key != setting}
+                self._try(
+                    model, back | {key: before[key] for key in before if key == setting}, must_help=False
+                )
+        return fits
+
+
+def _given_up(model: _Model) -> Iterator[str]:
+    was, now = model.alone, model.plan
+    if now.limits.slots < was.limits.slots:
+        yield f"{was.limits.slots - now.limits.slots} of its {was.limits.slots} slots"
+    if "park_ram" in model.limits:
+        less = was.parking.memory_bytes - now.parking.memory_bytes
+        yield f"{show_bytes(less)} of its {show_bytes(was.parking.memory_bytes)} for parked conversations"
+    if now.limits.ctx_per_slot < was.limits.ctx_per_slot:
+        yield f"context, from {was.limits.ctx_per_slot} to {now.limits.ctx_per_slot} tokens a slot"
+    if was.speculation and not now.speculation:
+        yield "its MTP draft"
+
+
+def _explained(model: _Model) -> Plan:
+    if not (given_up := "; ".join(_given_up(model))):
+        return model.plan
+    plan, where = model.plan, f"the profile {model.plan.profile}" if model.plan.profile else "a profile"
+    notice = Notice(
+        "sized-together",
+        f"To stay loaded beside the other models, {plan.name} gives up {given_up}.",
+        f"What you set in {where} stays: `parallel`, `park_ram`, `ctx_per_slot`.",
+    )
+    advice = f"It shares memory with other models. Set `purpose: agent`, or `ctx_per_slot`, in {where}."
+    more_context = plan.more_context or (advice if "ctx_per_slot" in model.limits else "")
+    return replace(plan, warnings=(*plan.warnings, notice), more_context=more_context)
+
+
+def size_together(plans: Sequence[Plan], planner: Planner, budget: int | None) -> list[Plan]:
+    """Aims at all of the models, else at all profiles, else at each chat model beside the small ones that serve it.
+
+    Whatever else, each is made to fit beside those that are kept loaded, if it can be.
+    """
+    models = [_Model(plan, planner) for plan in _spread_over_gpus(plans, planner)]
+    kept = [each for each in models if each.alone.settings.keep_loaded]
+    in_profiles = [each for each in models if each.alone.profile]
+
+    def fit(group: Sequence[_Model]) -> bool:
+        return bool(group) and _Group(list(dict.fromkeys(group)), budget).fit()
+
+    if not fit(models):
+        helpers = [*kept, *(each for each in in_profiles if each.alone.purpose not in _CONVERSING)]
+        if not fit([*kept, *in_profiles]) and fit(helpers):
+            for each in in_profiles:
+                fit([*helpers, each])
+        if fit(kept) or budget is not None:
+            for each in models:
+                fit([*kept, each])
+    return [_explained(each) for each in models]
+
+
+def _spread_over_gpus(plans: Sequence[Plan], planner: Planner) -> list[Plan]:
+    """Moves each model that may use any card to the emptiest one that serves it as well. The order is kept.
+
+    Models with the fewest cards to choose from choose first. Among equals, those that are kept loaded do.
+    """
+    if len(plans) < 2:
+        return list(plans)
+    has_rivals = sum(plan.purpose in _CONVERSING and bool(plan.accelerators) for plan in plans) > 1
+    options = [_equally_good(plan, planner, has_rivals) for plan in plans]
+    order = sorted(range(len(plans)), key=lambda at: (len(options[at]), not plans[at].settings.keep_loaded))
+    taken: Counter[object] = Counter()
+    chosen = list(plans)
+
+    def fullness(plan: Plan) -> float:
+        devices = plan.memory.demand.devices
+        return max((taken[device.identity] / (device.capacity or 1) for device, _ in devices), default=0)
+
+    for at in order:
+        chosen[at] = min(options[at], key=fullness)
+        for device, size in chosen[at].memory.demand.devices:
+            taken[device.identity] += size
+    return chosen
+
+
+def _equally_good(plan: Plan, planner: Planner, has_rivals: bool) -> list[Plan]:
+    """The plan on each card that gives it as much context, with as little in RAM.
+
+    A second card that a model took only for slots is not idle where other chat models are served.
+    """
+    placement = plan.placement
+    if (
+        not placement
+        or not placement.gpus
+        or (placement.gpus > 1 and not has_rivals)
+        or len(placement.gpu_choices) < 2
+    ):
+        return [plan]
+    found = []
+    for gpu in placement.gpu_choices:
+        if [gpu] == [each.address for each in plan.accelerators]:
+            found.append(plan)
+            continue
+        with suppress(OnebitError):
+            other = planner(plan.stack.over(derived("spread over the GPUs"), gpu=gpu))
+            keeps_context = other.limits.ctx_per_slot >= plan.limits.ctx_per_slot
+            keeps_speed = other.placement and other.placement.ram_share <= placement.ram_share
+            if keeps_context and keeps_speed and other.memory.fits and other.device == plan.device:
+                found.append(other)
+    return found or [plan]
