@@ -66,8 +66,8 @@ def read_usage() -> Ledger:
 
 
 def add_to_files(unsaved: Ledger) -> None:
-    """Takes out of `unsaved` what has been written. Raises OSError and OnebitError."""
-    for day in sorted({account.day for account in unsaved}):
+    """Takes out of `unsaved` what has been written, the latest day first. Raises OSError and OnebitError."""
+    for day in sorted({account.day for account in unsaved}, reverse=True):
         path, ledger = _folder() / f"{day}.json", Ledger()
         new = [account for account in unsaved if account.day == day]
         with locked(_folder() / "lock"):

@@ -7,7 +7,6 @@ leave are made in order of arrival, so nobody starves. A model that fits beside 
 
 import asyncio
 import math
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
@@ -20,7 +19,7 @@ from onebit.plan.values import Plan
 from onebit.runtime.log import Log
 from onebit.runtime.served_model import TURN_SECONDS, ServedModel
 from onebit.runtime.supervisor import ModelState
-from onebit.runtime.tasks import Tasks
+from onebit.runtime.tasks import Tasks, now
 
 T = TypeVar("T")
 
@@ -145,7 +144,7 @@ class MemoryArbiter:
         return spare
 
     async def _claim(self, model: ServedModel) -> None:
-        since = time.monotonic()
+        since = now()
         # A reload does not queue, since those in the queue may be waiting for it.
         if model.supervisor.held or self._victims(model, wait_for_others=True) == []:
             await self._choose_victims(model, since)
@@ -156,7 +155,7 @@ class MemoryArbiter:
     async def _choose_victims(self, model: ServedModel, since: float) -> None:
         while True:
             if (victims := self._victims(model, wait_for_others=True)) is not None:
-                left = max((each.turn_ends_at(since) for each in victims), default=0) - time.monotonic()
+                left = max((each.turn_ends_at(since) for each in victims), default=0) - now()
                 if left <= 0 or model.supervisor.held:
                     break
             elif self._victims(model, wait_for_others=False) is not None:

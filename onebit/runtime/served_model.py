@@ -13,6 +13,7 @@ from onebit.plan.values import Notice, Plan
 from onebit.runtime.engine import ActiveRequest, Engine
 from onebit.runtime.leaks import LeakWatch
 from onebit.runtime.supervisor import Supervisor
+from onebit.runtime.tasks import now
 
 TURN_SECONDS = 30
 """How long a loaded model may go on starting requests while another waits for its memory."""
@@ -104,7 +105,7 @@ class ServedModel:
         self.leases.discard(work)
         self.last_used = time.monotonic()
         if work.slots:
-            self.last_answered = self.last_used
+            self.last_answered = now()
         self.supervisor.changes.notify()
 
     @contextmanager

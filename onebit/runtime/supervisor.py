@@ -25,7 +25,7 @@ from onebit.runtime.engine import Engine
 from onebit.runtime.launch import Launch, cache_key, check_files, launch_of
 from onebit.runtime.log import Log
 from onebit.runtime.sockets import SocketFile
-from onebit.runtime.tasks import Changes, Tasks, as_onebit_error
+from onebit.runtime.tasks import Changes, Tasks, as_onebit_error, now
 from onebit.runtime.watchdog import gpu_memory_used, watch, watched, while_alive
 
 GATE_SECONDS = 10
@@ -95,7 +95,7 @@ class Supervisor:
         self.has_served = False
         """Whether an engine has been ready since the model was loaded."""
         self.started_at = self.first_ready_at = 0.0
-        """Of the latest load, on the monotonic clock."""
+        """Of the latest load."""
         self.changes = Changes()
         """Of its state, and of the requests that hold the model."""
         self._proven: Launch | None = None
@@ -182,7 +182,7 @@ class Supervisor:
     def start(self) -> None:
         if not self.active:
             self.has_served, self._to_resume = self._to_resume is self.plan, None
-            self.error, self.started_at, self.first_ready_at = None, time.monotonic(), 0.0
+            self.error, self.started_at, self.first_ready_at = None, now(), 0.0
             self._enter(ModelState.LOADING)
             self._owner = self._tasks.spawn(self._own())
 
@@ -228,11 +228,10 @@ class Supervisor:
     async def _drain(self, engine: Engine, seconds: float, unload_drain_seconds: float) -> None:
         """The watchdog ends the wait for an answer that stands still."""
         self._enter(ModelState.DRAINING, "Its running requests may finish.")
-        clock = asyncio.get_running_loop().time
-        began = clock()
+        began = now()
         while engine.requests and not engine.ended.done():
             limit = max(seconds, unload_drain_seconds if any(work.slots for work in engine.requests) else 0)
-            if (left := began + limit - clock()) <= 0:
+            if (left := began + limit - now()) <= 0:
                 self.requests_cut += len(engine.requests)
                 self._log.warning(
                     f"[{self.plan.name}] Cutting {len(engine.requests)} running request(s), "
@@ -348,7 +347,7 @@ class Supervisor:
         failure = _STOPPED
         try:
             await while_alive(engine, self._bring_up(engine), served=False)
-            self.has_served, self.first_ready_at = True, self.first_ready_at or time.monotonic()
+            self.has_served, self.first_ready_at = True, self.first_ready_at or now()
             engine.child.read()
             engine.child.tail.clear()
             self._enter(ModelState.READY)

@@ -27,6 +27,11 @@ def as_onebit_error(error: Exception) -> OnebitError:
     return OnebitError(describe_bug(error))
 
 
+def now() -> float:
+    """By the clock that the loop's timeouts use."""
+    return asyncio.get_running_loop().time()
+
+
 async def first_of(*works: Awaitable[Any]) -> None:
     """Runs them until one ends, and cancels the rest. Of those that ended together, the first named counts."""
     tasks = [asyncio.ensure_future(work) for work in works]

@@ -145,7 +145,9 @@ def _keeping_keys_apart(planner: Planner, settings: Settings) -> Planner:
         found = planner(stack)
         if not (found.parking.engine_keeps_prompts and found.parking.possible):
             return found
-        moved = {} if found.settings.park_ram is not None else {"park_ram": found.memory.prompt_cache // MIB}
+        parked = found.parking.memory_bytes
+        larger = max(parked, found.memory.prompt_cache - parked) // MIB
+        moved = {} if found.settings.park_ram is not None else {"park_ram": larger}
         return planner(stack.over(derived("API keys"), cache_ram=0, **moved))
 
     return plan

@@ -1,11 +1,9 @@
-"""Every row of the route table does what it says, on a running server."""
+"""Every row of the route table does what it says for each role, on a running server."""
 
-import pytest
-
-from onebit.config.schema import Settings
-from onebit.gateway.auth import Guard, end_user_in
+from onebit.config import keys
+from onebit.config.keys import Role
+from onebit.gateway.auth import end_user_in
 from onebit.gateway.routes import ROUTES, route_of
-from onebit.scheduler.request import Caller, Role
 from tests.support.serving import serving
 from tests.support.standin import journal, standin
 
@@ -19,6 +17,17 @@ CALLS = [
     for method in row.methods.split()
     for path in row.paths.split()
 ]
+# Opening a route to more callers takes an edit here too.
+WITHOUT_A_KEY = "/ /health /v1/health /onebit /onebit/ /onebit/static/*"
+FOR_ORDINARY_KEYS = """
+/v1/chat/completions /chat/completions /v1/responses /responses /v1/messages /v1/completions
+/completion /completions /infill /v1/embeddings /embeddings /v1/embedding /embedding
+/v1/rerank /rerank /v1/reranking /reranking /v1/systemone /systemone
+/v1/audio/transcriptions /audio/transcriptions /v1/audio/speech /audio/speech /v1/tts /tts
+/v1/chat/completions/input_tokens /chat/completions/input_tokens /v1/responses/input_tokens /responses/input_tokens
+/v1/messages/count_tokens /v1/models /models /v1/models/* /onebit/requests /onebit/usage
+/api/chat /api/generate /api/embed /api/embeddings /api/version /api/tags /api/ps /api/show /api/pull /api/*
+"""
 
 
 def test_no_row_is_hidden_by_another_and_a_route_in_none_is_an_administrators():
@@ -27,38 +36,41 @@ def test_no_row_is_hidden_by_another_and_a_route_in_none_is_an_administrators():
     assert {route_of(method, "/new").role for method in ("GET", "POST", "DELETE")} == {Role.ADMIN}
 
 
+def test_only_the_listed_routes_are_open_to_less_than_an_administrator():
+    for role, listed in ((Role.ANONYMOUS, WITHOUT_A_KEY), (Role.USER, FOR_ORDINARY_KEYS)):
+        rows = [row for row in ROUTES if row.role is role and row.methods != "OPTIONS"]
+        assert {path for row in rows for path in row.paths.split()} == set(listed.split())
+
+
 def test_each_row_asks_for_the_role_that_it_names_and_loads_a_model_only_if_it_may(tiny, tmp_path):
     fake = standin(tmp_path / "engine")
     options = (tiny, "--llama-server", fake, "--device", "cpu", "-np", "1", "--alias", "m")
-    key = {"X-Api-Key": "secret"}
-    with serving(*options, env={"ONEBIT_API_KEY": "secret"}) as server:
-        server.http.post("/onebit/unload", headers=key).raise_for_status()
-        for method, path, row in CALLS:
-            status = server.http.request(method, path, json={"model": "m"}).status_code
-            assert (status == 401) == (row.role > Role.ANONYMOUS), (method, path)
-            if not row.loads_model:
-                answer = server.http.request(method, path, json={"model": "m"}, headers=key)
-                assert answer.status_code not in (401, 500) and "secret" not in answer.text, (method, path)
-        assert (server.model()["state"], len(journal(fake, "start"))) == ("unloaded", 1)
-        assert server.instance.get("/onebit/key") == {"key": "secret"}
-
-
-@pytest.mark.parametrize(
-    ("keys", "offered", "private", "caller"),
-    [
-        ((), "", False, Caller(Role.ADMIN)),
-        (("a", "b"), "b", False, Caller(Role.ADMIN, 2)),
-        (("a", "b"), "c", False, Caller(Role.ANONYMOUS)),
-        (("a", "b"), "", True, Caller(Role.OWNER)),
-    ],
-)
-def test_who_a_caller_is(keys, offered, private, caller):
-    assert Guard(Settings(), keys).caller({"X-Api-Key": offered}, private) == caller
+    secrets = {
+        Role.ANONYMOUS: "wrong",
+        Role.USER: keys.add("ann", False, ()),
+        Role.ADMIN: keys.add("root", True, ()),
+        Role.OWNER: "owners-secret",
+    }
+    with serving(*options, env={"ONEBIT_API_KEY": secrets[Role.OWNER]}) as server:
+        server.instance.post("/onebit/unload")
+        for may_load in (False, True):
+            for method, path, row in [each for each in CALLS if each[2].loads_model == may_load]:
+                for role, secret in secrets.items():
+                    answer = server.http.request(
+                        method, path, json={"model": "m"}, headers={"X-Api-Key": secret}
+                    )
+                    refusal = None if role >= row.role else 401 if role is Role.ANONYMOUS else 403
+                    status = answer.status_code
+                    assert (status if status in (401, 403) else None) == refusal, (method, path, role)
+                    assert "unexpected" not in answer.text, (method, path, role)
+                    assert not any(each in answer.text for each in secrets.values()), (method, path, role)
+            assert may_load or (server.model()["state"], len(journal(fake, "start"))) == ("unloaded", 1)
 
 
 def test_the_end_user_is_read_in_each_api_and_never_recorded(tiny, tmp_path):
     named = [{"user": "ann"}, {"safety_identifier": "ann"}, {"metadata": {"user_id": "ann"}}]
-    assert [end_user_in(each) for each in (*named, {"user": 5, "metadata": []})] == ["ann"] * 3 + [None]
+    assert [end_user_in({}, each) for each in (*named, {"user": 5, "metadata": []})] == ["ann"] * 3 + [None]
+    assert end_user_in({"X-OpenWebUI-User-Id": "bob"}, named[0]) == "bob"
     with serving(
         tiny, "--llama-server", standin(tmp_path / "engine"), "--device", "cpu", "-np", "1"
     ) as server:

@@ -94,11 +94,13 @@ class KeptReply(Reply):
 
 def call_to(path, document):
     request = SimpleNamespace(
-        method="POST", path=path, rel_url=URL(path), query={}, raw_headers=[], content_type=""
+        method="POST", path=path, rel_url=URL(path), query={}, raw_headers=[], headers={}, content_type=""
     )
     route = route_of("POST", path)
     api, body = route.api, orjson.dumps(document)
-    return Call(request, KeptReply(request, api), Record(), api, route.task, True, body, document)
+    return Call(
+        request, KeptReply(request, api), Record(), api, route.task, route.purpose, True, body, document
+    )
 
 
 async def request_for(call, engine):

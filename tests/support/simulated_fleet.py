@@ -2,6 +2,7 @@
 
 import asyncio
 import selectors
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ from onebit.runtime.fleet import Fleet
 from onebit.runtime.launch import launch_of
 from onebit.runtime.reload import reload
 from onebit.runtime.supervisor import Hooks, Supervisor
+from onebit.scheduler.request import Caller
 
 LOAD_SECONDS = 1
 
@@ -123,14 +125,16 @@ class World:
     def states(self):
         return {name: str(member.supervisor.state) for name, member in self.fleet.models.items()}
 
-    async def ask(self, name, seconds=0.1):
+    async def ask(self, name, seconds=0.1, slots=None):
         """Goes a request's way, and gives the command line of the engine that answered."""
-        member, work = find_model(self.fleet, name), ActiveRequest(slots=1)
+        member, work = find_model(self.fleet, Caller(), name), ActiveRequest(slots=1)
         await self.fleet.lease(member, work)
         try:
-            engine = await member.supervisor.ready()
-            with member.at_engine(engine, work):
-                await asyncio.sleep(seconds)
+            await member.supervisor.ready()
+            async with slots or nullcontext():
+                engine = await member.supervisor.ready()
+                with member.at_engine(engine, work):
+                    await asyncio.sleep(seconds)
             assert not engine.ended.done(), "the engine was stopped under a request"
             return engine.argv
         finally:

@@ -16,18 +16,18 @@ URL = "http://127.0.0.1:8000"
 
 def server(name="m", folder=Path("unused")):
     model = ModelInfo(name, 32768, 8192)
-    return Server(URL, "the-secret", model, (model, ModelInfo("other", 4096, 4096, True)), folder)
+    return Server(URL, True, model, (model, ModelInfo("other", 4096, 4096, True)), folder)
 
 
 @pytest.mark.parametrize("name", AGENTS)
-def test_an_agent_gets_the_address_and_the_longest_context_and_the_key_is_never_shown(name, tmp_path):
+def test_an_agent_gets_the_address_and_the_longest_context_and_never_the_owners_key(name, tmp_path):
     launch = prepare(AGENTS[name], server(folder=tmp_path / "own"), ["--flag", "a b"])
     files = "".join(each.read_text() for each in tmp_path.glob("own/*"))
     shown = "\n".join([*launch.shell_lines(), json.dumps(launch.to_json()), repr(launch), files])
     assert launch.argv[-2:] == ("--flag", "a b")
     assert URL in shown
     assert "32768" in shown or str(32768 - 4096) in shown
-    assert "the-secret" not in shown
+    assert "$ONEBIT_API_KEY" not in shown and launch.shell_lines()[-1].startswith("env -u ONEBIT_API_KEY ")
 
 
 @given(st.text(st.characters(exclude_categories=["Cs", "Cc"]), min_size=1) | st.just('a"b\\ $(c)'))

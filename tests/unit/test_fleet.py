@@ -13,6 +13,8 @@ from onebit.engines.faults import Failure
 from onebit.errors import EngineError, NotNowError, OnebitError, RefusedError
 from onebit.gateway.errors import ApiError
 from onebit.runtime.memory_arbiter import fewest_to_unload
+from onebit.runtime.served_model import TURN_SECONDS
+from onebit.runtime.tasks import now
 from tests.support.simulated_fleet import LOAD_SECONDS, World, model, simulate
 
 
@@ -134,13 +136,60 @@ async def test_a_model_that_fits_loads_while_another_drains():
     world = World(model("a", 4), model("b", 4), model("c"), memory_budget=6)
     await world.ask("a")
     long = await soon(world.ask("a", seconds=100))
-    queued = [await soon(world.ask(name)) for name in "ba"]
+    queued = [await soon(world.ask("b"))]
+    await asyncio.sleep(TURN_SECONDS + 1)
+    queued.append(await soon(world.ask("a")))
     assert await world.ask("c") == ("c",)
     assert not long.done()
     assert world.states() == {"a": "draining", "b": "waiting", "c": "ready"}
     details = [world.fleet.models[name].supervisor.detail for name in "ab"]
-    assert details == ["Finishing 1 request, then unloading to make room for b.", "Waiting for a to unload."]
+    assert details == ["Its running requests may finish.", "Waiting for a to unload."]
     assert await asyncio.gather(long, *queued) == [("a",), ("b",), ("a",)]
+
+
+@simulated
+async def test_two_clients_of_models_that_must_swap_cost_a_load_each():
+    world = World(model("a", 4), model("b", 4), memory_budget=6)
+
+    async def client(name):
+        for _ in range(10):
+            await world.ask(name, seconds=1)
+            await asyncio.sleep(0.2)
+
+    await asyncio.gather(client("a"), client("b"))
+    assert world.starts == [("a",), ("b",)]
+
+
+@simulated
+async def test_a_backlog_holds_another_model_up_for_one_turn_and_loses_no_request():
+    world, slot = await loaded(model("a", 4), memory_budget=6), asyncio.Lock()
+    await world.reload(model("a", 4), model("b", 4))
+    backlog = [await soon(world.ask("a", seconds=2, slots=slot)) for _ in range(200)]
+    began = now()
+    await world.ask("b")
+    assert TURN_SECONDS < now() - began < TURN_SECONDS + 2 + 2
+    assert await asyncio.gather(*backlog) == [("a",)] * 200
+    assert (world.starts, world.overdrafts) == ([("a",), ("b",), ("a",)], [])
+
+
+@simulated
+async def test_a_model_that_has_been_idle_gives_way_at_once_and_parks_into_what_is_spare():
+    world, rooms = World(model("a", 4), model("b", 4), memory_budget=7), []
+    for each in world.supervisors:
+        each.plan = replace(each.plan, ram_total=64 << 30)
+    await world.ask("a")
+    a = world.fleet.models["a"]
+
+    async def save(room):
+        rooms.append(room)
+
+    a.supervisor.engine.park_slots = save
+    await asyncio.sleep(5)
+    began = now()
+    await world.ask("b")
+    assert (now() - began < 1.5, rooms, world.fleet.may_keep_cache(a)) == (True, [3 << 20], True)
+    await world.fleet.unload(a)
+    assert not world.fleet.may_keep_cache(a)
 
 
 @simulated
@@ -179,8 +228,8 @@ async def test_a_replacement_lets_answers_finish_saves_conversations_and_holds_n
     world = await loaded(model("a"), drain_timeout=0, given={"drain_timeout"})
     member, saves = world.fleet.models["a"], []
 
-    async def save(returning):
-        saves.append(returning)
+    async def save(room):
+        saves.append(room > 0)
 
     member.supervisor.engine.park_slots = save
     long = await soon(world.ask("a", seconds=100))

@@ -10,15 +10,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from onebit.config.keys import Key, Role
 from onebit.engines.capabilities import Capabilities
 from onebit.engines.running import EngineRequest
 from onebit.engines.slots import Copied
 from onebit.plan.values import Limits
 from onebit.runtime.engine import ActiveRequest
-from onebit.scheduler.fingerprint import Conversation
+from onebit.scheduler.fingerprint import UNKNOWN, Conversation
 from onebit.scheduler.model_queue import ModelQueue
 from onebit.scheduler.order import PATIENCE_SECONDS
-from onebit.scheduler.request import Caller, RequestStats, Role
+from onebit.scheduler.request import Caller, RequestStats, Task
 from onebit.scheduler.reservation import Reservation
 from onebit.scheduler.slot_setup import SlotSetup
 from onebit.scheduler.state import SlotRequest
@@ -76,8 +77,8 @@ class Rig:
             self.scheduler.release(grant, ActiveRequest(1))
             self.ends[request.number] = now() + (0 if finished else CANCEL_SECONDS)
 
-    async def start(self, number, seconds, content=None):
-        request = SlotRequest(number, now(), content) if content else SlotRequest(number, now())
+    async def start(self, number, seconds, content=UNKNOWN, **more):
+        request = SlotRequest(number, now(), content, **more)
         task = asyncio.create_task(self.serve(request, seconds))
         await asyncio.sleep(0)
         return task
@@ -186,14 +187,13 @@ def test_a_ticket_keeps_its_place_while_it_is_counted_and_carries_its_caller(ear
         served, queue = world.fleet.models["a"], ModelQueue(world.log)
 
         async def ask(key, counting_seconds):
-            async with Ticket(
-                world.fleet, served, queue, RequestStats(Caller(Role.USER, key)), True
-            ) as ticket:
+            stats = RequestStats(Caller(Role.USER, key_number=key))
+            async with Ticket(world.fleet, served, queue, stats, Task.EMBED) as ticket:
                 scheduler = await ticket.scheduler()
                 await asyncio.sleep(counting_seconds)
                 outgoing = EngineRequest("/", {}, None)
                 grant = await ticket.wait_for_turn(scheduler, outgoing, Reservation(1, 0, 0))
-                granted.append(grant.request.caller.key)
+                granted.append(grant.request.caller.key_number)
                 scheduler.release(grant)
 
         slow, quick = asyncio.create_task(ask(1, 20)), asyncio.create_task(ask(2, 0))
@@ -206,6 +206,69 @@ def test_a_ticket_keeps_its_place_while_it_is_counted_and_carries_its_caller(ear
         assert not (queue.requests or queue.awaiting_token_count or served.leases)
 
     simulate(scenario())
+
+
+def sent_by(key, user=None):
+    return Caller(Role.USER, Key(key, key, Role.USER, (), ""), user=user)
+
+
+@pytest.mark.parametrize("other", [sent_by("b"), sent_by("a", "another")])
+def test_one_request_waits_for_one_slot_and_not_for_two_hundred_of_another_key_or_user(other):
+    async def scenario():
+        rig = Rig(slots=2)
+        flood = [await rig.start(number, 10, caller=sent_by("a")) for number in range(201)]
+        await asyncio.sleep(3 * PATIENCE_SECONDS + 5)
+        await (await rig.start(201, 10, caller=other))
+        assert rig.starts[201] == 100
+        await asyncio.gather(*flood)
+        assert [number for number in rig.starts if number != 201] == list(range(201))
+
+    with nothing_of_the_machine():
+        simulate(scenario())
+
+
+@simulated
+async def test_many_end_users_win_their_key_no_more_turns_and_starve_none_of_its_own():
+    rig = Rig()
+    senders = [sent_by("a", "regular")] * 3 + [sent_by("a", str(at)) for at in range(6)] + [sent_by("b")] * 3
+    await asyncio.gather(*[await rig.start(at, 1, caller=each) for at, each in enumerate(senders)])
+    assert "".join(senders[number].key_id for number in rig.starts) == "aababab" + "a" * 5
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 3), st.booleans()), max_size=20),
+    st.integers(1, 3),
+)
+def test_a_key_with_no_slot_is_passed_by_no_key_twice_and_an_unsure_request_meets_no_other_key(script, slots):
+    async def scenario():
+        rig, wrong = Rig(slots), []
+        grant = rig.scheduler._grant
+
+        def checked_grant(request, choice):
+            together = {request, *rig.scheduler.state.running}
+            if len({each.caller for each in together}) > 1 and any(
+                each.may_take_any_slot for each in together
+            ):
+                wrong.append(request)
+            return grant(request, choice)
+
+        rig.scheduler._grant = checked_grant
+        tasks = []
+        for number, (key, seconds, is_unsure) in enumerate(script):
+            await asyncio.sleep(0.001)
+            more = {"caller": sent_by(key), "may_take_any_slot": is_unsure and slots > 1}
+            tasks.append(await rig.start(number, seconds, **more))
+        await asyncio.gather(*tasks)
+        assert not wrong
+        if slots == 1:
+            order = [script[number][0] for number in rig.starts]
+            for at, key in enumerate(order[2:], 2):
+                since = order[1:at][::-1]
+                passed_by = since[: since.index(key)] if key in since else since
+                assert len(passed_by) == len(set(passed_by))
+
+    with nothing_of_the_machine():
+        simulate(scenario())
 
 
 @dataclass(frozen=True)

@@ -191,7 +191,7 @@ def test_a_container_is_served_with_its_sizes_and_the_memory_of_its_mounted_mode
 @pytest.mark.parametrize(
     ("line", "said"),
     [
-        ("/bin/sd-server --listen-port ${PORT}", "speech or pictures"),
+        ("/bin/sd-server --listen-port ${PORT}", "for pictures"),
         ("ssh box llama-server -m x.gguf --port ${PORT}", "another machine"),
         ("sh -c 'cd /x && vllm serve x --api-key sk-secret --port ${PORT}'", "never copied"),
         ("vllm serve x --api-key sk-secret sk-other-secret --port ${PORT}", "never copied"),

@@ -51,9 +51,9 @@ def test_a_model_too_large_for_one_card_uses_both(model):
     assert (found.placement.summary, ids(found)) == ("2 GPUs", set())
 
 
-def test_no_more_cards_are_used_than_the_context_needs():
+def test_no_more_cards_are_used_than_the_context_and_the_slots_need():
     assert value(plan_for(SMALL, cards(16, 16)).argv, "--device") == "Vulkan0"
-    assert value(plan_for(DENSE_21, cards(16, 16, 16)).argv, "--device") == "Vulkan0,Vulkan1"
+    assert value(plan_for(DENSE_21, cards(16, 16, 16), parallel=1).argv, "--device") == "Vulkan0,Vulkan1"
 
 
 def test_unequal_cards_are_about_equally_full():

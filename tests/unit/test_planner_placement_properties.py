@@ -96,8 +96,8 @@ def worth(found):
     return (
         found.limits.ctx_per_slot,
         -found.placement.expert_layers_in_ram,
-        -found.placement.gpus,
         found.limits.slots,
+        -found.placement.gpus,
     )
 
 

@@ -11,6 +11,11 @@ from onebit.scheduler.state import Cached, Costs, Eviction, Slot, SlotRequest, S
 from tests.support.talks import GB, HYBRID, PLAIN, content_of, talk
 
 
+def next_of(state, waiting, being_counted, now):
+    state.now = now
+    return next_to_start(state, waiting, dict.fromkeys(being_counted, SlotRequest(0).parties[1]))
+
+
 def cached(content, used=0):
     return Cached(content, content.size // 4, used, float(used))
 
@@ -80,8 +85,8 @@ def test_agents_that_arrive_together_wait_for_the_start_that_one_of_them_compute
     state.slots[0].request = SlotRequest(1, content=talk("a"))
     state.pending_caches.append(cached(talk("a").prefix()))
     sibling, unrelated = SlotRequest(2, content=talk("b")), SlotRequest(3, content=talk("c", system="other"))
-    assert next_to_start(state, [sibling], (), now=1) is None
-    assert next_to_start(state, [sibling, unrelated], (), now=1)[0] is unrelated
+    assert next_of(state, [sibling], (), now=1) is None
+    assert next_of(state, [sibling, unrelated], (), now=1)[0] is unrelated
 
 
 def test_a_full_pool_parks_and_empties_an_idle_slot_before_the_engine_drops_it():
@@ -101,8 +106,8 @@ def test_a_file_that_the_pool_has_no_room_for_is_left_parked():
 def test_what_is_in_a_slot_goes_first_until_another_has_waited_too_long():
     state = state_of(talk("a"))
     waiting = [SlotRequest(1, 0, talk("b")), SlotRequest(2, 1, talk("a", 3))]
-    assert next_to_start(state, waiting, (), now=2)[0].number == 2
-    assert next_to_start(state, waiting, (), now=PATIENCE_SECONDS + 0.5)[0].number == 1
+    assert next_of(state, waiting, (), now=2)[0].number == 2
+    assert next_of(state, waiting, (), now=PATIENCE_SECONDS + 0.5)[0].number == 1
 
 
 def test_a_small_request_uses_a_free_slot_past_a_long_one_that_waits_for_room():
@@ -110,17 +115,15 @@ def test_a_small_request_uses_a_free_slot_past_a_long_one_that_waits_for_room():
     long = 13000 + output_allowed(13000, 8192, 32768)
     state.slots[0].request = SlotRequest(1, tokens=long)
     waiting = [SlotRequest(2, tokens=long), SlotRequest(3, arrived_at=500, tokens=8192)]
-    assert next_to_start(state, waiting, (), now=500)[0].number == 3
+    assert next_of(state, waiting, (), now=500)[0].number == 3
     # A second small one beside it would leave the long one no room, and so must wait.
     state.slots[0].request, state.slots[1].request = SlotRequest(1, tokens=14000), waiting[1]
-    assert (
-        next_to_start(state, [waiting[0], SlotRequest(4, arrived_at=500, tokens=8192)], (), now=500) is None
-    )
+    assert next_of(state, [waiting[0], SlotRequest(4, arrived_at=500, tokens=8192)], (), now=500) is None
 
 
 def test_a_slot_is_left_for_an_earlier_request_that_is_still_being_counted():
-    assert next_to_start(state_of(None), [SlotRequest(2)], {1}, now=0) is None
-    assert next_to_start(state_of(None, None), [SlotRequest(2)], {1, 3}, now=0)
+    assert next_of(state_of(None), [SlotRequest(2)], [1], now=0) is None
+    assert next_of(state_of(None, None), [SlotRequest(2)], [1, 3], now=0)
 
 
 def hello():

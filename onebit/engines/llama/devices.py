@@ -120,8 +120,7 @@ def find_devices(stack: Stack, profile: DeviceProfile, machine: Machine, strict:
         engine = _engine_facts(stack, binary, record, applied(environment.changes, os.environ))
     else:
         family = settings.family or get_pin(profile.build.pin).family
-        to_be_built = profile.build.pin if device == "hrx" and family == "hrx" else None
-        engine = EngineFacts(Path("llama-server"), family=family, pin=to_be_built)
+        engine = EngineFacts(Path("llama-server"), family=family)
 
     # Before the engine lists its GPUs, since a harmful variable can leave none.
     in_sysfs = gpus.gpus_from_sysfs(profile, machine) if profile.nodes else []

@@ -10,6 +10,7 @@ from onebit.engines.llama.planning.flags import Flags, flag
 from onebit.engines.llama.planning.memory import Estimator, context_of
 from onebit.plan import architectures
 from onebit.plan.pools import Memory
+from onebit.plan.purposes import chat_purpose
 from onebit.plan.values import Parking, Reason
 
 # One turn's three, and the first of the conversation, which follows its system prompt.
@@ -60,6 +61,8 @@ def _parking_mib(facts: Facts, flags: Flags, usual: int) -> tuple[int, Source, s
     what = "MiB of host memory for conversations that have left their slot"
     if (asked := facts.stack.settings.park_ram) is not None:
         return asked, facts.stack.source("park_ram"), f"{what}."
+    if chat_purpose(facts.stack.settings, facts.model) == "editor" and usual > _LEAST_MIB:
+        return _LEAST_MIB, ONEBIT, f"{what}: an editor's prompts seldom return."
     cache_ram = flags.number("--cache-ram", -1)
     if 0 <= cache_ram < usual:
         return cache_ram, ONEBIT, f"{what}: no more than --cache-ram."

@@ -111,7 +111,11 @@ class Sizer:
 
     def _limit_by_rules(self) -> tuple[int, str]:
         rules = unconditional_rules(self._facts, self._mode)
-        limits = [(rule.max_auto_context, rule.why) for rule in rules if rule.max_auto_context]
+        limits = [
+            (rule.max_auto_context, f"{rule.why} {rule.hint}".strip())
+            for rule in rules
+            if rule.max_auto_context
+        ]
         return min(limits, default=(2**31 - CONTEXT_STEP, ""))
 
     def _wanted_context(self, slots: int) -> tuple[int, str]:

@@ -75,7 +75,8 @@ class WaysOut:
         message = (
             f"The experts of {layout.n_cpu_moe} layers are in RAM, to leave the GPU room for the KV cache."
         )
-        hint = f"With --cache-type q8_0, at a small loss of accuracy, those of {smaller.n_cpu_moe} would be."
+        left = f"those of {smaller.n_cpu_moe}" if smaller.n_cpu_moe else "none"
+        hint = f"With --cache-type q8_0, at a small loss of accuracy, {left} would be."
         return Notice("cache-crowds-experts", message, hint)
 
     def small_context(self) -> Notice | None:
