@@ -1,6 +1,7 @@
 """`onebit serve` and `onebit worker`."""
 
 import json
+import os
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -64,7 +65,8 @@ def _announcement(url: str, server: "ServerPlan") -> str:
     }
     route, body = examples[plan.mode]
     named = {"model": plan.name} if server.on_demand else {}
-    key = ' -H "Authorization: Bearer $ONEBIT_API_KEY"' if server.asks_for_keys else ""
+    secret = "$ONEBIT_API_KEY" if os.environ.get("ONEBIT_API_KEY") else "YOUR_KEY"
+    key = f' -H "Authorization: Bearer {secret}"' if server.asks_for_keys else ""
     what = (
         ", ".join(each.name for each in server.plans)
         if server.on_demand

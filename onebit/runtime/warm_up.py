@@ -12,6 +12,7 @@ from onebit.config.values import is_loopback
 from onebit.engines.faults import EngineFaultError, Failure
 from onebit.engines.running import NO_ANSWER, NOT_ASKED, NoAnswerError, Port
 from onebit.errors import NotNowError
+from onebit.plan.purposes import AUDIO_PURPOSES
 from onebit.plan.values import Notice
 from onebit.runtime.engine import Engine
 from onebit.runtime.tasks import first_of
@@ -113,7 +114,8 @@ async def warm_up(engine: Engine) -> list[Notice]:
         )
         raise EngineFaultError(engine.kind.failure_in_log([text], on_gpu) or unknown)
     engine.capabilities = await _ask_patiently(engine, engine.kind.learn_capabilities)
-    await _measure_speeds(engine, answer)
+    if engine.plan.mode not in AUDIO_PURPOSES:
+        await _measure_speeds(engine, answer)
     engine.child.read()
     return engine.kind.load_warnings(engine.plan, engine.child.tail)
 

@@ -30,7 +30,7 @@ def installed(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(program.parent))
 
 
-def test_the_agent_gets_a_key_that_works_and_its_own_arguments(installed, tiny, tmp_path):
+def test_the_agent_gets_an_ordinary_key_that_works_and_its_own_arguments(installed, tiny, tmp_path):
     (tmp_path / "keys").write_text("first-secret\nsecond-secret\n")
     flags = (
         "--device",
@@ -41,8 +41,9 @@ def test_the_agent_gets_a_key_that_works_and_its_own_arguments(installed, tiny, 
         "--alias",
         "it's $(x)",
     )
+    owners = {"ONEBIT_API_KEY": "owners-secret"}
     pool = ("-np", "4", "-c", "16384", "--", "-kvu")
-    with serving(tiny, "--llama-server", standin(tmp_path / "engine"), *flags, *pool):
+    with serving(tiny, "--llama-server", standin(tmp_path / "engine"), *flags, *pool, env=owners):
         done = onebit("agent", "claude", "--", "--print", "--", "a b", code=7)
         started = json.loads(done.stdout)
         env = started["env"]
@@ -52,17 +53,21 @@ def test_the_agent_gets_a_key_that_works_and_its_own_arguments(installed, tiny, 
         key = {"x-api-key": env["ANTHROPIC_AUTH_TOKEN"]}
         assert httpx.get(f"{env['ANTHROPIC_BASE_URL']}/v1/models", headers=key, trust_env=False).is_success
 
-        own = {"ONEBIT_API_KEY": "second-secret"}
         assert (
-            "second-secret"
-            in json.loads(onebit("agent", "claude", env=own, code=7).stdout)["env"]["ANTHROPIC_AUTH_TOKEN"]
+            httpx.get(f"{env['ANTHROPIC_BASE_URL']}/metrics", headers=key, trust_env=False).status_code == 403
         )
+
+        exported = owners | {"OPENAI_API_KEY": "owners-secret"}
+        assert "-secret" not in onebit("agent", "claude", env=exported, code=7).stdout
+        own = owners | {"ONEBIT_AGENT_KEY": "second-secret"}
         printed = onebit("agent", "claude", "--print", env=own).stdout
         assert "secret" not in printed
+        own["PATH"] = f"{os.environ['PATH']}:{os.defpath}"
         pasted = subprocess.run(
             ["/bin/sh", "-c", printed], env=os.environ | own, capture_output=True, check=False
         )
         pasted_env = json.loads(pasted.stdout)["env"]
+        assert "ONEBIT_API_KEY" not in pasted_env
         assert (pasted_env["ANTHROPIC_MODEL"], pasted_env["ANTHROPIC_AUTH_TOKEN"]) == (
             "it's $(x)",
             "second-secret",

@@ -123,7 +123,8 @@ def test_keys_hosts_and_origins(options, fake, tmp_path):
                 {"x-api-key": "file-secret"},
                 {"Authorization": "bearer env-secret"},
             )
-            assert [http.get(path, headers=each).status_code for each in tried] == [401, 401, 200, 200]
+            ordinary = 200 if path == "/v1/models" else 403
+            assert [http.get(path, headers=each).status_code for each in tried] == [401, 401, ordinary, 200]
         assert http.post("/v1/messages", json={}).json()["error"]["type"] == "authentication_error"
 
         def status(**headers):

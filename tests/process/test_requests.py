@@ -17,7 +17,7 @@ FLAGS = ("--device", "cpu", "--no-self-check")
 
 def test_every_request_is_on_record_whatever_its_end(tiny, tmp_path):
     fake = standin(tmp_path / "engine")
-    (tmp_path / "keys").write_text("first-secret\nsecond-secret\n")
+    (tmp_path / "keys").write_text("first-secret\nadmin: second-secret\n")
     with serving(
         tiny, "--llama-server", fake, *FLAGS, "-np", "1", "--api-key-file", tmp_path / "keys"
     ) as server:

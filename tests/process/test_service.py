@@ -196,8 +196,6 @@ def test_a_key_that_only_the_shell_has_never_leaves_an_open_server(
         said = refusal(2, verb, "chat", command=installer)
     assert not list(Path.home().rglob("onebit-chat*")) and "s3cret" not in said
     for advice in said.split("`")[1::2]:
-        subprocess.run(["sh", "-c", advice.replace("onebit config", f"{ONEBIT} config")], check=True)
+        subprocess.run(["sh", "-c", advice.replace("onebit key", f"{ONEBIT} key")], check=True)
     assert call(installer, "install", "chat")[0] == 0
-    assert (home / "keys").read_text() == "s3cret\n" and str(home / "keys") in (
-        home / "config.yaml"
-    ).read_text()
+    assert "admin" in (home / "keys.json").read_text()

@@ -8,14 +8,22 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import onebit.gateway
+from onebit.config import keys
 from onebit.gateway.records import Record
-from onebit.scheduler.request import Caller
 from tests.support.programs import needed
 from tests.support.serving import serving
 
 STATIC = Path(onebit.gateway.__file__).parent / "static"
 MARKUP = '<img src="x"><b>bold</b> & "quotes"'
 GIB = 1 << 30
+USED = {
+    "key": MARKUP,
+    "day": "a",
+    "model": MARKUP,
+    "requests": 2,
+    "prompt_tokens": 900,
+    "completion_tokens": 300,
+}
 expect.set_options(timeout=90_000)
 
 
@@ -98,9 +106,7 @@ def scripted_status():
 
 
 def scripted_requests():
-    common = Record(
-        path="/v1/messages", client="192.168.1.7", program=MARKUP, caller=Caller(key=2), model="big"
-    ).to_json()
+    common = Record(path="/v1/messages", client="192.168.1.7", program=MARKUP, model="big").to_json()
     times = {
         "total_seconds": 10,
         "load_seconds": 1,
@@ -122,6 +128,9 @@ def script(page, origin="http://localhost"):
     """Answer every request from the returned table, which a test may change. None is a dead server."""
     answers = {
         "/onebit/status": {"json": scripted_status()},
+        "/onebit/usage": {
+            "json": {"key": MARKUP, "admin": True, "started": 1, "today": "a", "usage": [USED]}
+        },
         "/onebit/requests": {"json": scripted_requests()},
         "/onebit/log": {"json": {"lines": [MARKUP, "b"]}},
     }
@@ -165,7 +174,7 @@ def test_a_real_server_with_a_key(page, engine, model):
         expect(page.locator("#memory")).to_contain_text("for models")
         expect(page.locator("#log-lines")).not_to_be_empty()
         expect(reply.locator(".author")).to_have_text(server.model()["name"])
-        expect(page.locator(".requests tbody tr").first).to_contain_text("127.0.0.1, key 1")
+        expect(page.locator(".requests tbody tr").first).to_contain_text("127.0.0.1, key owner")
         page.locator("summary").click()
         expect(page.locator(".reasons")).to_contain_text("--jinja")
 
@@ -192,6 +201,27 @@ def test_a_real_server_with_a_key(page, engine, model):
 
         page.get_by_role("button", name="Forget key").click()
         expect(page.locator("#board")).to_be_hidden()
+
+
+def test_an_ordinary_key_gets_the_chat_and_its_own_requests_and_usage(page, engine, model):
+    secrets = {name: keys.add(name, name == "root", ()) for name in ("ann", "root")}
+    args = (model, "--llama-server", engine, "--device", "cpu", "--threads", "1", "-c", "512")
+    with serving(*args, "--", "--temp", "0", "-n", "10") as server:
+        page.goto(server.url)
+        page.get_by_label("API key").fill(secrets["root"])
+        page.keyboard.press("Enter")
+        expect(say(page, "Say hello.")).to_contain_text("tok/s")
+        expect(page.locator("#usage")).to_contain_text("root")
+        page.get_by_role("button", name="Forget key").click()
+        page.get_by_label("API key").fill(secrets["ann"])
+        page.keyboard.press("Enter")
+        expect(say(page, "What is the capital of France?")).to_contain_text("Paris")
+        expect(page.locator("#usage tbody tr")).to_contain_text(["ann"])
+        expect(page.locator(".requests tbody tr")).to_contain_text(["key ann"])
+        expect(page.locator("#log")).to_be_hidden()
+        assert not [
+            word for word in ("root", "Say hello", "--jinja") if word in page.locator("main").text_content()
+        ]
 
 
 def test_every_figure_is_shown_and_all_text_stays_text(page):

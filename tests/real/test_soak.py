@@ -13,4 +13,4 @@ def test_a_short_soak_loses_nothing_silently_and_leaks_nothing(engine):
     figures = json.loads(done.stdout)
     assert figures["outcomes"]["answered"] >= 60
     assert figures["outcomes"]["fault: failed_reload"] == figures["outcomes"]["fault: freeze"] == 1
-    assert figures["replayed"] == 15
+    assert figures["replayed"] == 15 and figures["copies"] >= 3

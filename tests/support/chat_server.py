@@ -143,6 +143,8 @@ class Handler(BaseHTTPRequestHandler):
                 self.event(head | {"choices": [{"index": 0, "delta": {"content": word}}]})
         del RUNNING[self]
         usage = {"prompt_tokens": prompt, "completion_tokens": limit, "total_tokens": prompt + limit}
+        if cached := _behaviour().get("cached"):
+            usage["prompt_tokens_details"] = {"cached_tokens": cached}
         if IS_LUCEBOX:
             usage["timings"] = {"prefill_ms": 1.0, "decode_ms": 2.0 * limit, "cached_prefix_tokens": 0}
         end = {"index": 0, "finish_reason": "stop" if IS_LUCEBOX and streams else "length"}

@@ -97,13 +97,12 @@ class Serving:
     def stream(self, text="Hello", **more):
         return self.http.stream("POST", "/v1/chat/completions", json=chat_body(text, stream=True, **more))
 
-    def send_raw(self, body, path="/v1/chat/completions"):
+    def send_raw(self, body, path="/v1/chat/completions", key=None):
         """A request on a socket of the test's own, to hang up or to stop reading."""
         data = json.dumps(body).encode()
         link = socket.create_connection(("127.0.0.1", self.port), timeout=60)
-        link.sendall(
-            f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
-        )
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\n" + (f"X-Api-Key: {key}\r\n" if key else "")
+        link.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
         return link
 
 

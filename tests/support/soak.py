@@ -1,4 +1,4 @@
-"""A seeded soak on loopback: three tiny models on the real engine and one of another kind, under faults.
+"""A seeded soak on loopback: three tiny models on the real engine and one of another kind, three keys, and faults.
 
 `python -m tests.support.soak [REQUESTS [SEED]]` runs it and prints its figures. The disk that fills is a small
 tmpfs in a mount namespace of its own. Where the machine allows none, that one fault is left out.
@@ -141,6 +141,7 @@ def soak(home, requests, seed, has_own_disk):
             numbers = range(requests * at // rounds, requests * (at + 1) // rounds)
             outcomes += _round(numbers, clients, faults, kinds, chance)
             readings.append(_reading(server, setup))
+            clients.check_what_each_key_sees()
         setup.write_extra(True)
         setup.write_plain("args: -kvu")
         server.instance.post("/onebit/reload")
@@ -154,7 +155,13 @@ def soak(home, requests, seed, has_own_disk):
     _check_flat(readings, requests)
     assert not [pid for pid in (*faults.engines, *engines) if alive(pid)]
     assert not list(Path(server.instance.socket).parent.glob(f"{server.process.pid}-*"))
-    return {"outcomes": outcomes, "replayed": replayed, "restarts": restarts, "readings": readings}
+    return {
+        "outcomes": outcomes,
+        "replayed": replayed,
+        "copies": clients.copies,
+        "restarts": restarts,
+        "readings": readings,
+    }
 
 
 def _can_mount():

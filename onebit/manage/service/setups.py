@@ -115,7 +115,7 @@ def check_key(summary: Summary) -> list[Caution]:
         return [Caution(message, "`onebit key list` shows them.")]
     raise UsageError(
         f"{lost} not carried over into a unit or an entry, so this server would ask for no key.",
-        "Run `onebit key add NAME --admin` as the user that it will run as."
+        "Run `onebit key add admin --admin` as the user that it will run as."
         + (f" For a server without a key, unset {secrets.VARIABLE}." if keys.owners_secret() else ""),
     )
 

@@ -137,7 +137,9 @@ class Tour:
             self.command("verify --json: a check fails", "--url", toy.url)
 
     def serve(self):
-        (self.home / "keys").write_text("k3y\n")
+        (self.home / "keys").write_text(
+            "admin: k3y\n"
+        )  # The changelog's step. To the release, it is all key.
         setup = (self.model, *_SMALL, "--llama-server", self.engine, "--alias", "tiny")
         with serving(*setup, "--api-key-file", self.home / "keys", command=ONEBIT) as server:
             http = server.http
@@ -146,7 +148,7 @@ class Tour:
             self.route(http, "GET /onebit/", keys=False)
             self.route(http, "GET /v1/models: no key")
             self.route(http, "POST /v1/messages: no key", _QUESTION)
-            http.headers["Authorization"] = "Bearer k3y"
+            http.headers["Authorization"] = "Bearer admin: k3y"
             self._ask(http)
             self._ask_as_ollama(http)
             self.route(http, "GET /onebit/requests")

@@ -38,6 +38,7 @@ _KNOWN = """
 --chat-template = | --chat-template-file = | --chat-template-kwargs = | --warmup / --no-warmup
 --spec-ngram-simple-size-m = | --spec-ngram-simple-size-n = | --spec-ngram-mod-n-max = | --spec-default
 --spec-draft-override-tensor -otd --override-tensor-draft = | --tags =
+--cache-prompt / --no-cache-prompt $CACHE_PROMPT
 --max-pause = $MAX_PAUSE | --spec-adaptive / --no-spec-adaptive $SPEC_ADAPTIVE
 --repack / --no-repack -nr $REPACK | --rope-freq-scale = | --yarn-orig-ctx =
 --ui --webui / --no-ui --no-webui | -v --verbose --log-verbose | --rope-scaling = | --rope-scale =
