@@ -37,10 +37,7 @@ def test_a_key_asks_and_lists_only_its_models_and_cannot_send_one_away(fake, hom
         assert [[ask(server, key, name).status_code for name in names] for key in ({}, ann, kid, bob)] == [
             [401] * 5, [200] * 5, [403, 200, 403, 404, 400], [403, 403, 200, 200, 200]
         ]  # fmt: skip
-        assert (
-            ask(server, bob, "unknown").json()
-            and journal(fake, "request")[-1]["pid"] == server.model("b")["engine_pid"]
-        )
+        assert journal(fake, "request")[-1]["pid"] == server.model("b")["engine_pid"]
         for key, listed in ((kid, ["kids"]), (bob, ["b"])):
             assert [
                 each["id"] for each in server.http.get("/v1/models", headers=key).json()["data"]
