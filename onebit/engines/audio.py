@@ -5,6 +5,7 @@ import wave
 from typing import Any
 
 from onebit.engines.running import EngineRequest, RunningEngine, Upload
+from onebit.wire import dumps
 
 ROUTES = {"transcription": "/v1/audio/transcriptions", "speech": "/v1/audio/speech"}
 _SAMPLE_RATE = 16000
@@ -22,7 +23,8 @@ def purpose_of(request: EngineRequest) -> str | None:
 def longest_sound(request: EngineRequest) -> float:
     """The seconds of sound that a request holds or asks for, at most."""
     if purpose_of(request) == "speech":
-        return len(request.body) / _TEXT_BYTES
+        text = request.document.get("input")
+        return len(dumps(text) if text else request.body) / _TEXT_BYTES
     return len(request.body) / (
         _WAV_BYTES if b"WAVEfmt " in request.body[:_WAV_WITHIN_BYTES] else _COMPRESSED_BYTES
     )

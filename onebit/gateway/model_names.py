@@ -129,6 +129,8 @@ def find_model(
     if found:
         raise ApiError(403, f"This key may not ask {(name or found.name)[:200]!r}. The choices: {choices}.")
     problem = f"There is no model {name[:200]!r}" if name else "The request names no model"
+    if purpose and not name:
+        problem += f", and no one model has the purpose `{purpose}`"
     raise ApiError(
         404 if name else 400, f"{problem}. The choices: {choices}.{advice}", code="model_not_found"
     )

@@ -2,12 +2,13 @@
 
 import os
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import lucebox
+from tests.support import audio_server, lucebox
 from tests.support.chat_server import chat_server
 from tests.support.cli import onebit, onebit_json
 from tests.support.planning import call, write_profile
@@ -166,3 +167,28 @@ def test_six_models_of_a_llama_swap_file_are_served_after_two_commands(tmp_path,
         assert [server.chat(model=f"a{at}").json()["model"] for at in range(1, 7)] == [
             f"m{at}" for at in range(1, 7)
         ]
+
+
+def test_audio_reaches_a_server_under_its_own_name_and_one_that_hangs_is_replaced(home):
+    line = f"{sys.executable} {audio_server.__file__} {{port}} {{model}}"
+    onebit("engine", "add", "audio", "--kind", "openai", "--command", line)
+    for name, purpose in (("voice", "TTS"), ("ears", "transcription")):
+        write_profile(home, name, f"engine: audio\nmodel: their/{name}\npurpose: {purpose}\nstall_timeout: 1")
+    with serving("--all") as server:
+
+        def speak(text):
+            return server.http.post(
+                "/v1/audio/speech", json={"model": "tts-1", "input": text, "voice": "alloy"}
+            )
+
+        assert (speak("Hello").content, speak("Hello").headers["Content-Type"]) == (
+            audio_server.SOUND,
+            "audio/mpeg",
+        )
+        recording = b'\r\n--x\r\nContent-Disposition: form-data; name="model"\r\n\r\nother\xff'
+        heard = server.http.post(
+            "/audio/transcriptions", data={"model": "whisper-1"}, files={"file": recording}
+        )
+        assert heard.json() == {"text": recording.decode("latin-1")}
+        assert speak("hang").json()["error"]["cause"] == "stalled"
+        assert speak("Hello").status_code == 200

@@ -1,12 +1,18 @@
 """Which rules hold on which pin, and on engines of unknown origin."""
 
+from types import SimpleNamespace
+
 import gguf
 import pytest
 
 from onebit.builds import probe, store
 from onebit.builds.pins import all_pins
 from onebit.config.devices import device_profile
+from onebit.config.layers import COMMAND_LINE, Layer, Stack
 from onebit.config.schema import DEVICES
+from onebit.engines.registry import make_plan
+from onebit.gateway.model_cards import model_card
+from onebit.manage.agents import AGENTS, ModelInfo, context_warning
 from tests.support import headers, machines
 from tests.support.planning import plan, refusal, value, warned
 
@@ -191,3 +197,21 @@ def test_the_machines_config_file_may_set_only_what_the_plan_overrides(on, tiny,
         assert value(plan(tiny, *engine, "--cache-type", "f16"), "-ctk") == "f16"
     machines.put(path, "lora = /hidden.gguf")
     assert "sets lora" in refusal(3, tiny, *engine, "--", "--lora", "/other.gguf")
+
+
+def test_four_slots_on_hrx_get_a_usual_context_on_the_next_pin_and_one_advice_on_the_old(on, tmp_path):
+    model = headers.model(tmp_path / "m.gguf", keys={"context_length": 262144})
+    assert plan(model, *on("hrx-next"), "--parallel", 4)["ctx_per_slot"] == 65536
+    (_, engine, _, device), advice = on("hrx"), "`onebit build --device hrx`"
+    given = Layer(COMMAND_LINE, {"model": str(model), "engine": engine, "device": device, "parallel": 4})
+    old = make_plan(Stack((given,)))
+    card = model_card(
+        SimpleNamespace(plan=old, supervisor=SimpleNamespace(state="ready"), resident=True), "m"
+    )
+    raised = plan(model, *on("hrx"), "--parallel", 4, "-c", "256k")["warnings"]
+    said = [
+        context_warning(AGENTS["claude"], ModelInfo.of(card)),
+        next(each.why for each in old.reasons if each.target == "-c"),
+        next(each["hint"] for each in raised if each["id"] == "hrx-pin-long-context"),
+    ]
+    assert all(advice in each and "--ctx-size" not in each and "-c " not in each for each in said)
