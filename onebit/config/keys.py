@@ -31,11 +31,14 @@ MOST_KEYS = 1000
 _MOST_AGENT_SECRETS = 100
 _LONGEST_LINE = 4096
 _COMMENT = r"(?:[#;]|//(?=\s|$))"
+_VARIABLE = r"(?:export\s+)?[A-Z_]*KEY[A-Z0-9_]*"
 _LINE = re.compile(
-    r"(?:(?:export\s+)?[A-Z_]*KEY[A-Z0-9_]*=(?=[^=])|(?P<label>[\w.-]{1,40}):\s+|(?:-|Bearer)\s+)?"
+    rf"(?:-\s+)?(?P<admin>(?i:admin):\s+)?(?:(?P<label>[\w.-]{{1,40}}):\s+)?(?:{_VARIABLE} ?=(?!=) ?)?(?:Bearer\s+)?"
     r"""(?:"(?P<double>[^"]*)"|'(?P<single>[^']*)'|(?P<bare>.*?\S))"""
     rf"(?:\s+{_COMMENT}\s*(?P<comment>.*))?"
 )
+_IN_DOUBT = re.compile(rf"[\s,]|:$|^(?:{_COMMENT}|\[|(?i:admin):|{_VARIABLE}=$|[\W_]+$)")
+"""A list, a heading, or what is left of a line whose key has been taken out."""
 _WORD = re.compile(r"[^\W\d_]{1,20}")
 """A comment that can be a name. Anything more might be an old key."""
 
@@ -176,17 +179,14 @@ def _checked(secret: str, where: str) -> str:
 def _read_line(line: str, where: str) -> tuple[str, Key]:
     found = _LINE.fullmatch(line)
     assert found
-    if (bare := found["bare"] or "") and ("," in bare or bare.endswith(":")):
+    if _IN_DOUBT.search(bare := found["bare"] or ""):
         raise UsageError(
-            f"{where}: this looks like a list or a heading, and not like one key.",
-            "Put one key on each line, and # before a heading. If it is one key, put it in quotes.",
+            f"{where}: this does not look like one key.",
+            "Put one key on each line, and # before any other words. If it is one key, put it in quotes.",
         )
     secret = _checked((bare or found["double"] or found["single"] or "").strip(), where)
-    digest, label = digest_of(secret), found["label"] or ""
-    is_admin = label.lower() == "admin"
-    name = ("" if is_admin else label) or (
-        word[0] if (word := _WORD.fullmatch(found["comment"] or "")) else ""
-    )
+    digest, is_admin = digest_of(secret), bool(found["admin"])
+    name = found["label"] or (word[0] if (word := _WORD.fullmatch(found["comment"] or "")) else "")
     # A client may have been given the whole line, quotes and all.
     digests = tuple(dict.fromkeys((digest, digest_of(line))))
     return secret, Key(digest[:16], name, Role.ADMIN if is_admin else Role.USER, digests, where)
@@ -278,4 +278,8 @@ def read_keys(key_file: str | None) -> KeyList:
         if not key.name or key.name.lower() in names:
             in_file[at] = replace(key, name=f"{key.name or 'file'}-{key.id[:6]}")
         names.add(key.name.lower())
-    return KeyList([*read(of_owner()), *in_file, *made], problems)
+    # Of two entries with one secret, onebit's own counts, or else the one with the higher role.
+    by_id = {key.id: key for key in (*in_file, *made)} | {
+        key.id: key for key in (*sorted(in_file, key=lambda each: each.role), *made)
+    }
+    return KeyList([*read(of_owner()), *by_id.values()], problems)

@@ -43,6 +43,8 @@ class SlotOptions:
     """False when it asks to be computed afresh."""
     copyable: bool = True
     """False when its cache depends on something that a slot's file does not record."""
+    is_stateless: bool = False
+    """True when the engine starts it from nothing, whatever its slot holds."""
 
 
 class MemoryFile:

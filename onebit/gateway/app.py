@@ -39,16 +39,16 @@ class Gateway:
         request_log = RequestLog(fleet, log, keeps_usage=not is_trial)
         self.context = Context(fleet, Proxy(fleet, log), request_log, Keyring(log), controls, log, address)
         self._is_trial = is_trial
-        self.apply_settings()
+        self._missed_keys: set[str] = set()
         self._with_a_key: dict[str, Call] = {}
         self._bodies = BodyReader()
         self._servers: list[Connections] = []
 
-    def apply_settings(self) -> None:
-        """Those that say who may call. A server that a check has started for itself asks for no key."""
+    def apply_settings(self, must_ask_for_keys: bool) -> None:
+        """Those that say who may call, before it listens and at each reload. A check's own server asks for no key."""
         settings = self.context.fleet.server
         self._guard = Guard(settings)
-        self.context.keyring.read_from(settings.api_key_file, enabled=not self._is_trial)
+        self.context.keyring.read_from(settings.api_key_file, not self._is_trial, must_ask_for_keys)
 
     def server(self, trusted: bool) -> web.Server:
         """`trusted` is for the private control socket, where the file system has done the guarding."""
@@ -69,9 +69,13 @@ class Gateway:
             server.close_overdue()
 
     def _hang_up_on_removed_keys(self) -> None:
-        (keyring := self.context.keyring).refresh()
+        """Only at the second look, since an editor empties a file for a moment as it saves."""
+        (keyring := self.context.keyring).refresh(retry=True)
+        in_use = {call.caller.key_id for call in self._with_a_key.values() if keyring.asks_for_keys}
+        missed_before, self._missed_keys = self._missed_keys, in_use - keyring.by_id.keys()
+        removed = missed_before & self._missed_keys
         for call in self._with_a_key.values():
-            if keyring.asks_for_keys and call.caller.key_id not in keyring.by_id and call.request.transport:
+            if call.caller.key_id in removed and call.request.transport:
                 call.record.cause = "Its key was removed."
                 call.request.transport.abort()
 

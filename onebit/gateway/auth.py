@@ -33,24 +33,27 @@ class Keyring:
     def __init__(self, log: Log) -> None:
         self._log = log
         self._numbers: dict[str, int] = {}
-        self.read_from(None, enabled=False)
+        self.read_from(None, enabled=False, must_ask=False)
 
-    def read_from(self, key_file: str | None, enabled: bool) -> None:
+    def read_from(self, key_file: str | None, enabled: bool, must_ask: bool) -> None:
         """At the start, and at each reload."""
         self._key_file, self._files = key_file, keys.files_of_keys(key_file) if enabled else []
         self._stamps: list[Stamp | None] = []
+        self._problems: list[str] = []
         self._by_digest: dict[str, Key] = {}
         self.by_id: dict[str, Key] = {}
-        self.asks_for_keys = False
+        self.asks_for_keys = must_ask
         self.refresh()
 
-    def refresh(self) -> None:
-        """Costs a `stat` of each file, so that every request can afford it."""
-        if (stamps := [stamp_of(path) for path in self._files]) == self._stamps:
+    def refresh(self, retry: bool = False) -> None:
+        """Costs a `stat` of each file, so every request can afford it. `retry` reads again what could not be read."""
+        stamps = [stamp_of(path) for path in self._files]
+        if stamps == self._stamps and not (retry and self._problems):
             return
         found, self._stamps = keys.read_keys(self._key_file), stamps
-        for problem in found.problems:
-            self._log.warning(f"{problem.message} {problem.hint}")
+        known, self._problems = self._problems, [f"{each.message} {each.hint}" for each in found.problems]
+        for problem in self._problems if self._problems != known else ():
+            self._log.warning(problem)
         self.asks_for_keys |= found.are_asked_for
         # Of two keys with one secret, the earlier counts.
         self._by_digest = {digest: key for key in reversed(found.keys) for digest in key.digests}

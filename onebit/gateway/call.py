@@ -57,7 +57,9 @@ class Call:
 
     @property
     def model(self) -> str | None:
-        named = self.document.get("model") or self.request.query.get("model")
+        named = next(
+            filter(None, map(self.document.get, self.api.model_keys)), None
+        ) or self.request.query.get("model")
         if not (named or self.document) and self.request.content_type == "multipart/form-data":
             place = find_form_field(self.request.headers["Content-Type"], self.body, "model")
             return self.body[place].decode(errors="replace") if place else None

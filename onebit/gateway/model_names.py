@@ -57,19 +57,19 @@ def _is_among(names: Iterable[str], name: str) -> bool:
     return not set(map(str.lower, names)).isdisjoint(_spellings(name))
 
 
-def may_ask(caller: Caller, model: ServedModel, name: str | None) -> bool:
+def may_ask(fleet: Fleet, caller: Caller, model: ServedModel, name: str | None) -> bool:
     """A key that has a model has its presets too. One that has only a preset must ask for that."""
     if not (caller.key and caller.key.models):
         return True
     plan = model.plan
     names = [*plan.aliases, *plan.file_names, *filter(None, (plan.profile, preset_named(plan, name)))]
-    return any(_is_among(names, allowed) for allowed in caller.key.models)
+    return any(_is_among(names, each) and model_named(fleet, each) is model for each in caller.key.models)
 
 
 def offered(fleet: Fleet, caller: Caller) -> list[tuple[ServedModel, str]]:
     """Each name that is listed for this caller, with its model."""
     everything = ((model, name) for model in fleet.models.values() for name in served_names(model.plan))
-    return [(model, name) for model, name in everything if may_ask(caller, model, name)]
+    return [(model, name) for model, name in everything if may_ask(fleet, caller, model, name)]
 
 
 def _rank(purpose: str, plan: Plan) -> int | None:
@@ -96,14 +96,16 @@ def _best_for(purpose: str, plans: Iterable[Plan]) -> list[Plan]:
 def _stand_in(fleet: Fleet, caller: Caller, name: str | None, purpose: str | None) -> ServedModel | None:
     """Of several models, the one for a request that names none of them."""
     fallback = model_named(fleet, fleet.server.fallback_model) if fleet.server.fallback_model else None
-    if fallback and not may_ask(caller, fallback, name):
+    if fallback and not may_ask(fleet, caller, fallback, name):
         fallback = None
     if purpose is None or (fallback and purpose == "chat"):
         return fallback
     # Clients of audio send OpenAI's names, such as whisper-1, and often cannot be told another.
     if name and not fleet.server.fallback_model and purpose not in AUDIO_PURPOSES:
         return None
-    usable = {model.plan.name: model for model in fleet.models.values() if may_ask(caller, model, name)}
+    usable = {
+        model.plan.name: model for model in fleet.models.values() if may_ask(fleet, caller, model, name)
+    }
     best = [usable[plan.name] for plan in _best_for(purpose, (model.plan for model in usable.values()))]
     if not best or fallback in best:
         return fallback
@@ -123,7 +125,7 @@ def find_model(
         if name and (purpose or (found and found.plan.mode)) == "embedding":
             found = None
             advice = " Vectors go only by their model's own names. If this is one, serve it with --alias."
-    if found and may_ask(caller, found, name):
+    if found and may_ask(fleet, caller, found, name):
         return found
     choices = ", ".join(each for _, each in offered(fleet, caller)) or "none"
     if found:

@@ -49,7 +49,7 @@ def _model(context: Context, call: Call, fall_back: bool = True) -> tuple[str, S
 
 async def pull(context: Context, call: Call) -> web.Response:
     name = requests.asked_name(call.document)
-    if not ((model := model_named(context.fleet, name)) and may_ask(call.caller, model, name)):
+    if not ((model := model_named(context.fleet, name)) and may_ask(context.fleet, call.caller, model, name)):
         raise ApiError(
             404,
             f"model {name[:200]!r} not found. Models are not downloaded over the network: "

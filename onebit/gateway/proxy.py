@@ -78,7 +78,7 @@ class Proxy:
         now, arbiter, kept_bytes = time.monotonic(), self._fleet.arbiter, 0
         for model, queue in sorted(self._queues.items(), key=lambda each: -each[0].last_used):
             if self._fleet.may_keep_cache(model):
-                room = max(arbiter.spare_host_bytes() - kept_bytes, 0)
+                room = max(arbiter.spare_host_bytes(model.plan) - kept_bytes, 0)
                 kept_bytes += queue.free_memory("evicted, when the model was swapped out", room)
             elif queue.requests or model.resident:
                 queue.needed_at = now

@@ -163,7 +163,6 @@ class Plan:
 
     @property
     def writes_text(self) -> bool:
-        """Only then may one request start from what another has left in a slot."""
         return self.mode == "chat" or (self.model.role == "chat" and self.mode in ("embedding", "reranking"))
 
     @property

@@ -22,6 +22,11 @@ from onebit.runtime.supervisor import ModelState
 from onebit.runtime.tasks import Tasks, now
 
 T = TypeVar("T")
+_FREEING_SECONDS = 1.5
+
+
+class _UnwantedError(Exception):
+    pass
 
 
 def _eviction_order(model: ServedModel) -> tuple[bool, float]:
@@ -60,6 +65,7 @@ class MemoryArbiter:
         self._has_room_now, self._tasks, self._log = has_room_now, tasks, log
         self._started: set[ServedModel] = set()
         self._claims: set[ServedModel] = set()
+        self._swapped_out: set[ServedModel] = set()
         self._turn = asyncio.Lock()
 
     @property
@@ -83,26 +89,26 @@ class MemoryArbiter:
         ram_total = next((plan.ram_total for plan in plans), None)
         return pools.fit_together([plan.memory.demand for plan in plans], ram_total, self._budget)
 
-    def spare_host_bytes(self) -> int:
+    def spare_host_bytes(self, plan: Plan) -> int:
         """What the models that stay or are about to load leave over. Nothing while one of them is short of memory."""
         models = [*(each for each in self.residents if each.staying), *self._claims]
-        if not models or any(
-            each.resident and each.supervisor.state is ModelState.WAITING for each in models
-        ):
+        if any(each.resident and each.supervisor.state is ModelState.WAITING for each in models):
             return 0
         demands = [each.supervisor.plan.memory.demand for each in models]
-        host = pools.fill_pools(demands, models[0].plan.ram_total)[-1]
-        spare = (host.capacity_bytes or 0) - host.needed_bytes - (models[0].settings.memory_floor << 20)
+        host = pools.fill_pools(demands, plan.ram_total)[-1]
+        spare = (host.capacity_bytes or 0) - host.needed_bytes - (plan.settings.memory_floor << 20)
         in_budget = spare if self._budget is None else self._budget - sum(each.total for each in demands)
         return max(min(spare, in_budget), 0)
 
     async def admit(self, model: ServedModel) -> None:
-        """Makes room for a model that has no engine, and starts it."""
+        """Makes room for a model that has no engine, and starts it. None leaves for one whose clients have left."""
         try:
             while not await self._step(model):
                 pass
             model.supervisor.start()
             self._started = {model, *self.residents}
+        except _UnwantedError:
+            pass
         finally:
             self._drop_claim(model)
             model.supervisor.show_waiting(None)
@@ -125,6 +131,10 @@ class MemoryArbiter:
         elif not fits:  # A reload has changed the budget since the claim.
             self._drop_claim(model)
             await asyncio.sleep(0)
+        elif self._swapped_out:  # What they have parked goes before any model does.
+            while self._swapped_out:
+                self._swapped_out.pop().swapped_out = False
+            await asyncio.sleep(_FREEING_SECONDS)
         elif spare := self._would_free_memory(model, others):
             self.retire(spare[0], f"since free memory is short for {model.name}")
         else:
@@ -154,7 +164,10 @@ class MemoryArbiter:
 
     async def _choose_victims(self, model: ServedModel, since: float) -> None:
         while True:
-            if (victims := self._victims(model, wait_for_others=True)) is not None:
+            victims = self._victims(model, wait_for_others=True)
+            if victims != [] and not (model.wanted or model.supervisor.held):
+                raise _UnwantedError
+            if victims is not None:
                 left = max((each.turn_ends_at(since) for each in victims), default=0) - now()
                 if left <= 0 or model.supervisor.held:
                     break
@@ -166,13 +179,15 @@ class MemoryArbiter:
                     "Remove keep_loaded from one, or raise --memory-budget.",
                 )
             model.supervisor.show_waiting("Waiting for another model to have its turn.")
-            changes = [other.supervisor.changes.next() for other in (*self.residents, *self._claims)]
+            changes = [other.supervisor.changes.next() for other in (model, *self.residents, *self._claims)]
             await asyncio.wait(changes, timeout=min(left, TURN_SECONDS), return_when=asyncio.FIRST_COMPLETED)
         self._claims.add(model)
         model.swapped_out = False
         for victim in victims:
-            victim.swapped_out = True
-            self.retire(victim, f"to make room for {model.name}", math.inf)
+            # A reload may be removing it, and it would then never return for the requests that it has.
+            victim.swapped_out = not model.supervisor.held
+            self.retire(victim, f"to make room for {model.name}", math.inf if victim.swapped_out else None)
+        self._swapped_out = {each for each in (*self._swapped_out, *victims) if each.swapped_out}
 
     def _cannot_unload_yet(self, other: ServedModel, model: ServedModel) -> bool:
         """True while `other` has yet to start, or a reload is trying it."""
@@ -220,7 +235,7 @@ class MemoryArbiter:
                 requests = "1 request" if count == 1 else f"{count} requests"
                 supervisor.retire(f"Finishing {requests}, then unloading {why}.")
                 await supervisor.changes.wait()
-            spare = self.spare_host_bytes() if model.swapped_out else 0
+            spare = self.spare_host_bytes(model.plan) if model.swapped_out else 0
             await supervisor.stop(
                 self.limits.drain_timeout, unload_drain_seconds=unload_drain_seconds, spare_bytes=spare
             )

@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any
 
-from onebit.engines.running import EngineRequest
+from onebit.engines.running import EngineRequest, UnservableError
 from onebit.engines.slots import SlotApi
 from onebit.engines.usage import Usage
 from onebit.scheduler.copier import SlotCopier
@@ -62,23 +62,34 @@ class SlotSetup:
                 await copier.clear(slot)
                 slot.scales = scales
 
-    async def _meets_another_key(self, copier: SlotCopier) -> bool:
+    async def _meets_another_key(self, copier: SlotCopier, is_form: bool) -> bool:
         """Whether the engine could still reuse another key's tokens for this request.
 
-        The request can forbid that itself, at no cost. Emptying the slot waits for a step of the engine, but then
-        a prompt that is read in two goes, or that its client gives up and sends again, is not computed twice.
+        A request in JSON can forbid that itself, at no cost. Emptying the slot waits for a step of the engine, but
+        then a prompt that is read in two goes, or that its client gives up and sends again, is not computed twice.
         """
         scheduler, request, own = self._scheduler, self._grant.request, {self._key_id}
+        plan = scheduler.engine.plan
+        if plan.mode != "chat":  # Its slots are not followed. An engine for sound reuses nothing.
+            return plan.writes_text and request.caller.key is not None and not is_form
         slots = scheduler.state.slots if request.may_take_any_slot else [self._slot]
         is_long = self._grant.choice.share_prefix or self._slot.reads_until > time.monotonic() + _LONG_SECONDS
         for slot in slots:
-            if slot.key_ids - own and slot.request is request and (is_long or request.may_take_any_slot):
+            if (
+                slot.key_ids - own
+                and slot.request is request
+                and (is_long or is_form or request.may_take_any_slot)
+            ):
                 await self._uninterrupted(copier.clear(slot))
             slot.key_ids |= own
         scheduler.key_ids |= own
-        if scheduler.engine.plan.parking.engine_keeps_prompts:
-            return scheduler.key_ids != own
-        return any(slot.key_ids != own for slot in slots)
+        from_anywhere = plan.parking.engine_keeps_prompts and scheduler.key_ids != own
+        mixed = [slot for slot in slots if slot.key_ids != own]
+        if is_form and (from_anywhere or any(slot.request in (None, request) for slot in mixed)):
+            raise UnservableError(
+                503, "The engine's cache holds another key's prompt. `onebit reload` may mend that."
+            )
+        return not is_form and bool(from_anywhere or mixed)
 
     async def _share_prefix(
         self, slot_api: SlotApi, copier: SlotCopier, path: str, document: dict[str, Any]
@@ -116,7 +127,9 @@ class SlotSetup:
             stats.queue_seconds += time.monotonic() - began
         if slot_api.adapters(scheduler.engine.plan):
             await self._match_scales(copier, has_own=not slot_api.options(outgoing).copyable)
-        meets_another_key = scheduler.engine.plan.writes_text and await self._meets_another_key(copier)
+        meets_another_key = not slot_api.options(outgoing).is_stateless and await self._meets_another_key(
+            copier, is_form=not outgoing.document
+        )
         stats.usage.sent_at = time.monotonic()
         if meets_another_key:
             slot_api.forbid_reuse(outgoing)

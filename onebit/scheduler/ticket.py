@@ -65,7 +65,8 @@ class Ticket:
     ) -> SlotRequest:
         assert self._number
         plan, able, caller = scheduler.engine.plan, scheduler.engine.capabilities, self._stats.caller
-        content, asked_slot, can_pin_slot, copyable = UNKNOWN, None, False, False
+        content, asked_slot = UNKNOWN, None
+        can_pin_slot = copyable = may_take_any_slot = False
         if able.slots:
             options = able.slots.options(outgoing)
             if options.slot is not None:
@@ -76,9 +77,9 @@ class Ticket:
                 copyable = (
                     options.copyable and options.reuses and (is_free or not scheduler.clients_manage_slots)
                 )
-        is_sure = (
-            self.conversation is not None and reserved.slots == 1 and (can_pin_slot or asked_slot is not None)
-        )
+            is_pinned = can_pin_slot or asked_slot is not None
+            is_sure = plan.limits.slots == 1 or (self.conversation and reserved.slots == 1 and is_pinned)
+            may_take_any_slot = plan.mode == "chat" and not (is_sure or options.is_stateless)
         return SlotRequest(
             self._number,
             arrived_at=self._stats.usage.arrived_at,
@@ -89,7 +90,7 @@ class Ticket:
             can_pin_slot=can_pin_slot,
             copyable=copyable,
             caller=caller,
-            may_take_any_slot=bool(able.slots) and plan.writes_text and plan.limits.slots > 1 and not is_sure,
+            may_take_any_slot=may_take_any_slot,
         )
 
     async def wait_for_turn(

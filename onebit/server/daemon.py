@@ -85,6 +85,7 @@ class RunningServer:
         )
         controls = Controls(self._reload, self._pause, self._resume)
         self._gateway = Gateway(self._fleet, controls, log, self._url, port, trial)
+        self._gateway.apply_settings(server.asks_for_keys)
         self._end: asyncio.Future[OnebitError | None] = asyncio.get_running_loop().create_future()
         self._forced = asyncio.Event()
         self._changing = asyncio.Lock()
@@ -264,7 +265,7 @@ class RunningServer:
 
         def commit() -> None:
             self._server = server
-            self._gateway.apply_settings()
+            self._gateway.apply_settings(server.asks_for_keys)
 
         try:
             self._registration.describe(server)

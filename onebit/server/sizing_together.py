@@ -24,6 +24,9 @@ _STEPS: tuple[tuple[str, int], ...] = (
 """All models take one step before any takes the next. A draft that nobody asked for goes last: it is small."""
 _SPARE_SHARE, _MOST_SPARE = 32, 4 * GIB
 """Of RAM, left for other programs where that can be done."""
+_MOST_LOWERED_AGAIN = 8
+"""Of the models beside which many others are tried in turn. It keeps the cost linear."""
+_NOTHING = Demand(0)
 _CONVERSING = ("general", "agent", "chat")
 
 
@@ -68,10 +71,16 @@ class _Model:
 class _Group:
     """Models that are to stay loaded together. It keeps their sum, so a change costs the same in any group."""
 
-    def __init__(self, models: Sequence[_Model], budget: int | None) -> None:
-        self._models, self._budget, self._ram = models, budget, models[0].alone.ram_total
+    def __init__(self, models: Sequence[_Model], budget: int | None, beside: Demand) -> None:
+        """`beside` is of further models, which stay as they are."""
+        self._models, self._budget, self._ram, self._beside = (
+            models,
+            budget,
+            models[0].alone.ram_total,
+            beside,
+        )
         self._spare = Demand(min((self._ram or 0) // _SPARE_SHARE, _MOST_SPARE))
-        self._demand = summed(each.plan.memory.demand for each in models)
+        self._demand = summed([beside, *(each.plan.memory.demand for each in models)])
 
     def _excess(self, demand: Demand) -> int:
         pools = fill_pools([demand, self._spare], self._ram)
@@ -103,7 +112,9 @@ class _Group:
                 lower = self._excess(self._demand) and model.lowered(setting, size)
                 if lower and self._try(model, lower, must_help=True):
                     taken.append((model, setting, before))
-        fits = fit_together([each.plan.memory.demand for each in self._models], self._ram, self._budget)
+        fits = fit_together(
+            [self._beside, *(each.plan.memory.demand for each in self._models)], self._ram, self._budget
+        )
         for model, setting, before in reversed(taken):
             if not fits:
                 model.limits = before
@@ -134,7 +145,7 @@ def _explained(model: _Model) -> Plan:
     plan, where = model.plan, f"the profile {model.plan.profile}" if model.plan.profile else "a profile"
     notice = Notice(
         "sized-together",
-        f"To stay loaded beside the other models, {plan.name} gives up {given_up}.",
+        f"So that what is served fits in memory, {plan.name} gives up {given_up}.",
         f"What you set in {where} stays: `parallel`, `park_ram`, `ctx_per_slot`.",
     )
     advice = f"It shares memory with other models. Set `purpose: agent`, or `ctx_per_slot`, in {where}."
@@ -149,19 +160,28 @@ def size_together(plans: Sequence[Plan], planner: Planner, budget: int | None) -
     """
     models = [_Model(plan, planner) for plan in _spread_over_gpus(plans, planner)]
     kept = [each for each in models if each.alone.settings.keep_loaded]
-    in_profiles = [each for each in models if each.alone.profile]
 
-    def fit(group: Sequence[_Model]) -> bool:
-        return bool(group) and _Group(list(dict.fromkeys(group)), budget).fit()
+    def fit(group: Sequence[_Model], beside: Demand = _NOTHING) -> bool:
+        is_alone = len(group) < 2 and budget is None and beside is _NOTHING
+        return is_alone or not group or _Group(group, budget, beside).fit()
 
-    if not fit(models):
-        helpers = [*kept, *(each for each in in_profiles if each.alone.purpose not in _CONVERSING)]
-        if not fit([*kept, *in_profiles]) and fit(helpers):
-            for each in in_profiles:
-                fit([*helpers, each])
-        if fit(kept) or budget is not None:
-            for each in models:
-                fit([*kept, each])
+    def fit_beside(staying: list[_Model], others: Sequence[_Model]) -> list[_Model]:
+        """Gives those that stay, and the others that can be loaded beside them."""
+        by_size = sorted(staying, key=lambda each: -each.plan.memory.demand.total)
+        lowered, rest = by_size[:_MOST_LOWERED_AGAIN], by_size[_MOST_LOWERED_AGAIN:]
+        beside, known = summed(each.plan.memory.demand for each in rest) if rest else _NOTHING, set(staying)
+        return [*staying, *(each for each in others if each not in known and fit([*lowered, each], beside))]
+
+    if not fit(models) and fit(kept):
+        loadable = fit_beside(kept, models)
+        wanted = [each for each in loadable if each.alone.profile or each.alone.settings.keep_loaded]
+        helpers = [
+            each
+            for each in wanted
+            if each.alone.settings.keep_loaded or each.alone.purpose not in _CONVERSING
+        ]
+        if not (fit(loadable) or fit(wanted)) and fit(helpers):
+            fit_beside(helpers, wanted)
     return [_explained(each) for each in models]
 
 

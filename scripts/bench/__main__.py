@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onebit
 from scripts import random_model, shapes, testbed
-from scripts.bench import agents, commands, kept, overhead, sharing, throughput
+from scripts.bench import agents, commands, kept, overhead, sharing, throughput, turns
 from scripts.bench.rig import Rig
 
 PARTS = {
@@ -22,6 +22,7 @@ PARTS = {
     "kept": kept.run,
     "agents": agents.wall_time,
     "sharing": sharing.on_the_cpu,
+    "turns": turns.run,
     "rpc": throughput.over_workers,
 }
 

@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.chat_server import chat_server
 from tests.support.cli import onebit, onebit_json
+from tests.support.planning import write_profile
 from tests.support.serving import chat_body, serving, until
 from tests.support.standin import journal
 from tests.support.three_profiles import BOTH, add, states, three_profiles
@@ -53,6 +54,16 @@ def test_a_key_asks_and_lists_only_its_models_and_cannot_send_one_away(fake, hom
         assert ask(server, ann | {"X-Conversation-Id": "anothers"}).status_code == 200
         assert "anothers" not in json.dumps(journal(fake, "request"))
         assert states(server) == {"a": "ready", "b": "ready"}
+
+
+def test_no_other_name_gets_round_a_keys_preset_or_leads_to_another_profile_of_its_file(fake, home, tmp_path):
+    add(home, "a", "presets: {kids: {force: {max_tokens: 2}}}")
+    write_profile(home, "private", f"model: {tmp_path / 'b.gguf'}")
+    kid, bob = new_key("kid", "--model", "kids"), new_key("bob", "--model", "b")
+    with serving(*BOTH, "--profile", "private") as server:
+        body = {"name": "kids", "messages": chat_body()["messages"], "stream": False}
+        assert server.http.post("/api/chat?model=a", json=body, headers=kid).json()["eval_count"] == 2
+        assert [ask(server, bob, name).status_code for name in ("b", "private")] == [200, 403]
 
 
 def test_a_flood_gets_the_429_alone_and_is_cut_when_its_key_is_removed(fake):

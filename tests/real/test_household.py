@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from onebit.config import keys
+from onebit.engines import audio
 from scripts import testbed
 from tests.real.test_prompt_cache import options, text
-from tests.support import given_costs, tiny_models
+from tests.support import given_costs, sound, tiny_models
 from tests.support import serving as support
 from tests.support.cli import onebit, onebit_json
 from tests.support.planning import plan, write_profile
@@ -81,6 +82,29 @@ def test_requests_whose_slots_the_engine_picks_meet_no_other_keys_prompt(which, 
             asked = [second] if second else [{"prompt": prompts[0], "id_slot": slot} for slot in range(3)]
             assert [reused(server, bob, path="/completion", **each) for each in asked] == [0] * len(asked)
             reused(server, bob, path="/completion", prompt=["the", "of", "and"])
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_a_recording_sent_to_a_chat_model_meets_no_other_keys_either(engine, ann, bob, slots):
+    with serving(
+        *options(engine, "plain", "--mmproj", sound.listener(), "--", "-n", "2", slots=slots)
+    ) as server:
+        answers = [
+            server.http.post("/v1/audio/transcriptions", files={"file": audio.silence()}, headers=key).json()
+            for key in (ann, ann, bob)
+        ]
+        assert [bool(each["usage"]["input_tokens_details"]["cached_tokens"]) for each in answers] == [
+            False,
+            True,
+            False,
+        ]
+
+
+def test_a_request_that_the_model_cannot_serve_costs_no_other_key_its_cache(engine, ann, bob):
+    with serving(*options(engine, "plain", "--park-ram", "0")) as server:
+        reused(server, ann)
+        assert server.http.post("/v1/embeddings", json={"input": "a"}, headers=bob).status_code == 400
+        assert reused(server, ann, going_on(SECRET)) > 600
 
 
 def test_an_engine_that_began_with_its_own_cache_and_no_keys_keeps_later_keys_apart(engine):

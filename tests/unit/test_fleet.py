@@ -193,6 +193,24 @@ async def test_a_model_that_has_been_idle_gives_way_at_once_and_parks_into_what_
 
 
 @simulated
+async def test_nobody_is_swapped_out_for_a_client_that_has_left():
+    world = World(model("a", 4), model("b", 4), memory_budget=6)
+    await world.ask("a")
+    long, leaving = await soon(world.ask("a", seconds=100)), await soon(world.ask("b"))
+    leaving.cancel()
+    await long
+    assert (world.states(), await world.ask("b")) == ({"a": "ready", "b": "unloaded"}, ("b",))
+
+
+@simulated
+async def test_a_model_that_a_reload_replaces_finishes_its_queue_though_its_room_is_needed():
+    world, slot = await loaded(model("a", 4), model("c"), memory_budget=6), asyncio.Lock()
+    queued = [await soon(world.ask("a", seconds=2, slots=slot)) for _ in range(4)]
+    await world.reload(model("b", 4, preload=True), model("c"))
+    assert await asyncio.gather(*queued) == [("a",)] * 4
+
+
+@simulated
 async def test_a_model_that_cannot_fit_beside_a_kept_one_is_refused():
     world = World(model("a", 2, keep_loaded=True), model("b", 2), memory_budget=3)
     await world.ask("a")

@@ -3,7 +3,7 @@
 import json
 import stat
 from collections import Counter
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -20,7 +20,7 @@ from tests.support.planning import call, succeeds
 
 def keyring_of(path):
     keyring = Keyring(Mock())
-    keyring.read_from(path and str(path), enabled=True)
+    keyring.read_from(path and str(path), enabled=True, must_ask=False)
     return keyring
 
 
@@ -43,7 +43,9 @@ def who(keyring, secret):
         ("ann: sk-g", "sk-g"),
         ("pa#ss;word", "pa#ss;word"),
         ("user:password", "user:password"),
-        ("a few words", "a few words"),
+        ("'a few words'", "a few words"),
+        ("- ann: Bearer sk-h", "sk-h"),
+        ("API_KEY = sk-i", "sk-i"),
         ("//c2VjcmV0KEY==", "//c2VjcmV0KEY=="),
         ("MONKEY==", "MONKEY=="),
         ("k", "k"),
@@ -62,7 +64,24 @@ def test_a_line_is_read_as_meant_and_is_an_ordinary_key(line, secret, tmp_path):
     assert keys.secret_to_send(str(file)) == secret
 
 
-@pytest.mark.parametrize("line", ["a,b", "sk-a,", "Old keys:", '""', "sk-\u201ca\u201d", "x" * 5000])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "a,b",
+        "sk-a,",
+        "Old keys:",
+        "sk-x tablet",
+        "admin: # revoked",
+        "ann: #lost",
+        "API_KEY=",
+        "---",
+        "[family]",
+        "admin:sk-x",
+        '""',
+        "sk-\u201ca\u201d",
+        "x" * 5000,
+    ],
+)
 def test_a_line_that_is_in_doubt_is_refused_by_its_number_and_not_shown(line, tmp_path):
     (file := tmp_path / "keys").write_text(f"sk-good\n{line}\n")
     with pytest.raises(UsageError, match=r"keys, line 2\b") as refused:
@@ -92,6 +111,21 @@ def test_a_line_that_is_removed_stops_working_at_once_and_the_others_keep_name_a
     assert who(keyring_of(file), "sk-c")[0] == before["sk-c"][0]
     file.unlink()
     assert (who(keyring, "sk-b"), keyring.asks_for_keys) == (None, True)
+
+
+def test_a_file_that_could_not_be_read_is_read_again_and_a_doubled_key_has_its_higher_role(tmp_path):
+    (file := tmp_path / "keys").write_text("admin: sk-a\nsk-a\n")
+    with patch("onebit.config.keys.read_text", side_effect=UsageError("Too many open files.")):
+        keyring = keyring_of(file)
+    assert who(keyring, "sk-a") is None
+    keyring.refresh(retry=True)
+    assert who(keyring, "sk-a")[1] is Role.ADMIN
+    assert [each.role for each in keys.read_keys(str(file)).keys] == [Role.ADMIN]
+
+
+def test_a_server_whose_last_key_goes_during_a_reload_stays_closed():
+    (keyring := Keyring(Mock())).read_from(None, enabled=True, must_ask=True)
+    assert keyring.caller({}, False).role is Role.ANONYMOUS
 
 
 def test_a_key_that_onebit_makes_is_stored_hashed_and_closes_a_running_server_for_good(home):

@@ -1,6 +1,7 @@
 """Models that are served together are sized together, and a lone one uses what its machine has."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 from gguf import GGMLQuantizationType as Type
@@ -12,6 +13,7 @@ from onebit.engines.llama.planning import planner
 from onebit.errors import RefusedError
 from onebit.plan.pools import Accelerator, fit_together
 from onebit.plan.purposes import NEEDED_CONTEXT
+from onebit.server import sizing_together
 from onebit.server.sizing_together import size_together
 from scripts import hollow_model, shapes
 from tests.support import headers, machines
@@ -56,7 +58,7 @@ def test_models_whose_weights_fit_give_up_slots_and_stay_together(household):
     assert 1 < together["coder"]["slots"] < 4
     said = next(each for each in together["coder"]["warnings"] if each["id"] == "sized-together")
     assert f"gives up {4 - together['coder']['slots']} of its 4 slots" in said["message"]
-    assert sum(pool["needed_bytes"] for pool in plan("--profile", "editor")["memory"]["pools"]) < 10 * GIB
+    assert plan("--profile", "editor")["memory"]["total_bytes"] < 8 * GIB
 
 
 def test_what_the_user_set_stays_and_the_others_give_more(household):
@@ -82,6 +84,11 @@ def test_a_model_that_can_never_load_beside_a_kept_one_is_said_at_once(household
     assert "keep_loaded never lets kept leave" in refusal(3, "--profile", "kept", "--profile", "big")
     served = [each["name"] for each in plan("--all")["plans"]]
     assert ("big" in served, "kept" in served, "coder" in served) == (False, True, True)
+
+
+def test_a_model_that_is_left_out_does_not_keep_the_others_from_staying_together(household):
+    found = plan("--all", "--memory-budget", "50G")
+    assert ([each["name"] for each in found["plans"]], warned(found)) == (["coder", "editor"], set())
 
 
 def test_an_idle_card_gives_slots_unless_another_chat_model_is_served(home, sysroot, tmp_path):
@@ -203,11 +210,15 @@ def test_more_memory_never_gives_a_set_less():
 
 
 @pytest.mark.parametrize("gib_each", [0.5, 3, 40])
-def test_four_hundred_profiles_take_no_more_plans_each_than_forty(gib_each):
-    def plans_each(count):
+def test_four_hundred_profiles_take_no_more_work_each_than_a_hundred(gib_each):
+    def work_each(count):
         machine = Machine(count * gib_each + 16, ())
-        alone = [machine.alone(at, {"keep_loaded": at == 0}) for at in range(count)]
-        size_together(alone, machine.plan, None)
-        return machine.plans_made / count
+        alone = [
+            machine.alone(at, {"keep_loaded": at == 0, "purpose": ("chat", "editor")[at % 2]})
+            for at in range(count)
+        ]
+        with patch.object(sizing_together, "fill_pools", wraps=sizing_together.fill_pools) as summing:
+            size_together(alone, machine.plan, None)
+        return machine.plans_made / count, summing.call_count / count
 
-    assert plans_each(400) <= plans_each(40) + 2
+    assert all(many <= 1.5 * few for many, few in zip(work_each(400), work_each(100), strict=True))

@@ -87,6 +87,7 @@ class LlamaSlots(SlotApi):
             slot=int(slot) if isinstance(slot, int | float) and slot >= 0 else None,
             reuses=fields.get("cache_prompt") is not False,
             copyable=not fields.get("lora"),
+            is_stateless="embedding" in request.route or "rerank" in request.route,
         )
 
     def pin_slot(self, request: EngineRequest, slot: int) -> None:
@@ -97,8 +98,7 @@ class LlamaSlots(SlotApi):
             request.encoded = b'%b,"id_slot":%d}' % (sent[:-1], slot)
 
     def forbid_reuse(self, request: EngineRequest) -> None:
-        if request.document:  # A form cannot say so.
-            request.update({"cache_prompt": False})
+        request.update({"cache_prompt": False})
 
     async def prefill(
         self, engine: RunningEngine, path: str, document: dict[str, Any], slot: int

@@ -17,6 +17,8 @@ class Api:
 
     conversation_key: str | None = None
     """The request's field that holds the conversation."""
+    model_keys: tuple[str, ...] = ("model",)
+    """The fields that may name the model, strongest first."""
     stream_type = wire.EVENT_STREAM
 
     def streams(self, document: Json) -> bool:

@@ -17,6 +17,7 @@ from onebit.wire import Json, dumps
 class Ollama(Api):
     """Its clients parse every line of a stream as JSON, so there can be no comment and no blank line."""
 
+    model_keys = ("model", "name")
     stream_type = "application/x-ndjson"
 
     def streams(self, document: Json) -> bool:
