@@ -70,7 +70,7 @@ def _lookup(client: Client, path: str) -> Any:
         if error.status in (401, 403):
             raise UsageError(
                 f"{where} refused the request: {error.message}",
-                "Give its key with --api-key-file or ONEBIT_API_KEY.",
+                "Give its key, on onebit an administrator's, with --api-key-file or ONEBIT_API_KEY.",
             ) from None
         if path == "/v1/models" and (error.status == 503 or isinstance(error.__context__, httpx.HTTPError)):
             raise NotNowError(

@@ -165,7 +165,7 @@ def check_logout() -> None:
 
 def first_boot() -> None:
     _KEY_FILE.touch(0o600)
-    _KEY_FILE.write_text(_KEY)
+    _KEY_FILE.write_text(f"admin: {_KEY}")
     run("loginctl", "enable-linger", USER)
     for check in (check_start, check_reload):
         for unit in UNITS:
