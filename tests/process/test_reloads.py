@@ -49,7 +49,13 @@ def test_a_reload_that_changes_the_set_of_models_applies_whole_or_not_at_all(fak
         early = pool.submit(answering, "c")
         until(lambda: server.model("c")["queued"])
         behave(fake)
-        assert reload.result() == {"restarted": ["b"], "added": ["c"], "removed": ["a"], "cut": []}
+        assert reload.result() == {
+            "restarted": ["b"],
+            "added": ["c"],
+            "removed": ["a"],
+            "cut": [],
+            "left_out": [],
+        }
         assert [early.result(), answering("a")] == ["c", None]
 
 

@@ -187,3 +187,15 @@ def test_a_form_names_its_model_however_the_field_is_written(fake, disposition):
         form = {"Content-Type": 'multipart/form-data; boundary="x y"'}
         assert server.http.post("/onebit/load", content=body, headers=form).status_code == 200
         assert states(server) == {"a": "unloaded", "b": "ready"}
+
+
+def test_a_model_that_could_never_load_is_said_by_reload_and_by_service_install(tmp_path, home):
+    three_profiles(tmp_path, home)
+    add(home, "a", "memory_budget: 2G")
+    with serving(*BOTH) as server:
+        add(home, "a", "keep_loaded: on")
+        assert "never lets a leave" in onebit("reload", code=3).stderr
+        assert server.chat(model="b").status_code == 200
+    assert "never lets a leave" in onebit("service", "install", "a", "b", code=3).stderr
+    with serving("--all") as server:
+        assert "Not served: b: " in onebit("reload").stderr
