@@ -1,9 +1,7 @@
 """`onebit serve` and `onebit worker`."""
 
 import json
-import os
 import shlex
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,7 +12,7 @@ from onebit.cli.options import AllFlag, Given, YesFlag, with_settings
 
 if TYPE_CHECKING:
     from onebit.config.layers import Stack
-    from onebit.plan.values import Plan
+    from onebit.plan.values import Plan, Planner
     from onebit.server.plan import ServerPlan
 
 _WORKER_SETTINGS = (
@@ -55,6 +53,8 @@ def _plan_or_fetch(stack: "Stack", yes: bool) -> "Plan":
 
 
 def _announcement(url: str, server: "ServerPlan") -> str:
+    from onebit.config.keys import owners_secret
+
     plan = next((each for each in server.plans if each.mode == "chat"), server.plans[0])
     examples: dict[str, tuple[str, dict[str, object]]] = {
         "chat": ("chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}),
@@ -65,7 +65,7 @@ def _announcement(url: str, server: "ServerPlan") -> str:
     }
     route, body = examples[plan.mode]
     named = {"model": plan.name} if server.on_demand else {}
-    secret = "$ONEBIT_API_KEY" if os.environ.get("ONEBIT_API_KEY") else "YOUR_KEY"
+    secret = "$ONEBIT_API_KEY" if owners_secret() else "YOUR_KEY"
     key = f' -H "Authorization: Bearer {secret}"' if server.asks_for_keys else ""
     what = (
         ", ".join(each.name for each in server.plans)
@@ -93,7 +93,7 @@ def serve(
     from onebit.server.background import failure_written_to, read_handover
     from onebit.server.plan import plan_one, plan_server
 
-    def plan_with(planner: "Callable[[Stack], Plan]") -> "ServerPlan":
+    def plan_with(planner: "Planner") -> "ServerPlan":
         if handover:
             return plan_one(read_handover(handover))
         return plan_server(given.profiles, everything, given.layer, planner)

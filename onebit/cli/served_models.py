@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onebit.errors import UsageError, did_you_mean
-
-_AMPLE_CONTEXT = 32768
+from onebit.plan.purposes import AGENT_CONTEXT
 
 
 def _normalised(name: str) -> str:
@@ -13,7 +12,7 @@ def _normalised(name: str) -> str:
     return name.lower().removesuffix(":latest")
 
 
-def _main_names(models: list[dict[str, Any]]) -> dict[str, str]:
+def _main_names(models: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     """Maps every name to which a model answers to its main one."""
     return {
         _normalised(name): model["name"]
@@ -39,8 +38,8 @@ def named_models(models: list[dict[str, Any]], typed: Sequence[str]) -> list[str
 
 def _ability(model: Mapping[str, Any], status: Mapping[str, Any]) -> tuple[object, ...]:
     plan = model["plan"]
-    is_fallback = _normalised(status.get("fallback_model") or "") in _main_names([dict(model)])
-    context = min(plan["longest_context"], _AMPLE_CONTEXT)
+    is_fallback = _normalised(status.get("fallback_model") or "") in _main_names([model])
+    context = min(plan["longest_context"], AGENT_CONTEXT)
     return (
         model.get("supports_tools"),
         is_fallback,

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,15 +10,8 @@ from enum import IntEnum, auto
 from pathlib import Path
 
 from onebit.config import folders
-from onebit.config.files import (
-    PRIVATE,
-    check_name,
-    locked,
-    read_record,
-    read_text,
-    validate_record,
-    write_record,
-)
+from onebit.config.files import PRIVATE, check_name, locked, read_record, validate_record, write_record
+from onebit.config.key_lines import KeyLine, checked_secret, read_key_lines
 from onebit.config.secrets import CREDENTIAL, VARIABLE
 from onebit.errors import UsageError, did_you_mean
 
@@ -29,18 +21,6 @@ AGENT = "agent"
 """The name and the id of the key that `onebit agent` hands over. Each start gets a secret of its own for it."""
 MOST_KEYS = 1000
 _MOST_AGENT_SECRETS = 100
-_LONGEST_LINE = 4096
-_COMMENT = r"(?:[#;]|//(?=\s|$))"
-_VARIABLE = r"(?:export\s+)?[A-Z_]*KEY[A-Z0-9_]*"
-_LINE = re.compile(
-    rf"(?:-\s+)?(?P<admin>(?i:admin):\s+)?(?:(?P<label>[\w.-]{{1,40}}):\s+)?(?:{_VARIABLE} ?=(?!=) ?)?(?:Bearer\s+)?"
-    r"""(?:"(?P<double>[^"]*)"|'(?P<single>[^']*)'|(?P<bare>.*?\S))"""
-    rf"(?:\s+{_COMMENT}\s*(?P<comment>.*))?"
-)
-_IN_DOUBT = re.compile(rf"[\s,]|:$|^(?:{_COMMENT}|\[|(?i:admin):|{_VARIABLE}=$|[\W_]+$)")
-"""A list, a heading, or what is left of a line whose key has been taken out."""
-_WORD = re.compile(r"[^\W\d_]{1,20}")
-"""A comment that can be a name. Anything more might be an old key."""
 
 
 class Role(IntEnum):
@@ -167,45 +147,10 @@ def _stored_keys(path: Path) -> Iterator[Key]:
         yield Key(key_id, each.name, role, tuple(each.sha256), str(path), each.models)
 
 
-def _checked(secret: str, where: str) -> str:
-    if not (secret and secret.isascii() and secret.isprintable()):
-        raise UsageError(
-            f"{where}: the key is empty, or holds a character that HTTP cannot carry.",
-            "Use printable ASCII only.",
-        )
-    return secret
-
-
-def _read_line(line: str, where: str) -> tuple[str, Key]:
-    found = _LINE.fullmatch(line)
-    assert found
-    if _IN_DOUBT.search(bare := found["bare"] or ""):
-        raise UsageError(
-            f"{where}: this does not look like one key.",
-            "Put one key on each line, and # before any other words. If it is one key, put it in quotes.",
-        )
-    secret = _checked((bare or found["double"] or found["single"] or "").strip(), where)
-    digest, is_admin = digest_of(secret), bool(found["admin"])
-    name = found["label"] or (word[0] if (word := _WORD.fullmatch(found["comment"] or "")) else "")
+def _key_of_line(line: KeyLine) -> Key:
     # A client may have been given the whole line, quotes and all.
-    digests = tuple(dict.fromkeys((digest, digest_of(line))))
-    return secret, Key(digest[:16], name, Role.ADMIN if is_admin else Role.USER, digests, where)
-
-
-def _read_file(path: Path, problems: list[UsageError]) -> Iterator[tuple[str, Key]]:
-    """Gives each secret with its key. A line that cannot be read is a problem, and no key."""
-    lines = [(number, text.strip()) for number, text in enumerate(read_text(path).split("\n"), 1)]
-    if not (lines := [(number, text) for number, text in lines if text and not re.match(_COMMENT, text)]):
-        raise UsageError(f"{path} holds no key.", "Put one key on each line.")
-    for number, text in lines:
-        try:
-            if len(text) > _LONGEST_LINE:
-                raise UsageError(
-                    f"{path}, line {number} is over {_LONGEST_LINE} characters.", "Is it the right file?"
-                )
-            yield _read_line(text, f"{path}, line {number}")
-        except UsageError as error:
-            problems.append(error)
+    digests = tuple(dict.fromkeys((digest_of(line.secret), digest_of(line.text))))
+    return Key(digests[0][:16], line.name, Role.ADMIN if line.is_admin else Role.USER, digests, line.where)
 
 
 def _key_file(given: str | None) -> Path | None:
@@ -231,12 +176,12 @@ def owners_secret() -> str:
 def secret_to_send(key_file: str | None) -> str | None:
     """For a client: the last of the file, or else the variable."""
     if not key_file:
-        return _checked(secret, VARIABLE) if (secret := owners_secret()) else None
+        return checked_secret(secret, VARIABLE) if (secret := owners_secret()) else None
     problems: list[UsageError] = []
-    found = list(_read_file(Path(key_file), problems))
+    found = list(read_key_lines(Path(key_file), problems))
     if problems:
         raise problems[0]
-    return found[-1][0]
+    return found[-1].secret
 
 
 @dataclass(frozen=True)
@@ -261,7 +206,7 @@ def read_keys(key_file: str | None) -> KeyList:
 
     def of_owner() -> Iterator[Key]:
         if secret := owners_secret():
-            yield Key(OWNER, OWNER, Role.OWNER, (digest_of(_checked(secret, VARIABLE)),), VARIABLE)
+            yield Key(OWNER, OWNER, Role.OWNER, (digest_of(checked_secret(secret, VARIABLE)),), VARIABLE)
 
     def read(source: Iterator[Key]) -> list[Key]:
         try:
@@ -271,7 +216,7 @@ def read_keys(key_file: str | None) -> KeyList:
             return []
 
     path = _key_file(key_file)
-    in_file = read(key for _, key in _read_file(path, problems)) if path else []
+    in_file = read(map(_key_of_line, read_key_lines(path, problems))) if path else []
     made = [*read(_stored_keys(_store_of())), *read(_stored_keys(_store_of(AGENT)))]
     names = {OWNER, AGENT, *(each.name.lower() for each in made)}
     for at, key in enumerate(in_file):
@@ -279,7 +224,6 @@ def read_keys(key_file: str | None) -> KeyList:
             in_file[at] = replace(key, name=f"{key.name or 'file'}-{key.id[:6]}")
         names.add(key.name.lower())
     # Of two entries with one secret, onebit's own counts, or else the one with the higher role.
-    by_id = {key.id: key for key in (*in_file, *made)} | {
-        key.id: key for key in (*sorted(in_file, key=lambda each: each.role), *made)
-    }
+    by_id = {key.id: key for key in in_file}  # The order of the file gives the keys their numbers.
+    by_id |= {key.id: key for key in (*sorted(in_file, key=lambda each: each.role), *made)}
     return KeyList([*read(of_owner()), *by_id.values()], problems)

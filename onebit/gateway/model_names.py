@@ -86,11 +86,11 @@ def _rank(purpose: str, plan: Plan) -> int | None:
     return 1 if can else None
 
 
-def _best_for(purpose: str, plans: Iterable[Plan]) -> list[Plan]:
+def _best_for(purpose: str, models: Iterable[ServedModel]) -> list[ServedModel]:
     """Those that suit it equally well, the smallest and so the quickest first."""
-    ranked = [(rank, plan) for plan in plans if (rank := _rank(purpose, plan)) is not None]
+    ranked = [(rank, model) for model in models if (rank := _rank(purpose, model.plan)) is not None]
     best = min((rank for rank, _ in ranked), default=0)
-    return sorted((plan for rank, plan in ranked if rank == best), key=lambda plan: plan.model.size)
+    return sorted((model for rank, model in ranked if rank == best), key=lambda model: model.plan.model.size)
 
 
 def _stand_in(fleet: Fleet, caller: Caller, name: str | None, purpose: str | None) -> ServedModel | None:
@@ -103,10 +103,7 @@ def _stand_in(fleet: Fleet, caller: Caller, name: str | None, purpose: str | Non
     # Clients of audio send OpenAI's names, such as whisper-1, and often cannot be told another.
     if name and not fleet.server.fallback_model and purpose not in AUDIO_PURPOSES:
         return None
-    usable = {
-        model.plan.name: model for model in fleet.models.values() if may_ask(fleet, caller, model, name)
-    }
-    best = [usable[plan.name] for plan in _best_for(purpose, (model.plan for model in usable.values()))]
+    best = _best_for(purpose, (each for each in fleet.models.values() if may_ask(fleet, caller, each, name)))
     if not best or fallback in best:
         return fallback
     return best[0] if len(best) == 1 or purpose in ("editor", *AUDIO_PURPOSES) else None

@@ -139,7 +139,9 @@ class Proxy:
                     request, call.rewriters = EngineRequest(call.request.path, call.document, call.body), ()
                 if call.task is None:
                     return await self._without_a_slot(call, request, ticket, scheduler)
-                if batch := batches.setdefault(engine.cache_key, Batch.of(request, call.task, engine.plan)):
+                if engine.cache_key not in batches:
+                    batches[engine.cache_key] = Batch.of(request, call.task, engine.plan)
+                if batch := batches[engine.cache_key]:
                     response = await self._in_parts(call, call.task, batch, ticket, scheduler)
                 else:
                     response = await self._in_a_slot(call, call.task, request, ticket, scheduler)

@@ -146,7 +146,7 @@ def why_only_ollama(model: ModelFacts) -> str | None:
         or (model.architecture == "gemma3" and model.role == "embedding")
     ):
         why = "its keys or tensors have Ollama's own names"
-    elif model.role == "chat" and "tokenizer.chat_template" not in model.metadata:
+    elif model.role == "chat" and not model.has_template:
         why = "its chat template exists only in Ollama's format"
     else:
         return None

@@ -4,6 +4,7 @@ from onebit.config.schema import Settings
 from onebit.models.facts import ModelFacts
 
 AUDIO_PURPOSES = ("transcription", "speech")
+CONVERSING_PURPOSES = ("general", "agent", "chat")
 AGENT_CONTEXT = 32768
 """With less, a coding agent's own instructions and tools leave it little room to work in."""
 LEAST_CONTEXT = 2048

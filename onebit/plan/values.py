@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -224,3 +224,6 @@ class Plan:
             "reasons": [asdict(reason) | {"source": str(reason.source)} for reason in self.shown_reasons],
             "warnings": [asdict(notice) for notice in self.warnings],
         }
+
+
+Planner = Callable[[Stack], Plan]

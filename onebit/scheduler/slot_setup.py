@@ -125,9 +125,10 @@ class SlotSetup:
             began = time.monotonic()
             await self._uninterrupted(self._copy(copier))
             stats.queue_seconds += time.monotonic() - began
+        options = slot_api.options(outgoing)
         if slot_api.adapters(scheduler.engine.plan):
-            await self._match_scales(copier, has_own=not slot_api.options(outgoing).copyable)
-        meets_another_key = not slot_api.options(outgoing).is_stateless and await self._meets_another_key(
+            await self._match_scales(copier, has_own=not options.copyable)
+        meets_another_key = not options.is_stateless and await self._meets_another_key(
             copier, is_form=not outgoing.document
         )
         stats.usage.sent_at = time.monotonic()

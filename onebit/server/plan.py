@@ -15,8 +15,8 @@ from onebit.errors import NotNowError, OnebitError, RefusedError, UsageError, di
 from onebit.models import library
 from onebit.models.facts import SERVABLE
 from onebit.plan.pools import fit_together
-from onebit.plan.values import Plan, public_names
-from onebit.server.sizing_together import Planner, size_together
+from onebit.plan.values import Plan, Planner, public_names
+from onebit.server.sizing_together import size_together
 
 _SERVER_KEYS = [key for key, option in OPTIONS.items() if option.scope == "server"]
 _FOR_ONE_MODEL = ("model", "alias", "draft", "mmproj")
@@ -154,7 +154,9 @@ def _keeping_keys_apart(planner: Planner, settings: Settings) -> Planner:
 
 
 def plan_one(stack: Stack, planner: Planner = make_plan, asks_for_keys: bool = False) -> ServerPlan:
-    return _check_server(ServerPlan(stack.settings, [planner(stack)], asks_for_keys))
+    plan = planner(stack)
+    _check_plan(plan, stack.settings)
+    return _check_names(ServerPlan(stack.settings, [plan], asks_for_keys))
 
 
 def plan_server(
@@ -195,7 +197,7 @@ def plan_server(
         kind = NotNowError if any(isinstance(each, NotNowError) for each in skipped.values()) else UsageError
         reasons = (f"{name}: {error.message}" for name, error in skipped.items())
         raise kind(" ".join(["There is no model to serve.", *reasons]), "See `onebit models`.")
-    return _check_server(ServerPlan(settings, plans, asks_for_keys, skipped, on_demand=True))
+    return _check_names(ServerPlan(settings, plans, asks_for_keys, skipped, on_demand=True))
 
 
 def _budget(settings: Settings) -> int | None:
@@ -216,18 +218,17 @@ def _check_beside_kept(plans: Sequence[Plan], settings: Settings) -> None:
 
 def _check_plan(plan: Plan, settings: Settings) -> None:
     check_fields(plan.settings.presets or {}, only_known=plan.engine.pin == "upstream")
-    needed, budget = plan.memory.demand.total, settings.memory_budget
-    if budget is not None and needed > budget * MIB:
+    needed, budget = plan.memory.demand.total, _budget(settings)
+    if budget is not None and needed > budget:
         raise RefusedError(
-            f"{plan.name} needs {show_bytes(needed)}, and the memory budget is {show_bytes(budget * MIB)}.",
+            f"{plan.name} needs {show_bytes(needed)}, and the memory budget is {show_bytes(budget)}.",
             "Raise --memory-budget, or lower its context or --cache-ram.",
         )
 
 
-def _check_server(server: ServerPlan) -> ServerPlan:
+def _check_names(server: ServerPlan) -> ServerPlan:
     settings, owners = server.settings, dict[str, Plan]()
     for plan in server.plans:
-        _check_plan(plan, settings)
         for alias in (*plan.aliases, *(plan.settings.presets or ())):
             if owners.setdefault(alias.lower(), plan) is not plan:
                 raise UsageError(

@@ -1,19 +1,18 @@
 """Sizing the models of one server so that they stay loaded together. Only what onebit chose is lowered."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from onebit.config.layers import Stack, derived
+from onebit.config.layers import derived
 from onebit.config.values import GIB, MIB, show_bytes
 from onebit.errors import OnebitError
 from onebit.plan.pools import Demand, fill_pools, fit_together, summed
-from onebit.plan.purposes import NEEDED_CONTEXT
-from onebit.plan.values import Notice, Plan
+from onebit.plan.purposes import CONVERSING_PURPOSES, NEEDED_CONTEXT
+from onebit.plan.values import Notice, Plan, Planner
+from onebit.server.spreading import spread_over_gpus
 
-Planner = Callable[[Stack], Plan]
-Limits = Mapping[str, int | str]
+_SettingLimits = Mapping[str, int | str]
 _SOURCE = derived("sizing together")
 _STEPS: tuple[tuple[str, int], ...] = (
     *(("parallel", slots) for slots in (3, 2, 1)),
@@ -27,7 +26,6 @@ _SPARE_SHARE, _MOST_SPARE = 32, 4 * GIB
 _MOST_LOWERED_AGAIN = 8
 """Of the models beside which many others are tried in turn. It keeps the cost linear."""
 _NOTHING = Demand(0)
-_CONVERSING = ("general", "agent", "chat")
 
 
 def _size(plan: Plan, setting: str) -> int:
@@ -44,10 +42,10 @@ class _Model:
 
     def __init__(self, alone: Plan, planner: Planner) -> None:
         self.alone, self._planner = alone, planner
-        self.limits: Limits = {}
+        self.limits: _SettingLimits = {}
         self._plans: dict[frozenset[object], Plan] = {frozenset(): alone}
 
-    def plan_with(self, limits: Limits) -> Plan:
+    def plan_with(self, limits: _SettingLimits) -> Plan:
         """What was given up is given up for good: a shorter context must not bring slots back."""
         if (key := frozenset(limits.items())) not in self._plans:
             slots = {"parallel": self.alone.limits.slots} if "parallel" in self.alone.own_choices else {}
@@ -60,7 +58,7 @@ class _Model:
     def plan(self) -> Plan:
         return self.plan_with(self.limits)
 
-    def lowered(self, setting: str, size: int) -> Limits | None:
+    def lowered(self, setting: str, size: int) -> _SettingLimits | None:
         if setting == "ctx_per_slot":
             size = max(size, NEEDED_CONTEXT[self.alone.purpose])
         if setting not in self.alone.own_choices or _size(self.plan, setting) <= size:
@@ -87,7 +85,7 @@ class _Group:
         over = sum(pool.needed_bytes - (pool.capacity_bytes or 0) for pool in pools if not pool.fits)
         return over + (0 if self._budget is None else max(demand.total - self._budget, 0))
 
-    def _try(self, model: _Model, limits: Limits, must_help: bool) -> bool:
+    def _try(self, model: _Model, limits: _SettingLimits, must_help: bool) -> bool:
         old, new = model.plan, model.plan_with(limits)
         demand = summed([self._demand, new.memory.demand], less=old.memory.demand)
         gain = self._excess(self._demand) - self._excess(demand)
@@ -104,7 +102,7 @@ class _Group:
 
     def fit(self) -> bool:
         """Lowers as little as will do. If that is not enough, it changes nothing."""
-        taken: list[tuple[_Model, str, Limits]] = []
+        taken: list[tuple[_Model, str, _SettingLimits]] = []
         largest_first = sorted(self._models, key=lambda each: -each.plan.memory.parts["kv"])
         for setting, size in _STEPS if self._weights_fit() else ():
             for model in largest_first:
@@ -158,7 +156,7 @@ def size_together(plans: Sequence[Plan], planner: Planner, budget: int | None) -
 
     Whatever else, each is made to fit beside those that are kept loaded, if it can be.
     """
-    models = [_Model(plan, planner) for plan in _spread_over_gpus(plans, planner)]
+    models = [_Model(plan, planner) for plan in spread_over_gpus(plans, planner)]
     kept = [each for each in models if each.alone.settings.keep_loaded]
 
     def fit(group: Sequence[_Model], beside: Demand = _NOTHING) -> bool:
@@ -178,59 +176,8 @@ def size_together(plans: Sequence[Plan], planner: Planner, budget: int | None) -
         helpers = [
             each
             for each in wanted
-            if each.alone.settings.keep_loaded or each.alone.purpose not in _CONVERSING
+            if each.alone.settings.keep_loaded or each.alone.purpose not in CONVERSING_PURPOSES
         ]
         if not (fit(loadable) or fit(wanted)) and fit(helpers):
             fit_beside(helpers, wanted)
     return [_explained(each) for each in models]
-
-
-def _spread_over_gpus(plans: Sequence[Plan], planner: Planner) -> list[Plan]:
-    """Moves each model that may use any card to the emptiest one that serves it as well. The order is kept.
-
-    Models with the fewest cards to choose from choose first. Among equals, those that are kept loaded do.
-    """
-    if len(plans) < 2:
-        return list(plans)
-    has_rivals = sum(plan.purpose in _CONVERSING and bool(plan.accelerators) for plan in plans) > 1
-    options = [_equally_good(plan, planner, has_rivals) for plan in plans]
-    order = sorted(range(len(plans)), key=lambda at: (len(options[at]), not plans[at].settings.keep_loaded))
-    taken: Counter[object] = Counter()
-    chosen = list(plans)
-
-    def fullness(plan: Plan) -> float:
-        devices = plan.memory.demand.devices
-        return max((taken[device.identity] / (device.capacity or 1) for device, _ in devices), default=0)
-
-    for at in order:
-        chosen[at] = min(options[at], key=fullness)
-        for device, size in chosen[at].memory.demand.devices:
-            taken[device.identity] += size
-    return chosen
-
-
-def _equally_good(plan: Plan, planner: Planner, has_rivals: bool) -> list[Plan]:
-    """The plan on each card that gives it as much context, with as little in RAM.
-
-    A second card that a model took only for slots is not idle where other chat models are served.
-    """
-    placement = plan.placement
-    if (
-        not placement
-        or not placement.gpus
-        or (placement.gpus > 1 and not has_rivals)
-        or len(placement.gpu_choices) < 2
-    ):
-        return [plan]
-    found = []
-    for gpu in placement.gpu_choices:
-        if [gpu] == [each.address for each in plan.accelerators]:
-            found.append(plan)
-            continue
-        with suppress(OnebitError):
-            other = planner(plan.stack.over(derived("spread over the GPUs"), gpu=gpu))
-            keeps_context = other.limits.ctx_per_slot >= plan.limits.ctx_per_slot
-            keeps_speed = other.placement and other.placement.ram_share <= placement.ram_share
-            if keeps_context and keeps_speed and other.memory.fits and other.device == plan.device:
-                found.append(other)
-    return found or [plan]

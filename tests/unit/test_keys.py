@@ -115,7 +115,7 @@ def test_a_line_that_is_removed_stops_working_at_once_and_the_others_keep_name_a
 
 def test_a_file_that_could_not_be_read_is_read_again_and_a_doubled_key_has_its_higher_role(tmp_path):
     (file := tmp_path / "keys").write_text("admin: sk-a\nsk-a\n")
-    with patch("onebit.config.keys.read_text", side_effect=UsageError("Too many open files.")):
+    with patch("onebit.config.key_lines.read_text", side_effect=UsageError("Too many open files.")):
         keyring = keyring_of(file)
     assert who(keyring, "sk-a") is None
     keyring.refresh(retry=True)
