@@ -12,42 +12,40 @@ from onebit.builds import store
 from onebit.builds.pins import get_pin
 from onebit.builds.recipe import best_buildable_device
 from onebit.cli import output
-from onebit.cli.build import build_with_progress
+from onebit.cli.fetching import fetch
 from onebit.cli.options import AllFlag, Given, YesFlag, with_settings
-from onebit.cli.pull import pull_with_progress
 from onebit.config import folders, profiles
 from onebit.config.devices import device_profile
 from onebit.config.schema import Settings
 from onebit.errors import OnebitError
-from onebit.models import library, names
-from onebit.models.facts import SERVABLE
-
-STARTER = str(library.NoModelError.STARTER)
+from onebit.models import library, names, shortlist
+from onebit.models.hub import UnavailableError
 
 
-def ensure_engine(settings: Settings) -> None:
+def device_to_build(settings: Settings) -> str | None:
     """Builds again only when the pin has moved. An engine that the user chose stays."""
     if settings.engine or settings.llama_server:
-        return
+        return None
     device = best_buildable_device() if settings.device == "auto" else settings.device
     pin, current = get_pin(device_profile(device).build.pin), store.current_engine(device)
     if current and current.binary.exists():
         built = [engine.commit or "" for engine in store.list_engines() if device in engine.devices]
         if current.pin != pin.name or any(commit.startswith(pin.repository.commit) for commit in built):
-            return
-    build_with_progress(settings.device)
+            return None
+    return settings.device
 
 
-def get_starter() -> str:
+def lacks_a_model(settings: Settings) -> bool:
+    if settings.model or settings.default_model:
+        return False
+    return [entry.role for entry in library.scan(settings.model_dirs)].count("chat") != 1
+
+
+def convert_small_model() -> str:
     """Returns the model's name in the library."""
-    from onebit.models.hub import UnavailableError
     from scripts import convert
 
-    try:
-        pull_with_progress(STARTER)
-        return STARTER
-    except UnavailableError as error:
-        output.warn(error.message, f"Taking {convert.CHAT.repo} instead: enough to try onebit, but weak.")
+    output.note(f"Taking {convert.CHAT.repo} instead: enough to try onebit, but weak.")
     target = folders.models_dir() / convert.CHAT.file_name
     try:
         if not target.exists():
@@ -60,22 +58,23 @@ def get_starter() -> str:
     return names.stem(target.name)
 
 
-def ensure_model(settings: Settings) -> None:
-    if settings.model or settings.default_model:
-        return
-    servable = [entry for entry in library.scan(settings.model_dirs) if entry.role in SERVABLE]
-    if [entry.role for entry in servable] != ["chat"]:
-        name = get_starter()
-        profiles.set_key("default_model", name)
-        output.note(f"{name} is now the default model. `onebit config set default_model NAME` changes that.")
-
-
 @with_settings("model", "server")
 def prepare(given: Given, everything: AllFlag = False, yes: YesFlag = False) -> None:
     for profile in () if everything else given.profiles or (None,):
-        settings = profiles.stack(profile, given.layer).settings
-        ensure_engine(settings)
-        ensure_model(settings)
+        stack = profiles.stack(profile, given.layer)
+        device, name = device_to_build(stack.settings), shortlist.starter()
+        needs_model = lacks_a_model(stack.settings)
+        try:
+            fetch(stack, device, [name] if needs_model else [], yes=True)
+        except UnavailableError as error:
+            output.warn(error.message)
+            name = convert_small_model()
+            fetch(stack, device, [], yes=True)
+        if needs_model:
+            profiles.set_key("default_model", name)
+            output.note(
+                f"{name} is now the default model. `onebit config set default_model NAME` changes that."
+            )
 
 
 def main(argv: list[str]) -> int:

@@ -1,5 +1,6 @@
 """`onebit build`."""
 
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -140,8 +141,8 @@ def _build(options: "BuildOptions") -> dict[str, object]:
     if serves:
         said += f" It is current for {', '.join(serves)}."
     if recipe.device not in serves:
-        said += f" {before} stays current for {recipe.device}: `onebit qualify {name}` compares the two,"
-        said += f" and `onebit engine use {name}` switches."
+        said += f" {before} stays current for {recipe.device}: `onebit qualify {shlex.quote(name)}` compares the two,"
+        said += f" and `onebit engine use {shlex.quote(name)}` switches."
     elif before not in (None, name):
         said += f" `onebit engine rollback` goes back to {before}."
     output.note(said)

@@ -3,6 +3,7 @@
 import math
 import select
 import sys
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -88,6 +89,37 @@ def _converse(conversation: "ChatSession") -> None:
             output.note(error.hint + (" /clear starts a new conversation." if may_be_full else ""))
 
 
+def read_question(words: Sequence[str], required: bool = False) -> str:
+    """The prompt that was typed, then any piped text. Empty where a conversation is to follow."""
+    interactive = output.is_interactive()
+    piped = "" if interactive or sys.stdin is None else _utf8(sys.stdin.buffer.read(), "The piped input")
+    asked = "\n\n".join(part for part in (_utf8(" ".join(words), "The prompt"), piped) if part.strip())
+    if not asked and (required or words or not interactive):
+        raise UsageError("There is no prompt.", "Give one as the last argument, or pipe one in.")
+    return asked
+
+
+def talk(
+    instance: instances.Instance,
+    model: str,
+    question: str,
+    system: str | None = None,
+    sampling: Mapping[str, float] | None = None,
+    as_json: bool = False,
+) -> None:
+    """Answers the question, or with none converses."""
+    from onebit.cli.chat_session import ChatSession
+
+    with instance.client() as client:
+        conversation = ChatSession(client, model, system and _utf8(system, "--system"), sampling or {})
+        if as_json:
+            output.print_json(asdict(conversation.ask(question, lambda *_: None)))
+        elif question:
+            _turn(conversation, question)
+        else:
+            _converse(conversation)
+
+
 def chat(
     prompt: Annotated[
         list[str] | None,
@@ -104,25 +136,12 @@ def chat(
     as_json: output.JsonFlag = False,
 ) -> None:
     """Chat with the running server, or ask it one thing."""
-    from onebit.cli.chat_session import ChatSession
     from onebit.cli.served_models import pick_chat_model
 
     if temperature is not None and not math.isfinite(temperature):
         raise UsageError(f"--temperature cannot be {temperature}.", "Give a number such as 0.7.")
     instance = instances.find(port, profile)
     name = pick_chat_model(instance.status(), model, profile)
-    interactive = output.is_interactive()
-    piped = "" if interactive or sys.stdin is None else _utf8(sys.stdin.buffer.read(), "The piped input")
-    asked = "\n\n".join(part for part in (_utf8(" ".join(prompt or ()), "The prompt"), piped) if part.strip())
-    if not asked and (as_json or prompt or not interactive):
-        raise UsageError("There is no prompt.", 'Give one, as in `onebit chat "Hello"`, or pipe one in.')
     given = {"temperature": temperature, "max_tokens": max_tokens}
     sampling = {key: value for key, value in given.items() if value is not None}
-    with instance.client() as client:
-        conversation = ChatSession(client, name, system and _utf8(system, "--system"), sampling)
-        if as_json:
-            output.print_json(asdict(conversation.ask(asked, lambda *_: None)))
-        elif asked:
-            _turn(conversation, asked)
-        else:
-            _converse(conversation)
+    talk(instance, name, read_question(prompt or (), required=as_json), system, sampling, as_json)

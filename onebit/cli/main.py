@@ -19,10 +19,11 @@ from onebit.host import journal
 # Name: the module under onebit.cli, the function or Typer app in it, and the panel and line for --help.
 # Only the command that runs is imported.
 COMMANDS = {
+    "run": ("run", "run", "Serve", "Chat with a model, after getting whatever is missing."),
     "serve": ("serve", "serve", "Serve", "Serve a model, or several, behind one port."),
     "plan": ("plan", "plan", "Serve", "Show what serve would run, and why."),
     "chat": ("chat", "chat", "Serve", "Chat with the running server."),
-    "agent": ("agent", "agent", "Serve", "Start Claude Code, Codex, opencode or aider against it."),
+    "agent": ("agent", "agent", "Serve", "Start a coding agent, such as Claude Code, against it."),
     "status": ("status", "status", "Serve", "Show the running server's state."),
     "requests": ("requests", "requests", "Serve", "Show recent requests, and where their time went."),
     "logs": ("status", "logs", "Serve", "Print the server's log."),
@@ -33,7 +34,7 @@ COMMANDS = {
     "worker": ("serve", "worker", "Serve", "Lend this machine to another's `serve --rpc`."),
     "build": ("build", "build", "Set up", "Build a pinned llama.cpp for a device."),
     "engine": ("engine", "app", "Set up", "List, add, switch and remove engines."),
-    "pull": ("pull", "pull", "Set up", "Download a model, or see which quant fits."),
+    "pull": ("pull", "pull", "Set up", "See which models suit this machine, or download one."),
     "models": ("models", "app", "Set up", "List and remove the models on this machine."),
     "disk": ("disk", "app", "Set up", "Show the disk that onebit takes, and free it."),
     "import": (

@@ -3,7 +3,7 @@
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -11,59 +11,94 @@ from onebit.cli import output
 from onebit.config.values import show_bytes
 
 if TYPE_CHECKING:
-    from rich.progress import Progress
+    from rich.progress import Progress, TaskID
+
+
+class _Bars:
+    """The bars on the terminal. Rich allows one live display at a time, so all work shares this one."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._live: Progress | None = None
+        self._tasks: dict[str, TaskID] = {}
+
+    def show(self, label: str, done: int, total: int, figures: str) -> None:
+        from rich import progress
+
+        with self._lock:
+            if not self._live:
+                self._live = progress.Progress(
+                    "{task.description}",
+                    progress.BarColumn(),
+                    "{task.fields[figures]}",
+                    progress.TimeRemainingColumn(),
+                    console=output.console(stderr=True),
+                    transient=True,
+                    redirect_stdout=False,
+                )
+                self._live.start()
+            if label not in self._tasks:
+                self._tasks[label] = self._live.add_task(label, completed=done, total=total, figures=figures)
+            self._live.update(self._tasks[label], completed=done, total=total, figures=figures)
+
+    def remove(self, label: str) -> None:
+        with self._lock:
+            if self._live and label in self._tasks:
+                self._live.remove_task(self._tasks.pop(label))
+                if not self._tasks:
+                    self._live.stop()
+                    self._live = None
+
+
+_BARS = _Bars()
 
 
 class Display:
-    def __init__(self, in_bytes: bool) -> None:
-        self._in_bytes = in_bytes
-        self._bar: Progress | None = None
+    """The progress of one piece of work. Several may run at once, each in its thread."""
+
+    def __init__(self, label: str, show_amount: Callable[[int], str] = str) -> None:
+        self._label, self._show_amount = label, show_amount
         self._tenth = 0
+        self._is_closed = False
 
     def step(self, text: str) -> None:
-        self.close()
+        self._clear()
         output.note(text)
 
     def warn(self, text: str) -> None:
-        self.close()
-        output.warn(text)
+        self.step(f"warning: {text}")
 
     def progress(self, done: int, total: int) -> None:
+        if self._is_closed:  # By the main thread, which is the only one that gets Ctrl-C.
+            raise KeyboardInterrupt
+        figures = f"{self._show_amount(done)} of {self._show_amount(total)}"
         if sys.stderr.isatty():
-            self._bar = self._bar or self._start_bar(done, total)
-            self._bar.update(self._bar.task_ids[0], completed=done, total=total)
+            _BARS.show(self._label, done, total, figures)
         elif total and (tenth := done * 10 // total) > self._tenth:
             self._tenth = tenth
-            amounts = map(show_bytes if self._in_bytes else str, (done, total))
-            output.note(f"  {done * 100 // total}% ({' of '.join(amounts)})")
+            output.note(f"  {self._label} {done * 100 // total}% ({figures})")
 
-    def _start_bar(self, done: int, total: int) -> "Progress":
-        from rich import progress
-
-        figures = (
-            (progress.DownloadColumn(True), progress.TransferSpeedColumn(), progress.TimeRemainingColumn())
-            if self._in_bytes
-            else (progress.MofNCompleteColumn(), progress.TimeElapsedColumn())
-        )
-        bar = progress.Progress(progress.BarColumn(), *figures, console=output.console(stderr=True))
-        bar.add_task("", completed=done, total=total)
-        bar.start()
-        return bar
+    def _clear(self) -> None:
+        _BARS.remove(self._label)
+        self._tenth = 0
 
     def close(self) -> None:
-        if self._bar:
-            self._bar.stop()
-        self._bar, self._tenth = None, 0
+        self._is_closed = True
+        self._clear()
+
+
+def of_download() -> Display:
+    return Display("download", show_bytes)
 
 
 @contextmanager
-def resumable(in_bytes: bool = False) -> Iterator[Display]:
-    """TERM and HUP unwind as Ctrl-C does, so that no compiler is left running."""
+def resumable(display: Display | None = None) -> Iterator[Display]:
+    """TERM and HUP unwind as Ctrl-C does, so that no compiler is left running. By default it shows a build."""
     main = threading.current_thread() is threading.main_thread()
     fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if main and signal.getsignal(n) == signal.SIG_DFL]
     for number in fatal:
         signal.signal(number, signal.default_int_handler)
-    display = Display(in_bytes)
+    display = display or Display("build")
     try:
         yield display
     except KeyboardInterrupt:

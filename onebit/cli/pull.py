@@ -1,5 +1,6 @@
 """`onebit pull`."""
 
+import shlex
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,26 +8,30 @@ import typer
 
 from onebit.cli import output, progress
 from onebit.cli.options import Given, with_settings
+from onebit.cli.served_models import serves_everything
 from onebit.config.values import show_bytes
 from onebit.errors import OnebitError, RefusedError, UsageError
+from onebit.host import instances
 
 if TYPE_CHECKING:
     from onebit.config.layers import Stack
     from onebit.models.hub import HubRepository
     from onebit.models.names import HubReference
-    from onebit.models.pulling import Pulled
+    from onebit.models.pulling import FilesToPull, Pulled
+
+_PURPOSE_TITLES = {"agent": "coding agent", "embedding": "embeddings"}
 
 
 @with_settings(only=("device", "gpu", "parallel", "ctx_size", "ctx_per_slot", "cache_type"))
 def pull(
     given: Given,
-    reference: Annotated[
-        str,
+    name: Annotated[
+        str | None,
         typer.Argument(
-            metavar="REPO[:QUANT]",
-            help="Such as Qwen/Qwen3-4B-GGUF:Q4_K_M. With no quant: Q4_K_M, Q8_0, or the only model.",
+            metavar="[MODEL]",
+            help="A short name such as qwen3:8b, or OWNER/REPO[:QUANT]. With none: what suits this machine.",
         ),
-    ],
+    ] = None,
     list_only: Annotated[
         bool, typer.Option("--list", help="Download nothing: show how each quant would run on this machine.")
     ] = False,
@@ -40,11 +45,17 @@ def pull(
 
     The options for the device and the context only say what the model has to fit.
     """
+    from onebit.manage.offers import reference_for
+
     if len(given.profiles) > 1:
         raise UsageError("A model can be judged for one profile at a time.", "Give --profile once.")
     stack = given.stack()
+    if name is None:
+        _show_offers(stack, as_json)
+        return
+    reference = reference_for(name, stack)
     if list_only:
-        _list(_parse(reference), stack, as_json)
+        _list(reference, stack, as_json)
         return
     pulled = _pull(reference, stack, with_draft, may_ask=not yes and output.is_interactive())
     if as_json:
@@ -62,60 +73,89 @@ def pull(
         return
     output.say(str(pulled.files[0]))
     state = "Done." if pulled.downloaded_bytes else "It was already here."
-    draft = f" --draft {pulled.draft_name}" if pulled.draft else ""
-    output.note(f"{state} Serve it with `onebit serve {pulled.reference}{draft}`.")
+    draft = ["--draft", str(pulled.draft_name)] if pulled.draft else []
+    serve = ["serve", str(pulled.reference) if "/" in name else name, *draft]
+    output.note(f"{state} Serve it with `onebit {shlex.join(serve)}`.")
+    for each in filter(serves_everything, instances.running()):
+        output.note(f"`onebit reload --port {each.port}` adds it to the server that is running.")
     if pulled.draft_name and not pulled.draft:
         output.note("The repository also has a draft, which can speed up answers. --draft fetches it.")
 
 
-def pull_with_progress(reference: str) -> None:
-    """Prints to stderr alone."""
-    _pull(reference)
-
-
-def _parse(text: str) -> "HubReference":
-    from onebit.models.names import hub_reference
-
-    if reference := hub_reference(text.strip().rstrip("/")):
-        return reference
-    raise UsageError(
-        f"{text!r} does not name a repository.", "Give owner/repo[:quant], as in Qwen/Qwen3-4B-GGUF:Q4_K_M."
-    )
-
-
-def _pull(
-    text: str, stack: "Stack | None" = None, with_draft: bool = False, may_ask: bool = False
-) -> "Pulled":
-    from onebit.config import profiles
+def _pull(reference: "HubReference", stack: "Stack", with_draft: bool, may_ask: bool) -> "Pulled":
     from onebit.models import pulling
     from onebit.models.hub import HubRepository
 
-    reference = _parse(text)
     with HubRepository(reference.repo) as repository:
         wanted = pulling.select(repository, reference, with_draft)
-        if not repository.has_downloaded(first := wanted.shards[0]):
-            _warn_of_misfit(stack or profiles.stack(), repository, first, may_ask)
-        with progress.resumable(in_bytes=True) as display:
+        # Only a person at a terminal can stop the download: the model may be meant for another machine.
+        if (
+            warn_of_misfit(stack, repository, wanted)
+            and may_ask
+            and not output.confirm("Download it anyway?", default=False)
+        ):
+            raise RefusedError("Nothing has been downloaded.", _other_quants(repository))
+        with progress.resumable(progress.of_download()) as display:
             return pulling.pull(repository, wanted, display)
 
 
-def _warn_of_misfit(stack: "Stack", repository: "HubRepository", first: str, may_ask: bool) -> None:
-    """Only a person at a terminal can stop the download: the model may be meant for another machine."""
+def _other_quants(repository: "HubRepository") -> str:
+    return f"`onebit pull {shlex.quote(repository.name)} --list` shows which quants fit."
+
+
+def warn_of_misfit(stack: "Stack", repository: "HubRepository", wanted: "FilesToPull") -> bool:
+    """True if the model, which is yet to be downloaded, cannot be served here."""
     from onebit.manage.quants import misfit
     from onebit.models.hub import UnavailableError
 
+    if repository.has_downloaded(first := wanted.shards[0]):
+        return False
     try:
         refusal = misfit(stack, repository, first)
     except UnavailableError:
         raise
     except OnebitError as error:
         output.warn(f"onebit cannot tell whether this model fits. {error.message}")
-        return
+        return False
     if refusal:
-        others = f"`onebit pull {repository.name} --list` shows which quants fit."
-        output.warn(refusal.message, f"{refusal.hint}\n{others}")
-        if may_ask and not output.confirm("Download it anyway?", default=False):
-            raise RefusedError("Nothing has been downloaded.", others)
+        output.warn(refusal.message, f"{refusal.hint}\n{_other_quants(repository)}")
+    return bool(refusal)
+
+
+def _show_offers(stack: "Stack", as_json: bool) -> None:
+    from onebit.manage.offers import offers
+
+    by_purpose = offers(stack)
+    if as_json:
+        output.print_json([each.to_json() for listed in by_purpose.values() for each in listed])
+        return
+    rows = []
+    for purpose, listed in by_purpose.items():
+        for at, each in enumerate(each for each in listed if each.quant.fits):
+            quant, sampling = each.quant, each.entry.sampling
+            notes = (each.drawback, "downloaded" if quant.downloaded else None)
+            rows.append(
+                (
+                    "" if at else _PURPOSE_TITLES.get(purpose, purpose),
+                    each.entry.name,
+                    quant.label,
+                    show_bytes(quant.size_bytes or 0),
+                    quant.ctx_per_slot,
+                    "MTP" if quant.speculation else "",
+                    " ".join(f"{key}={value:g}" for key, value in sampling.items()),
+                    ", ".join(filter(None, notes)),
+                )
+            )
+    output.table(("For", "Model", "Quant", "Size", "Context", "Draft", "Sampling", ""), rows)
+    if too_large := {
+        each.entry.name: None for listed in by_purpose.values() for each in listed if not each.quant.fits
+    }:
+        output.say(f"\nToo large for this machine: {', '.join(too_large)}.")
+    first = by_purpose["chat"][0].entry.name
+    output.say(
+        "\nTake the first of each purpose. It is served with its publisher's sampling settings."
+        f"\n`onebit pull {shlex.quote(first)}` downloads one, and `onebit run {shlex.quote(first)}` also chats with it."
+    )
 
 
 def _list(reference: "HubReference", stack: "Stack", as_json: bool) -> None:
@@ -150,6 +190,8 @@ def _list(reference: "HubReference", stack: "Stack", as_json: bool) -> None:
     output.table(("Quant", "Size", "Fits", "Runs on", "Context", ""), rows)
     if best:
         also = " Add --draft for the repository's draft." if draft else ""
-        output.say(f"\nGet it with `onebit pull {best.reference}`.{also}")
+        output.say(f"\nGet it with `onebit pull {shlex.quote(best.reference)}`.{also}")
     elif quants[0].fits is False:
-        output.say(f"\nNone fits. `onebit plan {quants[0].reference}` says what the smallest would need.")
+        output.say(
+            f"\nNone fits. `onebit plan {shlex.quote(quants[0].reference)}` says what the smallest would need."
+        )

@@ -21,35 +21,27 @@ _WORKER_SETTINGS = (
 ).split()
 
 
-def _plan_or_fetch(stack: "Stack", yes: bool) -> "Plan":
-    """Offers to build or download what is missing, once each."""
-    from onebit.config.listings import forget_listings
+def plan_or_fetch(stack: "Stack", yes: bool) -> "Plan":
+    """Offers to build and download what is missing."""
     from onebit.engines.llama.devices import NotBuiltError
+    from onebit.engines.llama.gather import device_to_build
     from onebit.engines.registry import make_plan
+    from onebit.models.chosen import absent_models
     from onebit.models.library import NotDownloadedError
 
-    offered: set[str] = set()
-    while True:
-        try:
-            return make_plan(stack)
-        except (NotBuiltError, NotDownloadedError) as error:
-            what = (
-                f"Build it for {error.device}"
-                if isinstance(error, NotBuiltError)
-                else f"Download {error.hub_reference}"
-            )
-            if what in offered or not output.confirm(f"{error.message} {what} now?", yes):
-                raise
-            offered.add(what)
-            if isinstance(error, NotBuiltError):
-                from onebit.cli.build import build_with_progress
+    try:
+        return make_plan(stack)
+    except (NotBuiltError, NotDownloadedError) as error:
+        if not (yes or output.is_interactive()):
+            error.hint += " With --yes, this command gets what is missing."
+            raise
+        from onebit.cli.fetching import fetch
 
-                build_with_progress(error.device)
-            else:
-                from onebit.cli.pull import pull_with_progress
-
-                pull_with_progress(str(error.hub_reference))
-            forget_listings()
+        output.note(error.message)
+        device = error.device if isinstance(error, NotBuiltError) else device_to_build(stack)
+        if not fetch(stack, device, absent_models(stack.settings), yes):
+            raise
+    return make_plan(stack)
 
 
 def _announcement(url: str, server: "ServerPlan") -> str:
@@ -100,7 +92,7 @@ def serve(
 
     with failure_written_to(failure_file):
         start.serve(
-            lambda: plan_with(lambda stack: _plan_or_fetch(stack, yes)),
+            lambda: plan_with(lambda stack: plan_or_fetch(stack, yes)),
             lambda: plan_with(make_plan),
             lambda text: output.note(f"Waiting: {text}"),
             _announcement,

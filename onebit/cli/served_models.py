@@ -4,7 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onebit.errors import UsageError, did_you_mean
+from onebit.host.instances import Instance
 from onebit.plan.purposes import AGENT_CONTEXT
+
+
+def serves_everything(instance: Instance) -> bool:
+    """Whether it runs with --all, so that a reload adds new models."""
+    import psutil
+
+    try:
+        return "--all" in psutil.Process(instance.pid).cmdline()
+    except psutil.Error:
+        return False
 
 
 def _normalised(name: str) -> str:

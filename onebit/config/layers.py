@@ -110,6 +110,10 @@ class Stack:
         """This stack with one stronger layer, of values that are already parsed."""
         return Stack((*self.layers, Layer(source, values)), self.profile)
 
+    def under(self, layer: Layer) -> "Stack":
+        """This stack with one weakest layer, which replaces any from the same source."""
+        return Stack((layer, *(each for each in self.layers if each.source != layer.source)), self.profile)
+
 
 def read_value(key: str, raw: types.Raw, where: str, base: str) -> Any:
     try:

@@ -127,6 +127,8 @@ def find_model(
     choices = ", ".join(each for _, each in offered(fleet, caller)) or "none"
     if found:
         raise ApiError(403, f"This key may not ask {(name or found.name)[:200]!r}. The choices: {choices}.")
+    if name and fleet.serves_everything:
+        advice += " A model or profile that is new on the server is served after `onebit reload` there."
     problem = f"There is no model {name[:200]!r}" if name else "The request names no model"
     if purpose and not name:
         problem += f", and no one model has the purpose `{purpose}`"

@@ -1,17 +1,18 @@
 """The quants of a repository, each planned for this machine, and the one to take."""
 
+import shlex
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from onebit.config.layers import ONEBIT, Stack
 from onebit.config.listings import shared_listings
+from onebit.config.values import show_bytes
 from onebit.engines.llama.gather import plan_from_headers
 from onebit.errors import RefusedError, UsageError
-from onebit.manage.preview import read_from
 from onebit.models import names
 from onebit.models.chosen import Chosen
-from onebit.models.facts import SERVABLE
+from onebit.models.facts import SERVABLE, TAKES_A_PROJECTOR
 from onebit.models.gguf import ModelFileError
 from onebit.models.hub import HubRepository, IncompleteError
 from onebit.plan.purposes import AGENT_CONTEXT
@@ -32,7 +33,9 @@ class Quant:
     placement: str | None = None
     ram_share: float = 0.0
     """Of the weights that each new token reads, the share that the CPU reads from RAM."""
+    integrated: bool = False
     ctx_per_slot: int | None = None
+    speculation: str | None = None
     problem: str | None = None
     downloaded: bool = False
     recommended: bool = False
@@ -42,8 +45,24 @@ class Quant:
         return self.reference.partition(":")[2]
 
 
+def read_from(repository: HubRepository, first: str, wants_projector: bool) -> Chosen:
+    """One model of a repository, with the projector that a pull would bring."""
+    model = repository.read_model(first)
+    takes_projector = wants_projector and model.role in TAKES_A_PROJECTOR
+    beside = names.projector_for(first, repository.files) if takes_projector else None
+    projector = repository.read_model(beside) if beside else None
+    name = names.library_name(repository.name, first, repository.files)
+    size = show_bytes(model.size + (projector.size if projector else 0))
+    caution = (
+        "not-downloaded",
+        f"{name} is not on this machine. It was planned from its headers on the hub.",
+        f"`onebit pull {shlex.quote(name)}` downloads its {size}.",
+    )
+    return Chosen(name, model, None, projector, (caution,))
+
+
 def _plan(stack: Stack, chosen: Chosen) -> Plan:
-    checked = stack.over(ONEBIT, memory_check=True, spec="none")
+    checked = stack.over(ONEBIT, memory_check=True, spec="auto")
     return plan_from_headers(checked, chosen.name, chosen.model, chosen.projector)
 
 
@@ -74,17 +93,22 @@ def survey(stack: Stack, repository: HubRepository) -> list[Quant]:
     with ThreadPoolExecutor(_READERS) as pool:
         headers += pool.map(read, firsts[1:])
     with shared_listings():
-        quants = [_judge(stack, repository, *each) for each in zip(firsts, headers, strict=True)]
+        quants = [_judge_file(stack, repository, *each) for each in zip(firsts, headers, strict=True)]
     best = recommend(quants)
     quants = [replace(each, recommended=each is best) for each in quants]
     return sorted(quants, key=lambda each: (each.size_bytes is None, each.size_bytes or 0))
 
 
-def _judge(stack: Stack, repository: HubRepository, first: str, read: Chosen | UsageError) -> Quant:
+def _judge_file(stack: Stack, repository: HubRepository, first: str, read: Chosen | UsageError) -> Quant:
     reference = names.library_name(repository.name, first, repository.files)
     quant = Quant(reference, first, downloaded=repository.has_downloaded(first))
     if isinstance(read, UsageError):
         return replace(quant, problem=read.message)
+    return judge(stack, quant, read)
+
+
+def judge(stack: Stack, quant: Quant, read: Chosen) -> Quant:
+    """Fills in how it would run on this machine."""
     quant = replace(quant, size_bytes=read.model.size)
     if read.model.role not in SERVABLE:
         return replace(quant, problem=f"It is {read.model.role_in_words}.")
@@ -98,7 +122,9 @@ def _judge(stack: Stack, repository: HubRepository, first: str, read: Chosen | U
         fits=True,
         placement=plan.placement.summary,
         ram_share=plan.placement.ram_share,
+        integrated=plan.placement.integrated,
         ctx_per_slot=plan.limits.ctx_per_slot,
+        speculation=plan.speculation,
     )
 
 

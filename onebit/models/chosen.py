@@ -13,7 +13,6 @@ from onebit.models import folders, library, names, ollama
 from onebit.models.facts import TAKES_A_PROJECTOR, ModelFacts, read_model
 from onebit.models.library import LibraryEntry, describe
 from onebit.models.modelfile import Modelfile, read_modelfile
-from onebit.models.names import HubReference
 
 
 def output_width(projector: ModelFacts) -> int | None:
@@ -88,7 +87,7 @@ class Chosen:
 
 
 Chooser = Callable[[Settings], Chosen]
-ReadAbsent = Callable[[HubReference, bool], Chosen]
+ReadAbsent = Callable[[str, bool], Chosen]
 """Reads a model that is not on this machine, and its projector if the second argument asks for that."""
 
 
@@ -102,7 +101,7 @@ def choose_models(settings: Settings, read_absent: ReadAbsent | None = None) -> 
         except library.NotDownloadedError as error:
             if read_absent is None:
                 raise
-            return read_absent(error.hub_reference, wants_projector)
+            return read_absent(error.wanted, wants_projector)
         return _local(name, path, wants_projector=wants_projector)
 
     def read_companion(reference: str | None) -> Chosen | None:
@@ -123,6 +122,21 @@ def choose_models(settings: Settings, read_absent: ReadAbsent | None = None) -> 
         main.cautions + (draft.cautions if draft else ()) + (projector.cautions if projector else ()),
         main.modelfile,
     )
+
+
+def absent_models(settings: Settings) -> list[str]:
+    """What `onebit pull` must get before these settings can be served."""
+    absent = []
+
+    def note(wanted: str, _: bool) -> Chosen:
+        absent.append(wanted)
+        return Chosen(wanted, ModelFacts((), {}, ()))
+
+    try:
+        choose_models(settings, note)
+    except library.NoModelError as error:
+        return [error.wanted]
+    return absent
 
 
 def _local(name: str, path: Path, *, wants_projector: bool) -> Chosen:

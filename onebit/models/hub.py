@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -44,7 +45,7 @@ class NoRangesError(UsageError):
         super().__init__(
             f"{_address()} ignores requests for part of a file, so the headers of {repo} "
             "cannot be read without downloading it.",
-            f"Check HF_ENDPOINT and proxies. `onebit pull {repo}` still works.",
+            f"Check HF_ENDPOINT and proxies. `onebit pull {shlex.quote(repo)}` still works.",
         )
 
 

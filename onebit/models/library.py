@@ -1,8 +1,10 @@
 """The models on this machine, by readable name. Headers are read once and remembered by file identity."""
 
 import os
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +14,7 @@ from onebit.config.files import read_cache, stamp_of, write_cache
 from onebit.config.folders import cache_dir
 from onebit.config.listings import listing
 from onebit.errors import UsageError, did_you_mean
-from onebit.models import folders, names, ollama
+from onebit.models import folders, names, ollama, shortlist
 from onebit.models.facts import SERVABLE, ModelFacts, layer_of, read_model
 from onebit.models.gguf import ModelFileError, Tensor
 
@@ -22,20 +24,17 @@ _OUTLINE_KEYS = ("general.architecture", "general.name", "general.basename", "vo
 
 
 class NotDownloadedError(UsageError):
-    def __init__(self, reference: names.HubReference) -> None:
-        super().__init__(
-            f"{reference} is not on this machine.", f"Run `onebit pull {reference}`, or add --yes."
-        )
-        self.hub_reference = reference
+    def __init__(self, wanted: str) -> None:
+        super().__init__(f"{wanted} is not on this machine.", f"Run `onebit pull {shlex.quote(wanted)}`.")
+        self.wanted = wanted
+        """What `onebit pull` takes."""
 
 
 class NoModelError(NotDownloadedError):
-    STARTER = names.HubReference("Qwen/Qwen3-4B-GGUF", "Q4_K_M")
-
     def __init__(self) -> None:
-        super().__init__(self.STARTER)
+        super().__init__(shortlist.starter())
         self.message = "No model is named, and the library is empty."
-        self.hint = f"Name a GGUF file, or run `onebit pull {self.STARTER}`."
+        self.hint = "`onebit run` gets a small one, and `onebit pull` shows what suits this machine."
 
 
 @dataclass(frozen=True)
@@ -170,24 +169,24 @@ def _unknown(reference: str, model_dirs: Sequence[str]) -> UsageError:
     known = [*(name for name, _ in _named_files(model_dirs)), *(each.name for each in ollama.models())]
     return UsageError(
         f"There is no file or model named {reference!r}.",
-        f"{did_you_mean(reference, known)}See `onebit models`.",
+        f"{did_you_mean(reference, known)}`onebit models` lists what is here. {shortlist.advice(reference)}",
     )
 
 
 def _in_hub_cache(hub: names.HubReference, model_dirs: Sequence[str], companion: bool) -> tuple[str, Path]:
     files = next((f for repo, f in _hub_files(model_dirs).items() if repo.lower() == hub.repo.lower()), {})
     if not names.matching(hub, files):
-        raise NotDownloadedError(hub)
+        raise NotDownloadedError(str(hub))
     first = names.choose(hub, files)
     path = next(files[name] for name in names.shard_names(first) if name in files)
     # The cache may hold a repository's draft or projector, and not yet its model.
     if not companion and names.is_sidecar(first) and describe([(first, path)])[0].role not in SERVABLE:
-        raise NotDownloadedError(hub)
+        raise NotDownloadedError(str(hub))
     return next((name for name, each in _named_files(model_dirs) if each == path), str(hub)), path
 
 
 def locate(reference: str, model_dirs: Sequence[str], companion: bool = False) -> tuple[str, Path]:
-    """The name and file that a path, a library name or `owner/repo[:quant]` stands for.
+    """The name and file that a path, a library name, `owner/repo[:quant]` or a short name stands for.
 
     A companion is a draft or a projector.
     """
@@ -196,19 +195,21 @@ def locate(reference: str, model_dirs: Sequence[str], companion: bool = False) -
     if found := _by_name(reference, model_dirs):
         return found
     in_ollama, hub = ollama.named(reference), names.hub_reference(reference)
-    if hub:
-        try:
-            return _in_hub_cache(hub, model_dirs, companion)
-        except NotDownloadedError:
-            if not in_ollama:
-                raise
+    problem = in_ollama and _ollama_entries([in_ollama])[0].problem
+    if in_ollama and not problem and not hub:
+        return in_ollama.name, in_ollama.path
+    listed = shortlist.find(reference)
+    on_hub = [hub] if hub else shortlist.references(*listed) if listed else []
+    for each in on_hub:
+        with suppress(NotDownloadedError):
+            return _in_hub_cache(each, model_dirs, companion)
     if not in_ollama:
-        raise _unknown(reference, model_dirs)
-    if problem := _ollama_entries([in_ollama])[0].problem:
-        raise UsageError(
-            f"{in_ollama.name} cannot be served: {problem}.",
-            "Get the same model from Hugging Face: `onebit pull OWNER/REPO --list` shows what fits.",
-        )
+        raise NotDownloadedError(str(hub or reference)) if on_hub else _unknown(reference, model_dirs)
+    if problem:
+        hint = "Get the same model from Hugging Face: `onebit pull OWNER/REPO --list` shows what fits."
+        error = NotDownloadedError(reference) if listed else UsageError("", hint)
+        error.message = f"{in_ollama.name} cannot be served: {problem}."
+        raise error
     return in_ollama.name, in_ollama.path
 
 
@@ -233,9 +234,10 @@ def exactly(reference: str, model_dirs: Sequence[str]) -> tuple[str, Path]:
 
 
 def only_model(model_dirs: Sequence[str]) -> LibraryEntry:
-    """Ollama's models count only where there is no other."""
+    """Ollama's models count only where there is no other, and so do those that cannot chat."""
     usable = [entry for entry in scan(model_dirs) if entry.role in SERVABLE]
     usable = [entry for entry in usable if entry.source != "ollama"] or usable
+    usable = [entry for entry in usable if entry.role == "chat"] or usable
     if len(usable) == 1:
         return usable[0]
     if not usable:

@@ -40,6 +40,22 @@ class Pulled:
     downloaded_bytes: int
 
 
+def _blobs(repository: HubRepository, wanted: FilesToPull) -> list[Blob]:
+    files = [*wanted.shards, *filter(None, [wanted.projector]), *wanted.draft_shards]
+    return [repository.blob(name) for name in files]
+
+
+def _bytes_left(blobs: list[Blob]) -> int:
+    return sum({blob.path: blob.size - blob.present() for blob in blobs}.values())
+
+
+def size_left(repository: HubRepository, wanted: FilesToPull) -> int:
+    """The bytes that a pull would download. Raises if the disk has no room for them."""
+    blobs = _blobs(repository, wanted)
+    _check_disk(wanted.reference, blobs, repository.folder)
+    return _bytes_left(blobs)
+
+
 def select(repository: HubRepository, reference: HubReference, with_draft: bool) -> FilesToPull:
     first = names.choose(reference, repository.files)
     draft = names.draft_for(first, repository.files) if with_draft else None
@@ -55,7 +71,7 @@ def select(repository: HubRepository, reference: HubReference, with_draft: bool)
 
 
 def _check_disk(reference: HubReference, blobs: list[Blob], folder: Path) -> None:
-    needed = sum({blob.path: blob.size - blob.present() for blob in blobs}.values())
+    needed = _bytes_left(blobs)
     free = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
     if needed and needed + _SPARE_BYTES > free:
         raise NotNowError(
@@ -67,8 +83,7 @@ def _check_disk(reference: HubReference, blobs: list[Blob], folder: Path) -> Non
 
 def pull(repository: HubRepository, wanted: FilesToPull, watcher: DownloadWatcher) -> Pulled:
     """The model shows in the cache only once all its files are whole."""
-    files = [*wanted.shards, *filter(None, [wanted.projector]), *wanted.draft_shards]
-    blobs = [repository.blob(name) for name in files]
+    blobs = _blobs(repository, wanted)
     _check_disk(wanted.reference, blobs, repository.folder)
     downloaded = sum(fetch(blob, repository.client, watcher) for blob in blobs)
     for blob in blobs:

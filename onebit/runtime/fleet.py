@@ -33,9 +33,11 @@ class Fleet:
         supervise: Callable[[Plan], Supervisor],
         has_room_now: Callable[[Plan], bool],
         log: Log,
+        serves_everything: bool = False,
     ) -> None:
         self.server, self._supervise, self._log = server, supervise, log
         self.models = {plan.name: self.new_model(plan) for plan in plans}
+        self.serves_everything = serves_everything
         self.has_served_several = len(plans) > 1
         self.refusal: OnebitError | None = None
         """Set while paused or stopping: what requests are told."""
@@ -50,8 +52,8 @@ class Fleet:
 
     @property
     def takes_any_name(self) -> bool:
-        """True for a lone model. But when a reload removes all models but one, that one must not answer for them."""
-        return len(self.models) == 1 and not self.has_served_several
+        """True for a lone model. But it must not answer for others that a reload has removed, or would add."""
+        return len(self.models) == 1 and not (self.has_served_several or self.serves_everything)
 
     @property
     def is_changing(self) -> bool:

@@ -82,6 +82,7 @@ class RunningServer:
             lambda plan: Supervisor(plan, hooks, log),
             start_checks.has_room_now,
             log,
+            server.everything,
         )
         controls = Controls(self._reload, self._pause, self._resume)
         self._gateway = Gateway(self._fleet, controls, log, self._url, port, trial)

@@ -30,6 +30,8 @@ class ServerPlan:
     skipped: Mapping[str, OnebitError] = field(default_factory=dict)
     """With --all, why each model that cannot be served was left out."""
     on_demand: bool = False
+    everything: bool = False
+    """Whether a reload adds the profiles and models that are new."""
 
     def lacks(self) -> str | None:
         """A GPU or worker that this plan does without, and that may yet come up."""
@@ -197,7 +199,9 @@ def plan_server(
         kind = NotNowError if any(isinstance(each, NotNowError) for each in skipped.values()) else UsageError
         reasons = (f"{name}: {error.message}" for name, error in skipped.items())
         raise kind(" ".join(["There is no model to serve.", *reasons]), "See `onebit models`.")
-    return _check_names(ServerPlan(settings, plans, asks_for_keys, skipped, on_demand=True))
+    return _check_names(
+        ServerPlan(settings, plans, asks_for_keys, skipped, on_demand=True, everything=everything)
+    )
 
 
 def _budget(settings: Settings) -> int | None:

@@ -10,7 +10,6 @@ import pytest
 from onebit.builds import store
 from onebit.config import folders, profiles
 from scripts import convert
-from tests.support.cli import onebit_json
 from tests.support.hub import serving_hub
 
 
@@ -39,7 +38,7 @@ def test_make_run_pulls_the_starter_only_when_no_model_is_chosen(hub, model):
     for args in ([model, "--", "-np", "2"], ["--help"], ["--no-such-option"]):
         assert starter(*args) == ""
     starter("--device", "cpu", "--port", "0")
-    assert profiles.stack().settings.default_model == "Qwen/Qwen3-4B-GGUF:Q4_K_M"
+    assert profiles.stack().settings.default_model == "qwen3:4b"
     folders.config_file().write_text("default_model: mine\n")
     assert starter() == "" and folders.config_file().read_text() == "default_model: mine\n"
     assert len(hub.downloads) == 1 and store.names() == ["mine"]
@@ -47,12 +46,7 @@ def test_make_run_pulls_the_starter_only_when_no_model_is_chosen(hub, model):
 
 @pytest.mark.usefixtures("_has_engine")
 def test_make_run_says_so_when_it_takes_the_small_model(hub, model, monkeypatch, capsys):
-    from onebit.cli import pull
-    from onebit.models.hub import UnavailableError
     from scripts import starter as script
-
-    def refuse(reference):
-        raise UnavailableError(onebit_json("pull", reference, code=2)["error"]["message"])
 
     def link(original, target):
         assert original == convert.CHAT
@@ -60,7 +54,6 @@ def test_make_run_says_so_when_it_takes_the_small_model(hub, model, monkeypatch,
         os.symlink(model, target)
 
     hub.status = 403
-    monkeypatch.setattr(pull, "_pull", refuse)
     monkeypatch.setattr(convert, "download_and_convert", link)
     assert script.main([]) == 0
     said = capsys.readouterr().err

@@ -27,12 +27,8 @@ from onebit.plan.values import Notice
 
 
 class NotBuiltError(EngineError):
-    def __init__(self, device: str, *, offers_yes: bool = True) -> None:
-        """Only a command that starts the engine has --yes."""
-        or_yes = ", or add --yes" if offers_yes else ""
-        super().__init__(
-            f"No engine is built for {device}.", f"Run `onebit build --device {device}`{or_yes}."
-        )
+    def __init__(self, device: str) -> None:
+        super().__init__(f"No engine is built for {device}.", f"Run `onebit build --device {device}`.")
         self.device = device
 
 
@@ -104,7 +100,7 @@ def find_devices(stack: Stack, profile: DeviceProfile, machine: Machine, strict:
         binary, record = None, None
     elif not binary:
         unpinned = settings.family not in (None, get_pin(profile.build.pin).family)
-        problem = _family_problem(stack, None) if unpinned else NotBuiltError(device, offers_yes=strict)
+        problem = _family_problem(stack, None) if unpinned else NotBuiltError(device)
         obstacle("engine-not-built", problem)
     elif settings.family and not (record and record.family):
         message = (

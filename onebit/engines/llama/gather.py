@@ -21,6 +21,7 @@ from onebit.engines.llama.planning.planner import plan
 from onebit.engines.llama.planning.request import lift, requested_flags
 from onebit.errors import EngineError, NotNowError, OnebitError, UsageError
 from onebit.host.machine import Machine, read_machine, sysroot
+from onebit.models import shortlist
 from onebit.models.chosen import Chooser, Chosen, choose_models
 from onebit.models.facts import ModelFacts
 from onebit.models.gguf import read_header
@@ -47,8 +48,10 @@ def plan_model(stack: Stack, strict: bool = True, choose: Chooser = choose_model
     It plans from the headers that `choose` gives, whose files need not be on this machine.
     """
     stack, machine = lift(stack), read_machine()
+    chosen = choose(stack.settings)
+    listed = shortlist.of_file(chosen.model.path)
+    stack = stack.under(listed.layer) if listed else stack
     settings = stack.settings
-    chosen = choose(settings)
     model = _with_extra_shards(chosen.model, stack)
     cautions = [Notice(*each) for each in chosen.cautions]
 
@@ -79,6 +82,8 @@ def plan_model(stack: Stack, strict: bool = True, choose: Chooser = choose_model
         return plan(facts)
 
     made = first_that_works(stack, machine, strict, on)
+    if listed:
+        made = replace(made, file_names=(*made.file_names, listed.name))
     return _with_modelfile(made, chosen.modelfile) if chosen.modelfile else made
 
 
@@ -154,6 +159,23 @@ def first_that_works(
     if late and machine.gpus:
         notices.append(Notice("gpu-not-up", late[0].message, late[0].hint))
     return on("cpu", why, strict, *notices)
+
+
+def device_to_build(stack: Stack) -> str | None:
+    """The device whose engine a start would lack, whatever the model."""
+    stack, machine = lift(stack), read_machine()
+    if stack.settings.engine or stack.settings.llama_server:
+        return None
+    try:
+        first_that_works(
+            stack,
+            machine,
+            True,
+            lambda device, *_: find_devices(stack, device_profile(device), machine, True),
+        )
+    except OnebitError as error:
+        return error.device if isinstance(error, NotBuiltError) else None
+    return None
 
 
 def _passed_over(obstacles: dict[str, OnebitError]) -> str:
