@@ -56,13 +56,15 @@ def plan(facts: Facts) -> Plan:
     with suppress(OnebitError):
         drafting = _plan(replace(facts, stack=facts.stack.over(derived("model file"), spec="mtp")))
         holds_drafts = tokens_of_streams(flags_of(drafting.argv)) <= drafting.limits.batch_size
-        if (
-            holds_drafts
-            and drafting.memory.fits
-            and (drafting.limits, drafting.placement) == (plain.limits, plain.placement)
-        ):
+        if holds_drafts and drafting.memory.fits and _speed_factors(drafting) == _speed_factors(plain):
             return replace(drafting, stack=facts.stack, own_choices=drafting.own_choices | {"spec"})
     return plain
+
+
+def _speed_factors(made: Plan) -> tuple[object, ...]:
+    """Not the whole placement, in which a head with experts counts as one more layer of them."""
+    assert made.placement
+    return made.limits, made.placement.split, made.placement.expert_layers_in_ram
 
 
 def _plan(facts: Facts) -> Plan:
