@@ -34,7 +34,7 @@ def test_they_are_listed_and_served_under_their_own_names(tmp_path, weights):
     for name in names:
         assert (plan(name)["name"], value(plan(name), "-m")) == (name, str(blob))
     assert {each["name"] for each in plan("--all")["plans"]} == names
-    assert "Did you mean qwen3:4b" in refusal(2, "qwen3:8b")
+    assert "Did you mean qwen3:4b" in refusal(2, "qwen3:5b")
     assert "ollama rm qwen3:4b" in refusal(2, "remove", "qwen3:4b", "--yes", command="models")
     assert "ollama rm" in refusal(2, "remove", blob, "--yes", command="models")
     assert {path: path.stat().st_mtime_ns for path in (tmp_path / "ollama").rglob("*")} == before
