@@ -21,6 +21,7 @@ from scripts.hollow_model import Type
 
 PAGE = Path(__file__).parent.parent / "docs" / "memory.md"
 _TABLE = re.compile(r"(?<=<!-- python -m scripts.placement_table -->\n)(\|.*\n)*")
+_USUAL_CONTEXT = 65536  # The page says that each slot has this.
 
 
 def _card(number: int, gib: float) -> Accelerator:
@@ -29,10 +30,10 @@ def _card(number: int, gib: float) -> Accelerator:
 
 # The RAM that Linux reports, in GiB, and the GPUs.
 MACHINES = {
-    "RX 9070 XT, 64 GB RAM": (62, (_card(0, 15.9),)),
-    "2 x RX 9070 XT, 64 GB RAM": (62, (_card(0, 15.9), _card(1, 15.9))),
-    "Radeon AI PRO R9700, 64 GB RAM": (62, (_card(0, 31.9),)),
-    "Strix Halo, 128 GB": (125, (Accelerator("Vulkan0", "", GIB // 2, 120 * GIB),)),
+    "16 GB card": (62, (_card(0, 15.9),)),
+    "Two 16 GB cards": (62, (_card(0, 15.9), _card(1, 15.9))),
+    "32 GB card": (62, (_card(0, 31.9),)),
+    "Strix Halo": (125, (Accelerator("Vulkan0", "", GIB // 2, 120 * GIB),)),
 }
 MODELS = {
     "Gemma 3 4B": (shapes.sliding_window, Type.Q8_0),
@@ -52,7 +53,13 @@ def _cell(model: ModelFacts, ram: int, gpus: tuple[Accelerator, ...]) -> str:
         found = plan(facts)
     except RefusedError:
         return "refused"
-    return f"{found.placement.summary}; {found.limits.slots} x {found.limits.ctx_per_slot // 1024}k"
+    placement, limits = found.placement, found.limits
+    words = "1 slot" if limits.slots == 1 else f"{limits.slots} slots"
+    if limits.ctx_per_slot < _USUAL_CONTEXT:
+        words += " with less context"
+    if placement.expert_layers_in_ram:
+        return f"{words}, experts in RAM"
+    return f"{words}, split" if placement.gpus > 1 else words
 
 
 def table() -> str:
