@@ -15,11 +15,20 @@ from onebit.host import instances
 
 if TYPE_CHECKING:
     from onebit.config.layers import Stack
+    from onebit.manage.offers import Offer
     from onebit.models.hub import HubRepository
     from onebit.models.names import HubReference
     from onebit.models.pulling import FilesToPull, Pulled
 
-_PURPOSE_TITLES = {"agent": "coding agent", "embedding": "embeddings"}
+_PURPOSE_TITLES = {
+    "agent": "Coding agent",
+    "chat": "Chat",
+    "editor": "Completion in an editor",
+    "embedding": "Embeddings",
+    "transcription": "Speech to text",
+    "speech": "Text to speech",
+}
+_OFFER_LINE = "{:25}  {:10}  {:>8}  {:>7}  {:11}  {}"
 
 
 @with_settings(only=("device", "gpu", "parallel", "ctx_size", "ctx_per_slot", "cache_type"))
@@ -122,39 +131,35 @@ def warn_of_misfit(stack: "Stack", repository: "HubRepository", wanted: "FilesTo
     return bool(refusal)
 
 
+def _offer_line(offer: "Offer") -> str:
+    quant, sampling = offer.quant, offer.entry.sampling
+    shown = "/".join(f"{sampling[key]:g}" for key in ("temp", "top-p", "top-k") if key in sampling)
+    notes = {"MTP draft": quant.speculation, offer.drawback: offer.drawback, "downloaded": quant.downloaded}
+    remark = ", ".join(str(note) for note, holds in notes.items() if holds)
+    size = show_bytes(quant.size_bytes or 0)
+    return _OFFER_LINE.format(f"  {offer.entry.name}", quant.label, size, quant.ctx_per_slot, shown, remark)
+
+
 def _show_offers(stack: "Stack", as_json: bool) -> None:
+    """A table that folds its cells would break the names, which are to be copied."""
     from onebit.manage.offers import offers
 
     by_purpose = offers(stack)
+    everything = [each for listed in by_purpose.values() for each in listed]
     if as_json:
-        output.print_json([each.to_json() for listed in by_purpose.values() for each in listed])
+        output.print_json([each.to_json() for each in everything])
         return
-    rows = []
+    output.say(_OFFER_LINE.format("", "Quant", "Size", "Context", "Sampling", "").rstrip())
     for purpose, listed in by_purpose.items():
-        for at, each in enumerate(each for each in listed if each.quant.fits):
-            quant, sampling = each.quant, each.entry.sampling
-            notes = (each.drawback, "downloaded" if quant.downloaded else None)
-            rows.append(
-                (
-                    "" if at else _PURPOSE_TITLES.get(purpose, purpose),
-                    each.entry.name,
-                    quant.label,
-                    show_bytes(quant.size_bytes or 0),
-                    quant.ctx_per_slot,
-                    "MTP" if quant.speculation else "",
-                    " ".join(f"{key}={value:g}" for key, value in sampling.items()),
-                    ", ".join(filter(None, notes)),
-                )
-            )
-    output.table(("For", "Model", "Quant", "Size", "Context", "Draft", "Sampling", ""), rows)
-    if too_large := {
-        each.entry.name: None for listed in by_purpose.values() for each in listed if not each.quant.fits
-    }:
+        lines = [_offer_line(each).rstrip() for each in listed if each.quant.fits]
+        output.say("\n".join([_PURPOSE_TITLES[purpose], *(lines or ["  none fits"])]))
+    if too_large := [each.entry.name for each in everything if not each.quant.fits]:
         output.say(f"\nToo large for this machine: {', '.join(too_large)}.")
     first = by_purpose["chat"][0].entry.name
     output.say(
-        "\nTake the first of each purpose. It is served with its publisher's sampling settings."
-        f"\n`onebit pull {shlex.quote(first)}` downloads one, and `onebit run {shlex.quote(first)}` also chats with it."
+        "\nSampling is the publisher's temperature/top-p/top-k, which serving then uses."
+        f"\nTake the first for your purpose: `onebit pull {shlex.quote(first)}` downloads it,"
+        f"\nand `onebit run {shlex.quote(first)}` also chats with it."
     )
 
 

@@ -64,7 +64,7 @@ def _drawback(purpose: str, entry: Entry, quant: Quant) -> str | None:
     is_slow = read * quant.ram_share > _MOST_READ_BY_CPU or (
         quant.integrated and read > _MOST_READ_BY_INTEGRATED_GPU
     )
-    return "slow here" if is_slow else None
+    return "slow" if is_slow else None
 
 
 @shared_listings()
