@@ -2,8 +2,8 @@
 
 import json
 import shlex
-from collections.abc import Mapping
-from typing import Annotated, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,10 +14,23 @@ from onebit.config.schema import OPTIONS, json_schema
 from onebit.config.secrets import hide_secret, hide_secrets
 from onebit.errors import UsageError
 
+if TYPE_CHECKING:
+    from onebit.config.profiles import SettingsFile
+
 app = typer.Typer(help="Read and change config.yaml, the settings under every profile.")
 _KEY = typer.Argument(
     metavar="KEY", help="A setting, such as default_model.", autocompletion=completion.settings
 )
+KeyArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="KEY",
+        help="A setting, or a part of one: env.NAME, presets.NAME.defaults.FIELD.",
+        autocompletion=completion.settings,
+    ),
+]
+VALUE = typer.Argument(metavar="VALUE", help="The value; several for a list. null takes a weaker one back.")
+TAKES_FLAGS_AS_VALUES = {"ignore_unknown_options": True}
 
 
 def without_secrets(key: str, value: Any) -> Any:
@@ -27,17 +40,63 @@ def without_secrets(key: str, value: Any) -> Any:
 
 
 def shown(value: Any) -> str:
-    if isinstance(value, Mapping):
-        if any(isinstance(each, Mapping) for each in value.values()):
-            return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, Mapping) and all(isinstance(each, str | None) for each in value.values()):
         value = [f"{name}={'(unset)' if text is None else text}" for name, text in value.items()]
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list) and all(isinstance(each, str) for each in value):
         return shlex.join(value)
+    if isinstance(value, Mapping | list):
+        return json.dumps(value, ensure_ascii=False)
     if isinstance(value, bool):
         return "on" if value else "off"
     if isinstance(value, float):
         return f"{value:g}"
     return "" if value is None else str(value)
+
+
+def _report(file: "SettingsFile", changed: bool, needs_restart: bool = False) -> None:
+    from onebit.host import instances
+    from onebit.manage.settings import servers_using
+
+    if not changed:
+        output.note(f"{file.read_from} is unchanged.")
+        return
+    if file.path != file.read_from:
+        back = shlex.join(["onebit", "profile", "remove", file.source.name])
+        output.note(f"Your copy, {file.path}, now hides the shipped profile. `{back}` undoes that.")
+    for each in servers_using(file):
+        which = f" --port {each.port}" if len(instances.running()) > 1 else ""
+        how = f"`onebit stop{which}` and start it again" if needs_restart else f"`onebit reload{which}`"
+        output.note(f"The server on port {each.port} uses this file. To apply the change, run {how}.")
+
+
+def change_key(file: "SettingsFile", key: str, words: Sequence[str] = ()) -> None:
+    """Sets the key, or with no words removes it."""
+    from onebit.config.editing import ABSENT, key_path, value_at
+    from onebit.manage import settings
+
+    keys = key_path(key)
+    changed = settings.change_key(file, keys, words)
+    for layer in reversed(file.stack(file.text()).layers):
+        safe = {name: without_secrets(name, each) for name, each in layer.values.items() if each is not None}
+        if (value := value_at({**layer.values, **safe}, keys)) is not ABSENT:
+            line = f"{'.'.join(keys)}: {'null' if value is None else shown(value)}"
+            if words:
+                output.say(line)
+            else:
+                output.note(f"What {layer.source} sets applies: {line}")
+            break
+    _report(file, changed, needs_restart=keys[0] in ("host", "port"))
+
+
+def edit_file(file: "SettingsFile") -> None:
+    from onebit.manage.settings import edit_in_editor
+
+    def edit_again(error: UsageError) -> bool:
+        return output.confirm(output.harmless(f"{error.message} {error.hint}\nEdit it again?"))
+
+    if changed := edit_in_editor(file, edit_again):
+        output.say(f"Saved {file.path}.")
+    _report(file, changed)
 
 
 @app.command()
@@ -60,30 +119,28 @@ def get(key: Annotated[str | None, _KEY] = None, as_json: JsonFlag = False) -> N
         output.table(("Setting", "Value", "From", "Meaning"), rows)
 
 
-@app.command("set", context_settings={"ignore_unknown_options": True})
-def set_(
-    key: Annotated[str, _KEY],
-    values: Annotated[list[str], typer.Argument(metavar="VALUE", help="The value; several for a list.")],
-) -> None:
+@app.command("set", context_settings=TAKES_FLAGS_AS_VALUES)
+def set_(key: KeyArgument, values: Annotated[list[str], VALUE]) -> None:
     """Store a setting. The file's other lines and comments stay as they are."""
-    from onebit.config.layers import from_command_line, known_key
-    from onebit.config.profiles import set_key
+    from onebit.config.profiles import SettingsFile
 
-    key = known_key(key)
-    if len(values) > 1 and not (OPTIONS[key].type.repeats or key == "args"):
-        raise UsageError(f"{key} takes one value.", "Put quotes around a value that holds spaces.")
-    value = from_command_line({key: values if len(values) > 1 else values[0]}, as_options=False).values[key]
-    set_key(key, value)
-    output.say(f"{key}: {shown(without_secrets(key, value))}")
+    change_key(SettingsFile.config(), key, values)
 
 
 @app.command()
-def unset(key: Annotated[str, _KEY]) -> None:
+def unset(key: KeyArgument) -> None:
     """Remove a setting, so that its default applies."""
-    from onebit.config.layers import known_key
-    from onebit.config.profiles import set_key
+    from onebit.config.profiles import SettingsFile
 
-    set_key(known_key(key), None)
+    change_key(SettingsFile.config(), key)
+
+
+@app.command()
+def edit() -> None:
+    """Open config.yaml in $VISUAL or $EDITOR, and store it once it is free of mistakes."""
+    from onebit.config.profiles import SettingsFile
+
+    edit_file(SettingsFile.config())
 
 
 @app.command()

@@ -1,16 +1,19 @@
 """`onebit profile`."""
 
-import os
+import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from onebit.cli import completion, output
+from onebit.cli import completion, config, output
 from onebit.cli.config import shown, without_secrets
 from onebit.cli.options import Given, with_settings
 from onebit.cli.output import JsonFlag
 from onebit.errors import OnebitError, UsageError
+
+if TYPE_CHECKING:
+    from onebit.config.profiles import SettingsFile
 
 app = typer.Typer(help="Named bundles of settings.")
 Name = Annotated[
@@ -71,22 +74,16 @@ def _values_to_save(name: str, path: Path, given: Given, description: str | None
     """Checks the options, and makes their paths absolute, so that the profile works from any folder."""
     from onebit.config import profiles
     from onebit.config.layers import Origin, Source, Stack
-    from onebit.engines.llama.planning.apply_rules import check_ignored
-    from onebit.engines.llama.planning.request import lift
+    from onebit.manage import settings
 
-    lift(Stack((given.layer,)))
-    check_ignored(given.layer.values.get("ignore_rule", ()))
-    values: dict[str, Any] = {"description": description} if description else {}
-    for base in given.profiles:
-        sources = [layer.source for layer in profiles.chain(base)]
-        if path.exists() and Source(Origin.PROFILE, name) in sources:
-            raise UsageError(f"{name} cannot extend itself.", f"Edit {path}, or save under another name.")
-        is_path = "/" in base or os.path.isfile(base)
-        values.setdefault("extends", []).append(str(profiles.find(base)) if is_path else base)
-    values |= given.layer.values
-    if "args" in values:
-        values["args"] = [os.path.abspath(word) if os.path.isfile(word) else word for word in values["args"]]
-    return values
+    bases = [layer for base in given.profiles for layer in profiles.chain(base)]
+    settings.check(Stack((*bases, given.layer)))
+    if path.exists() and any(layer.source == Source(Origin.PROFILE, name) for layer in bases):
+        raise UsageError(
+            f"{name} cannot extend itself.", f"Use `onebit profile edit {name}`, or save under another name."
+        )
+    named = {"description": description, "extends": given.profiles}
+    return settings.with_absolute_paths({**{k: v for k, v in named.items() if v}, **given.layer.values})
 
 
 @app.command()
@@ -112,6 +109,44 @@ def save(
         output.note(f"It keeps its {', '.join(kept)}.")
     if gone := [key for key in before if key not in profiles.keys_in(path)]:
         output.note(f"It no longer sets {', '.join(gone)}.")
+
+
+def _file(name: str) -> "SettingsFile":
+    """A name that is mistyped must not make a new profile."""
+    from onebit.config.profiles import SettingsFile
+
+    try:
+        return SettingsFile.profile(name)
+    except UsageError as error:
+        error.hint += f" `onebit profile save {shlex.quote(name)}` makes a new one."
+        raise
+
+
+@app.command("set", context_settings=config.TAKES_FLAGS_AS_VALUES)
+def set_(
+    context: typer.Context,
+    name: Name,
+    key: config.KeyArgument,
+    values: Annotated[list[str] | None, config.VALUE] = None,
+) -> None:
+    """Store a setting in a profile. The file's other lines and comments stay as they are."""
+    if not (words := [*(values or ()), *(context.obj or ())]):  # What follows `--` is in the context.
+        raise UsageError(
+            "No value is given.", f"Give one, or run `onebit profile unset {shlex.join([name, key])}`."
+        )
+    config.change_key(_file(name), key, words)
+
+
+@app.command()
+def unset(name: Name, key: config.KeyArgument) -> None:
+    """Remove a setting from a profile, so that what it extends, config.yaml or the default applies."""
+    config.change_key(_file(name), key)
+
+
+@app.command()
+def edit(name: Name) -> None:
+    """Open a profile in $VISUAL or $EDITOR, and store it once it is free of mistakes."""
+    config.edit_file(_file(name))
 
 
 @app.command()

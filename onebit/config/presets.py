@@ -149,9 +149,23 @@ def _normal(typed: str) -> str:
     return "enable_thinking" if key in _THINKING_SWITCHES else _SYNONYMS.get(key, key)
 
 
+def key_path(dotted: str) -> tuple[str, ...]:
+    """Where `NAME.defaults.FIELD`, or a start of it, lies in `Presets`. The name may hold dots."""
+    name, *rest = re.split(r"\.(defaults|force)(?:\.|$)", dotted, maxsplit=1, flags=re.IGNORECASE)
+    if not rest or not rest[1]:
+        return name, *map(str.lower, rest[:1])
+    first, *inner = rest[1].split(".")
+    field = [_normal(first), *inner]
+    if field == ["enable_thinking"]:
+        field.insert(0, TEMPLATE_ARGUMENTS)
+    elif field == [TEMPLATE_ARGUMENTS, "reasoning_effort"]:
+        del field[0]
+    return name, rest[0].lower(), *field
+
+
 def _read(raw: Raw, _: str) -> Presets:
     if not isinstance(raw, dict):
-        raise ValueError("a map from each name to its `defaults` and `force`, in a profile's file")
+        raise ValueError("a map from each name to its `defaults` and `force`")
     reader, presets, seen = _Reader(), {}, set()
     for typed, preset in raw.items():
         name = typed.strip()

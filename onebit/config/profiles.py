@@ -1,23 +1,14 @@
 """Named profiles and config.yaml: finding them, following `extends`, and storing and editing them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onebit.config import folders, yamlfile
+from onebit.config import editing, folders, yamlfile
 from onebit.config.files import FORMAT, check_name, locked, read_text, write_atomic
-from onebit.config.layers import (
-    DEFAULT,
-    Layer,
-    Origin,
-    Source,
-    Stack,
-    displaced_by,
-    from_entries,
-    from_file,
-    normal_key,
-)
+from onebit.config.layers import DEFAULT, Layer, Origin, Source, Stack, from_entries, from_file, normal_key
 from onebit.config.listings import listing
 from onebit.errors import OnebitError, UsageError, did_you_mean
 
@@ -72,8 +63,13 @@ def find(name: str, base: Path | None = None) -> Path:
     return found
 
 
-def chain(name: str) -> tuple[Layer, ...]:
-    """A profile's layers, weakest first. A base that is reached twice counts once, at its first place."""
+def chain(name: str, unsaved: tuple[Path, Layer] | None = None) -> tuple[Layer, ...]:
+    """A profile's layers, weakest first. A base that is reached twice counts once, at its first place.
+
+    `unsaved` is the profile's file and layer as they are about to be stored.
+    """
+    stored = find(name)
+    top = unsaved[0] if unsaved else stored
     done: dict[Path, Layer] = {}
 
     def visit(path: Path, trail: tuple[Path, ...]) -> None:
@@ -86,7 +82,7 @@ def chain(name: str) -> tuple[Layer, ...]:
             return
         if len(trail) + len(done) >= _MAX_FILES:
             raise UsageError(f"{name} extends more than {_MAX_FILES} profiles.", "Merge some of them.")
-        layer = _read(path, Source(Origin.PROFILE, path.stem))
+        layer = unsaved[1] if unsaved and path == top else _read(path, Source(Origin.PROFILE, path.stem))
         for parent in layer.values.get("extends") or ():
             # A profile that extends its own name builds on the shipped one that it hides.
             hidden = shipped().get(parent) if parent == path.stem else None
@@ -94,20 +90,24 @@ def chain(name: str) -> tuple[Layer, ...]:
                 found = hidden or find(parent, path.parent)
             except UsageError as error:
                 raise UsageError(f"{path}: extends: {error.message}", error.hint) from None
-            visit(found, (*trail, path))
+            visit(top if found == stored and not hidden else found, (*trail, path))
         done[path] = layer
 
-    visit(find(name), ())
+    visit(top, ())
     return tuple(done.values())
+
+
+def _checked_config(layer: Layer) -> Layer:
+    if layer.values.get("extends"):
+        raise UsageError(f"{folders.config_file()} cannot extend a profile.", "Put `extends` into a profile.")
+    return layer
 
 
 def stack(profile: str | None = None, command_line: Layer | None = None) -> Stack:
     """config.yaml, then the profile, then the command line."""
     layers: list[Layer] = []
     if (path := folders.config_file()).exists():
-        layers.append(_read(path, Source(Origin.CONFIG)))
-        if layers[0].values.get("extends"):
-            raise UsageError(f"{path} cannot extend a profile.", "Move `extends` into a profile.")
+        layers.append(_checked_config(_read(path, Source(Origin.CONFIG))))
     if profile:
         layers += chain(profile)
     if command_line:
@@ -180,35 +180,51 @@ def _extends(path: Path, name: str) -> bool:
         return False
 
 
+@dataclass(frozen=True)
+class SettingsFile:
+    """config.yaml or a profile, to be changed."""
+
+    path: Path
+    source: Source
+    read_from: Path
+    """Differs from `path` for a shipped profile, whose first change makes the user a copy."""
+
+    @classmethod
+    def config(cls) -> "SettingsFile":
+        return cls(folders.config_file(), Source(Origin.CONFIG), folders.config_file())
+
+    @classmethod
+    def profile(cls, name: str) -> "SettingsFile":
+        found = find(name)
+        path = folders.profiles_dir() / found.name if found in shipped().values() else found
+        return cls(path, Source(Origin.PROFILE, path.stem), found)
+
+    def text(self) -> str:
+        if self.source.origin is Origin.CONFIG and not self.path.exists():
+            return f"format: {FORMAT}\n"
+        return read_text(self.path if self.path.exists() else self.read_from)
+
+    def stack(self, text: str) -> Stack:
+        """What the file would come to with this text. Its own layer is the last."""
+        layer = from_entries(yamlfile.parse(text, self.path), self.path, self.source)
+        if self.source.origin is Origin.CONFIG:
+            return Stack((_checked_config(layer),))
+        return Stack((*stack().layers, *chain(str(self.read_from), (self.path, layer))))
+
+    def change(self, edit: Callable[[str], str], check: Callable[[Stack], None] | None = None) -> bool:
+        """Stores what `edit` makes of the text, unless it has a mistake. Gives whether that differs."""
+        with locked(folders.state_dir() / "config.lock"):
+            before = self.text()
+            if (after := edit(before)) == before:
+                return False
+            changed = self.stack(after)
+            if check:
+                check(changed)
+            write_atomic(self.path, after, changed.layers[-1].file_mode)
+        return True
+
+
 def set_key(key: str, value: Any) -> None:
-    """Store a parsed value; None removes the key."""
-    path = folders.config_file()
-    if key == "extends":
-        raise UsageError(
-            "config.yaml cannot extend a profile.", "Use `onebit profile save NAME --profile BASE`."
-        )
-    with locked(folders.state_dir() / "config.lock"):
-        text = read_text(path) if path.exists() else f"format: {FORMAT}\n"
-        entries = yamlfile.parse(text, path)
-        replaced_keys = (key, displaced_by(key, value) or f"no_{key}")
-        replaced = [entry for entry in entries if normal_key(entry.key) in replaced_keys]
-        expected = dict(from_entries([e for e in entries if e not in replaced], path).values)
-
-        lines = text.removesuffix("\n").split("\n") if text else []
-        for entry in reversed(replaced):
-            del lines[entry.line - 1 : entry.last_line]
-        if value is not None:
-            expected[key] = value
-            at = replaced[0].line - 1 if replaced else len(lines)
-            lines[at:at] = yamlfile.dump({key: value}).removesuffix("\n").split("\n")
-        edited = "".join(f"{line}\n" for line in lines)
-
-        try:
-            intact = from_entries(yamlfile.parse(edited, path), path).values == expected
-        except UsageError:
-            intact = False
-        if not intact:
-            raise UsageError(
-                f"{path} is laid out in a way that onebit cannot edit safely.", "Edit it by hand."
-            )
-        write_atomic(path, edited, Layer(DEFAULT, expected).file_mode)
+    """Stores a parsed value in config.yaml."""
+    file = SettingsFile.config()
+    file.change(lambda text: editing.with_value(text, file.path, (key,), value))

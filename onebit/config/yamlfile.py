@@ -34,12 +34,15 @@ _Dumper.add_representer(Quoted, _Dumper.represent_text)
 
 @dataclass(frozen=True)
 class Entry:
-    """A top-level key, its value, and the lines that the two take up (from 1, inclusive)."""
+    """A key, its value, and the lines that the two take up (from 1, inclusive)."""
 
     key: str
     value: Any
     line: int
     last_line: int
+    column: int = 0
+    inner: tuple["Entry", ...] = ()
+    """The entries of a value that is a map with a line for each key."""
 
 
 def read_entries(path: Path) -> list[Entry]:
@@ -50,9 +53,31 @@ def load(path: Path) -> dict[str, Any]:
     return {entry.key: entry.value for entry in read_entries(path)}
 
 
+def _with_plain_spaces(text: str) -> str:
+    """Text copied from a web page has no-break spaces where YAML needs plain ones."""
+    return _BEFORE_VALUE.sub(lambda found: found[0].replace("\xa0", " "), text)
+
+
+def _tokens(text: str) -> Iterator[Any]:
+    return iter(yaml.scan(_with_plain_spaces(text), Loader=_LOADER))
+
+
+def anchors(text: str) -> set[str]:
+    return {token.value for token in _tokens(text) if isinstance(token, yaml.AnchorToken)}
+
+
+def comments(text: str) -> dict[int, str]:
+    """By line number, each comment with the spaces before it. The text must parse."""
+    token_ends: dict[int, int] = {}
+    for token in _tokens(text):
+        token_ends |= dict.fromkeys(range(token.start_mark.line, token.end_mark.line), len(text))
+        token_ends[token.end_mark.line] = token.end_mark.column
+    rests = {at + 1: line[token_ends.get(at, 0) :] for at, line in enumerate(text.split("\n"))}
+    return {line: rest for line, rest in rests.items() if rest.lstrip().startswith("#")}
+
+
 def parse(text: str, path: Path) -> list[Entry]:
-    # Text copied from a web page has no-break spaces where YAML needs plain ones.
-    text = _BEFORE_VALUE.sub(lambda found: found[0].replace("\xa0", " "), text)
+    text = _with_plain_spaces(text)
     try:
         return _Reader(text, path).document()
     except yaml.MarkedYAMLError as error:
@@ -82,6 +107,7 @@ class _Reader:
         self._path = path
         self._anchors: dict[str, Any] = {}
         self._last_line = self._merged_keys = 0
+        self._last_mapping: tuple[Entry, ...] = ()
 
     def _error(self, event: Any, problem: str, hint: str) -> UsageError:
         return UsageError(f"{self._path}, line {event.start_mark.line + 1}: {problem}.", hint)
@@ -104,17 +130,19 @@ class _Reader:
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             if not isinstance(event, yaml.ScalarEvent):
                 raise self._error(event, "a key must be plain text", "Put quotes around it.")
-            key, line = event.value, self._start_line(event)
+            key, (line, column) = event.value, self._start(event)
             if key in entries:
                 problem = f"{key} is set again, after line {entries[key].line}"
                 raise self._error(event, problem, "Keep one of the two.")
             self._last_line = line
-            value = self._value(next(self._events), depth)
+            value = self._value(start := next(self._events), depth)
             if key == "<<" and not event.style:
                 for name, each in self._to_merge(event, value):
-                    merged.setdefault(name, Entry(name, each, line, self._last_line))
+                    merged.setdefault(name, Entry(name, each, line, self._last_line, column))
             else:
-                entries[key] = Entry(key, value, line, self._last_line)
+                is_block = isinstance(start, yaml.MappingStartEvent) and not start.flow_style
+                inner = self._last_mapping if is_block else ()
+                entries[key] = Entry(key, value, line, self._last_line, column, inner)
         self._note_end(event)
         return [*entries.values(), *(each for name, each in merged.items() if name not in entries)]
 
@@ -139,7 +167,8 @@ class _Reader:
             self._note_end(event)
             return self._anchors[event.anchor]
         if isinstance(event, yaml.MappingStartEvent):
-            value = {entry.key: entry.value for entry in self._mapping(depth + 1)}
+            self._last_mapping = tuple(self._mapping(depth + 1))
+            value = {entry.key: entry.value for entry in self._last_mapping}
         elif isinstance(event, yaml.SequenceStartEvent):
             value = []
             while not isinstance(item := next(self._events), yaml.SequenceEndEvent):
@@ -154,8 +183,8 @@ class _Reader:
         return value
 
     @staticmethod
-    def _start_line(event: Any) -> int:
-        return int(event.start_mark.line) + 1
+    def _start(event: Any) -> tuple[int, int]:
+        return event.start_mark.line + 1, event.start_mark.column
 
     def _note_end(self, event: Any) -> None:
         """Note where the text of a value ends. The end of a block has no text of its own."""
