@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onebit.cli.main import COMMANDS, load_command
+from onebit.cli.options import PANELS
 from onebit.config.devices import Rule, device_profile
 from onebit.config.files import write_atomic
 from onebit.config.schema import DEVICES, OPTIONS, json_schema
@@ -14,7 +15,6 @@ from onebit.gateway.apis.verdicts import VERDICTS, Row, Verdict
 
 ROOT = Path(__file__).parent.parent
 GENERATED = "<!-- Written by `make docs`. Edit the source, not this page. -->"
-SHARED = ("Model options", "Server options")
 
 
 def cell(text: object) -> str:
@@ -44,7 +44,9 @@ def option_row(parameter: Any) -> tuple[str, str]:
 
 
 def panel(parameter: Any) -> str | None:
-    return getattr(parameter, "rich_help_panel", None)
+    """The group of a setting, even of one that --help lists among the common options."""
+    is_setting = parameter.name in OPTIONS and getattr(parameter, "rich_help_panel", None)
+    return PANELS[OPTIONS[parameter.name].scope] if is_setting else None
 
 
 def command_section(name: str, command: Any) -> Iterator[str]:
@@ -53,8 +55,8 @@ def command_section(name: str, command: Any) -> Iterator[str]:
             if not subcommand.hidden:
                 yield from command_section(f"{name} {subname}", subcommand)
         return
-    visible = [each for each in command.params if not each.hidden]
-    shared = [] if not any(each.name == "model_argument" for each in visible) else SHARED
+    visible = [each for each in command.params if not each.hidden and each.name != "help"]
+    shared = [] if not any(each.name == "model_argument" for each in visible) else [*PANELS.values()]
     links = [f"[{p.lower()}](#{p.lower().replace(' ', '-')})" for p in shared if p in map(panel, visible)]
     yield from (
         f"## onebit {name}",
@@ -71,7 +73,7 @@ def cli_page() -> Iterator[str]:
     yield from ("# Command reference", "", GENERATED, "")
     for name in COMMANDS:
         yield from command_section(name, load_command(name))
-    for title in SHARED:
+    for title in PANELS.values():
         yield from (f"## {title}", "", "In a file, the key is the long name with underscores.", "")
         yield from table(
             ("Option", "Meaning"), [option_row(p) for p in load_command("serve").params if panel(p) == title]

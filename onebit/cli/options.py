@@ -4,9 +4,10 @@ import inspect
 import re
 import shlex
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
@@ -37,7 +38,9 @@ ProfileOption = Annotated[
         autocompletion=completion.profiles,
     ),
 ]
-_PANELS = {"model": "Model options", "server": "Server options"}
+PANELS = {"model": "Model options", "server": "Server options"}
+_COMMON = "profile everything device ctx_per_slot parallel alias idle_unload host port yes".split()
+"""The parameters of `serve` that most people need."""
 _SHORT_METAVARS = {"device": "DEVICE", "spec": "KIND", "cache_type": "TYPE"}
 
 
@@ -68,7 +71,7 @@ def _option(key: str, option: Option, default: object) -> inspect.Parameter:
     if default and default != "auto" and kind is not types.SWITCH:
         shown = f"{default:g}" if isinstance(default, float) else default
         text += f" Default: {shown}{' MiB' if kind is types.MEMORY else ''}."
-    common: dict[str, Any] = {"help": text, "rich_help_panel": _PANELS[option.scope], "show_default": False}
+    common: dict[str, Any] = {"help": text, "rich_help_panel": PANELS[option.scope], "show_default": False}
     if kind is types.SWITCH:
         return _parameter(key, bool | None, typer.Option(None, f"{name}/--no-{name[2:]}", **common))
     info = typer.Option(
@@ -80,6 +83,32 @@ def _option(key: str, option: Option, default: object) -> inspect.Parameter:
         **common,
     )
     return _parameter(key, list[str] | None if kind.repeats else str | None, info)
+
+
+def _print_help(context: typer.Context, asked: bool) -> None:
+    if asked and not context.resilient_parsing:
+        typer.echo(context.get_help())
+        raise typer.Exit
+
+
+def _common_first(parameters: list[inspect.Parameter]) -> list[inspect.Parameter]:
+    """Typer prints the options that have no panel first, so each gets one, and --help is declared anew."""
+    text = "Show this message and exit."
+    info = typer.Option(False, "--help", "-h", help=text, is_eager=True, callback=_print_help)
+    placed = []
+    for each in (*parameters, _parameter("help", bool, info)):
+        kind, info = (
+            get_args(each.annotation) if hasattr(each.annotation, "__metadata__") else (None, each.default)
+        )
+        if not isinstance(info, typer.models.OptionInfo):
+            placed.append(each)
+            continue
+        info = copy(info)  # Other commands share it.
+        info.rich_help_panel = (
+            "Common options" if each.name in _COMMON else info.rich_help_panel or "Other options"
+        )
+        placed.append(each.replace(annotation=Annotated[kind, info]) if kind else each.replace(default=info))
+    return sorted(placed, key=lambda each: (*_COMMON, each.name).index(each.name))
 
 
 def with_settings(
@@ -104,6 +133,7 @@ def with_settings(
                 raw["args"] = list(context.obj)
             texts = {key: str(value) if isinstance(value, bool) else value for key, value in raw.items()}
             profiles = tuple(dict.fromkeys(typed.pop("profile") or ()))
+            typed.pop("help", None)
             command(given=Given(from_command_line(texts), profiles), **typed)
 
         own = [
@@ -128,6 +158,8 @@ def with_settings(
             _parameter("profile", list[str] | None, profile),
             *(_option(key, OPTIONS[key], (defaults or {}).get(key, getattr(Settings, key))) for key in keys),
         ]
+        if "server" in scopes:
+            parameters = _common_first(parameters)
         run.__name__, run.__doc__ = command.__name__, command.__doc__
         run.__annotations__ = {each.name: each.annotation for each in parameters}
         run.__dict__["__signature__"] = inspect.Signature(parameters)

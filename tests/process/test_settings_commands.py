@@ -1,12 +1,14 @@
 """`onebit profile`, `onebit config`, and the frame of the command line."""
 
+import re
+
 import jsonschema
 import pytest
 import yaml
 
 from onebit import __version__
 from onebit.config import profiles
-from onebit.config.schema import json_schema
+from onebit.config.schema import OPTIONS, json_schema, option_name
 from tests.support.cli import onebit, onebit_json
 from tests.support.planning import plan
 
@@ -49,6 +51,16 @@ def test_config_set_refuses_a_layout_that_it_would_damage(home):
     (home / "config.yaml").write_text("{port: 9000, threads: 2}\n")
     onebit("config", "set", "port", "1", code=2)
     assert (home / "config.yaml").read_text() == "{port: 9000, threads: 2}\n"
+
+
+def test_the_help_of_serve_starts_with_ten_common_options_and_lists_every_option_once():
+    panels = onebit("serve", "--help", env={"COLUMNS": "200"}).stdout.split("╭─ ")[2:]
+    options = {each.split(" ─")[0]: re.findall(r"^│ (--[a-z-]+)", each, re.MULTILINE) for each in panels}
+    assert list(options) == ["Common options", "Model options", "Server options", "Other options"]
+    assert len(options["Common options"]) == 10
+    settings = [option_name(key) for key, option in OPTIONS.items() if option.scope != "file"]
+    listed = [name for names in options.values() for name in names]
+    assert sorted(listed) == sorted([*settings, "--profile", "--all", "--yes", "--help"])
 
 
 def test_mistyped_commands_and_options_are_corrected_and_keys_are_not_echoed():
