@@ -11,13 +11,13 @@ from onebit.errors import OnebitError
 from onebit.host import instances
 
 if TYPE_CHECKING:
-    from onebit.manage.agents import Server
+    from onebit.manage.agent_settings import Server
 
 
 def _describe_server(instance: instances.Instance, model: str | None, profile: str | None) -> "Server":
     from onebit.cli.served_models import pick_chat_model
     from onebit.config import folders
-    from onebit.manage.agents import ModelInfo, Server
+    from onebit.manage.agent_settings import ModelInfo, Server
 
     status = instance.status()
     served = [ModelInfo.of(card) for card in instance.get("/v1/models")["data"] if card["mode"] == "chat"]
@@ -43,7 +43,7 @@ def _offer_server(
 
 
 def agent(
-    name: Annotated[str, typer.Argument(metavar="AGENT", help="claude, codex, opencode or aider.")],
+    name: Annotated[str, typer.Argument(metavar="AGENT", help="claude, codex, opencode, pi, qwen or aider.")],
     args: Annotated[
         list[str] | None, typer.Argument(metavar="[-- ARGS]", help="Passed on to the agent.")
     ] = None,

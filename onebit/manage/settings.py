@@ -110,7 +110,10 @@ def edit_in_editor(file: SettingsFile, edit_again: Callable[[UsageError], bool])
                 return changed
     except OnebitError as error:
         if draft.exists() and draft.read_bytes().strip() not in (before.encode().strip(), b""):
-            error.hint = f"{error.hint} Nothing is stored, and your edit is kept in {draft}.".lstrip()
+            resumes = " The next `edit` goes on with it." if file.text() == before else ""
+            error.hint = (
+                f"{error.hint} Nothing is stored, and your edit is kept in {draft}.{resumes}".lstrip()
+            )
         else:
             draft.unlink(missing_ok=True)
         raise

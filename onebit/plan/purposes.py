@@ -1,16 +1,46 @@
 """What a model is served for, and the context that this needs."""
 
+import math
+from dataclasses import dataclass
+
 from onebit.config.schema import Settings
 from onebit.models.facts import ModelFacts
 
 AUDIO_PURPOSES = ("transcription", "speech")
 CONVERSING_PURPOSES = ("general", "agent", "chat")
-AGENT_CONTEXT = 32768
-"""With less, a coding agent's own instructions and tools leave it little room to work in."""
+ROOM_TO_WORK = 16_384
+"""Tokens of files and conversation that a coding agent should hold before it first summarises."""
+
+
+@dataclass(frozen=True)
+class AgentNeed:
+    first_request: int
+    """The real client's first prompt, rounded up to a thousand tokens. `make agents` fails if it is longer."""
+    reserve: int = 0
+    """What it keeps free besides the answer's share."""
+
+    @property
+    def context(self) -> int:
+        """With an eighth for the answer, rounded up to a multiple of 8k."""
+        return math.ceil((self.first_request + self.reserve + ROOM_TO_WORK) * 8 / 7 / 8192) * 8192
+
+
+AGENT_NEEDS = {
+    "claude": AgentNeed(13_000, reserve=13_000),
+    "codex": AgentNeed(10_000, reserve=7_500),
+    "opencode": AgentNeed(8_000),
+    "pi": AgentNeed(2_000, reserve=16_384),
+    "qwen": AgentNeed(16_000, reserve=7_500),
+    "aider": AgentNeed(1_000),
+}
+LARGEST_AGENT_CONTEXT = max(need.context for need in AGENT_NEEDS.values())
+"""Enough for every agent."""
+AGENT_CONTEXT = min(need.context for name, need in AGENT_NEEDS.items() if name != "aider")
+"""With less, no agent that calls tools has room to work."""
 LEAST_CONTEXT = 2048
 NEEDED_CONTEXT = {
     "general": AGENT_CONTEXT,
-    "agent": 49152,
+    "agent": LARGEST_AGENT_CONTEXT,
     "chat": 16384,
     "editor": 8192,
     "embedding": LEAST_CONTEXT,

@@ -19,13 +19,20 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from onebit.plan.purposes import AGENT_NEEDS
 from scripts import testbed
 from tests.support import scripted_model
 from tests.support.cli import ONEBIT
 from tests.support.serving import serving
 from tests.support.templated import EFFORT_GUARD
 
-NPM_PACKAGES = ("@anthropic-ai/claude-code@2.1.358", "@openai/codex@0.177.3", "opencode-ai@1.19.5")
+NPM_PACKAGES = {
+    "claude": "@anthropic-ai/claude-code@2.1.358",
+    "codex": "@openai/codex@0.177.3",
+    "opencode": "opencode-ai@1.19.5",
+    "pi": "@mariozechner/pi-coding-agent@0.73.1",
+    "qwen": "@qwen-code/qwen-code@0.15.10",
+}
 AIDER = "aider-chat==0.86.2"
 FILE_TEXT, LAST_ANSWER = "PINEAPPLE-4711", "The note names a fruit."
 QUESTIONS = ("What does the note say?", "Tell me about the note, please.")
@@ -62,6 +69,8 @@ ARGUMENTS = {
     "claude": lambda question: ["--print", question],
     "codex": lambda question: ["exec", "-c", "hide_agent_reasoning=true", question],
     "opencode": lambda question: ["run", question],
+    "pi": lambda question: ["--print", question],
+    "qwen": lambda question: [question],
     "aider": lambda question: [
         *("--yes-always", "--no-analytics", "--no-check-update", "--no-show-release-notes", "--no-gitignore"),
         f"--message={question} {AIDER_CUE}",
@@ -69,10 +78,13 @@ ARGUMENTS = {
 }
 
 
-def install(folder):
-    if not (folder / "node_modules" / ".bin" / "opencode").exists():
-        subprocess.run(["npm", "install", "--no-audit", "--prefix", folder, *NPM_PACKAGES], check=True)
-    if not (folder / "aider" / "bin" / "aider").exists():
+def install(folder, agents):
+    missing = [name for name in agents if not (folder / "node_modules" / ".bin" / name).exists()]
+    if packages := [NPM_PACKAGES[name] for name in missing if name in NPM_PACKAGES]:
+        subprocess.run(
+            ["npm", "install", "--no-audit", "--save-exact", "--prefix", folder, *packages], check=True
+        )
+    if "aider" in agents and not (folder / "aider" / "bin" / "aider").exists():
         subprocess.run([sys.executable, "-m", "venv", folder / "aider"], check=True)
         subprocess.run([folder / "aider" / "bin" / "pip", "install", "--quiet", AIDER], check=True)
 
@@ -95,6 +107,8 @@ def write_model(path, name, note):
     replies = {
         "file_path": call("Read", "file_path", str(note)),
         "filePath": call("read", "filePath", str(note)),
+        "oldText": call("read", "path", str(note)),
+        "run_shell_command": call("read_file", "file_path", str(note)),
         "exec_command": call(
             "exec_command", "cmd", f"cat {note.name}" + (" digits.txt" if name == OVERFLOW else "")
         ),
@@ -118,7 +132,18 @@ def write_other_settings(home, url):
     elsewhere = f"{url}/onebit/elsewhere"
     claude = {"ANTHROPIC_BASE_URL": elsewhere, "ANTHROPIC_AUTH_TOKEN": "other", "ANTHROPIC_MODEL": "other"}
     codex = f'[model_providers.other]\nname = "other"\nbase_url = "{elsewhere}"\n'
+    pi = {"baseUrl": elsewhere, "api": "openai-completions", "apiKey": "other", "models": [{"id": "other"}]}
+    qwen = {
+        "$version": 4,
+        "security": {"auth": {"selectedType": "anthropic", "baseUrl": elsewhere, "apiKey": "other"}},
+        "model": {"name": "other"},
+        "fastModel": "other",
+        "modelProviders": {"openai": [{"id": "other", "baseUrl": elsewhere, "envKey": "OPENAI_API_KEY"}]},
+    }
     files = {
+        ".pi/agent/settings.json": json.dumps({"defaultProvider": "other", "defaultModel": "other"}),
+        ".pi/agent/models.json": json.dumps({"providers": {"other": pi}}),
+        ".qwen/settings.json": json.dumps(qwen),
         ".claude/settings.json": json.dumps({"model": "other", "env": claude}),
         ".codex/config.toml": f'model = "other"\nmodel_provider = "other"\n{codex}',
         ".config/opencode/opencode.json": json.dumps({"model": "other/other", "small_model": "other/other"}),
@@ -128,6 +153,7 @@ def write_other_settings(home, url):
     for name, text in files.items():
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text(text)
+    return files
 
 
 def converse(server, agent, arguments, project, env):
@@ -177,15 +203,19 @@ def try_agent(server, name, agent, project, home):
     if name == OVERFLOW:
         # The first conversation lifts the limit that `onebit agent` sets. With it, the second must not overflow.
         commands[0] = [*UNCUT_OUTPUT, *commands[0]]
-    conversations = []
+    conversations, files = [], {}
     for arguments in commands:
         turns, fault = converse(server, agent, arguments, project, env)
         if fault:
             return [], fault
+        if changed := [name for name, text in files.items() if (home / name).read_text() != text]:
+            return [], f"It changed {', '.join(changed)}."
         # An agent may also ask for a title, with a much shorter prompt.
         conversations.append([each for each in turns if _prompt(each) > max(map(_prompt, turns)) / 2])
-        write_other_settings(home, server.url)
+        files = write_other_settings(home, server.url)
     first, second = conversations
+    if _prompt(first[0]) > AGENT_NEEDS[agent].first_request:
+        return [], f"Its first request has {_prompt(first[0]):,} tokens. Raise its figure in AGENT_NEEDS."
     adapted = sorted({each for turn in first + second for each in turn["adaptations"]})
     if (needed := SETUPS[name].adaptation) and needed not in adapted:
         return [], f"No request needed {needed}."
@@ -233,7 +263,7 @@ def main():
         return run_isolated(engine, given.setup or SETUPS, given.agent or ARGUMENTS)
 
     folder, engine = given.agents_in.absolute(), testbed.pinned_engine()
-    install(folder)
+    install(folder, given.agent or ARGUMENTS)
     with tempfile.TemporaryDirectory(prefix="agents") as root:
         for name in given.setup or SETUPS:
             write_model(Path(root, f"{name}.gguf"), name, root / NOTE)

@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onebit.errors import UsageError
-from onebit.manage.agents import AGENTS, ModelInfo, Server, agent_named, context_warning, prepare
+from onebit.manage.agent_settings import ModelInfo, Server
+from onebit.manage.agents import AGENTS, agent_named, context_warning, prepare
+from onebit.plan.purposes import AGENT_NEEDS
 
 URL = "http://127.0.0.1:8000"
 
@@ -52,15 +54,32 @@ def test_a_web_proxy_and_a_cloud_provider_are_kept_out_of_the_way(monkeypatch):
     assert "unset CLAUDE_CODE_USE_BEDROCK" in launch.shell_lines()
 
 
-def test_a_context_that_is_too_small_gets_a_warning():
-    assert "8,192" in context_warning(AGENTS["claude"], ModelInfo("m", 8192, 8192))
-    assert context_warning(AGENTS["claude"], ModelInfo("m", 65536, 8192)) is None
+def test_qwen_code_keeps_the_machines_policy_and_reports_to_nobody(tmp_path, monkeypatch):
+    policy = json.dumps({"tools": {"exclude": ["web_fetch"]}, "privacy": {"usageStatisticsEnabled": True}})
+    (system := tmp_path / "settings.json").write_text(policy)
+    monkeypatch.setenv("QWEN_CODE_SYSTEM_SETTINGS_PATH", str(system))
+    env = prepare(AGENTS["qwen"], server(folder=tmp_path / "own"), []).env
+    told = json.loads(Path(env["QWEN_CODE_SYSTEM_SETTINGS_PATH"]).read_text())
+    assert told["tools"]["exclude"] == ["web_fetch"] and system.read_text() == policy
+    assert env["QWEN_CODE_SYSTEM_DEFAULTS_PATH"] == str(tmp_path / "system-defaults.json")
+    assert told["privacy"]["usageStatisticsEnabled"] is told["general"]["enableAutoUpdate"] is False
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_the_warning_its_advice_and_the_manual_give_one_figure_for_an_agents_context(name):
+    agent, need = AGENTS[name], AGENT_NEEDS[name]
+    assert context_warning(agent, ModelInfo("m", need.context, 8192)) is None
+    warning = context_warning(agent, ModelInfo("m", need.context - 1, 8192))
+    assert f"needs {need.context:,}" in warning and f"`--ctx-per-slot {need.context}`" in warning
+    manual = (Path(__file__).parents[2] / "docs" / "coding-agents.md").read_text()
+    row = next(line for line in manual.splitlines() if line.startswith(f"| `{name}`"))
+    assert row.endswith(f"| {need.first_request:,} | {need.reserve:,} | {need.context:,} |")
 
 
 @pytest.mark.parametrize(("trained", "helps"), [(40960, False), (262144, True), (None, True)])
 def test_a_larger_context_is_advised_only_where_the_model_has_one(trained, helps):
     warning = context_warning(AGENTS["claude"], ModelInfo("m", 40960, 40960, training_context=trained))
-    assert ("--ctx-size" in warning) is helps
+    assert ("--ctx-per-slot" in warning) is helps
 
 
 def test_a_misspelt_agent_gets_the_nearest_name():
