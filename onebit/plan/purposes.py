@@ -8,14 +8,14 @@ from onebit.models.facts import ModelFacts
 
 AUDIO_PURPOSES = ("transcription", "speech")
 CONVERSING_PURPOSES = ("general", "agent", "chat")
-ROOM_TO_WORK = 16_384
+ROOM_TO_WORK = 16_000
 """Tokens of files and conversation that a coding agent should hold before it first summarises."""
 
 
 @dataclass(frozen=True)
 class AgentNeed:
     first_request: int
-    """The real client's first prompt, rounded up to a thousand tokens. `make agents` fails if it is longer."""
+    """The real client's first prompt on a terminal, in a tiny project, rounded up to a thousand tokens."""
     reserve: int = 0
     """What it keeps free besides the answer's share."""
 
@@ -26,11 +26,11 @@ class AgentNeed:
 
 
 AGENT_NEEDS = {
-    "claude": AgentNeed(13_000, reserve=13_000),
-    "codex": AgentNeed(10_000, reserve=7_500),
+    "claude": AgentNeed(14_000, reserve=13_000),
+    "codex": AgentNeed(11_000, reserve=7_500),
     "opencode": AgentNeed(8_000),
     "pi": AgentNeed(2_000, reserve=16_384),
-    "qwen": AgentNeed(16_000, reserve=7_500),
+    "qwen": AgentNeed(18_000, reserve=7_500),
     "aider": AgentNeed(1_000),
 }
 LARGEST_AGENT_CONTEXT = max(need.context for need in AGENT_NEEDS.values())

@@ -133,6 +133,8 @@ def write_other_settings(home, url):
     claude = {"ANTHROPIC_BASE_URL": elsewhere, "ANTHROPIC_AUTH_TOKEN": "other", "ANTHROPIC_MODEL": "other"}
     codex = f'[model_providers.other]\nname = "other"\nbase_url = "{elsewhere}"\n'
     pi = {"baseUrl": elsewhere, "api": "openai-completions", "apiKey": "other", "models": [{"id": "other"}]}
+    # Both add their `$` key to a file that lacks it.
+    opencode = {"$schema": "config.json", "model": "other/other", "small_model": "other/other"}
     qwen = {
         "$version": 4,
         "security": {"auth": {"selectedType": "anthropic", "baseUrl": elsewhere, "apiKey": "other"}},
@@ -146,7 +148,7 @@ def write_other_settings(home, url):
         ".qwen/settings.json": json.dumps(qwen),
         ".claude/settings.json": json.dumps({"model": "other", "env": claude}),
         ".codex/config.toml": f'model = "other"\nmodel_provider = "other"\n{codex}',
-        ".config/opencode/opencode.json": json.dumps({"model": "other/other", "small_model": "other/other"}),
+        ".config/opencode/opencode.json": json.dumps(opencode),
         ".aider.conf.yml": f"model: openai/other\nopenai-api-base: {elsewhere}\nopenai-api-key: other\n",
         ".env": f"OPENAI_API_BASE={elsewhere}\nOPENAI_API_KEY=other\n",
     }
