@@ -46,7 +46,7 @@ def option_row(parameter: Any) -> tuple[str, str]:
 def panel(parameter: Any) -> str | None:
     """The group of a setting, even of one that --help lists among the common options."""
     is_setting = parameter.name in OPTIONS and getattr(parameter, "rich_help_panel", None)
-    return PANELS[OPTIONS[parameter.name].scope] if is_setting else None
+    return PANELS.get(OPTIONS[parameter.name].scope) if is_setting else None
 
 
 def command_section(name: str, command: Any) -> Iterator[str]:
