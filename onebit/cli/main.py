@@ -43,7 +43,7 @@ COMMANDS = {
         "Set up",
         "Make profiles of a llama-swap file, a router preset or a script.",
     ),
-    "profile": ("profile", "app", "Set up", "List, show, save and remove profiles."),
+    "profile": ("profile", "app", "Set up", "List, show, save, change and remove profiles."),
     "config": ("config", "app", "Set up", "Read and change config.yaml."),
     "key": ("key", "app", "Set up", "Give each person or program an API key, and see its usage."),
     "service": ("service", "app", "Set up", "Run as a systemd unit."),
