@@ -56,9 +56,10 @@ def _describe(entry: dict[str, Any]) -> str:
     key = entry.get("key_name") or entry["key"]
     who = [entry["program"], f"from {entry['client']}", key and f"with key {key}"]
     what = [entry["route"], entry["model"] and f"on {entry['model']}"]
+    place = [f"{name} {entry[name]}" for name in ("slot", "conversation") if entry.get(name) is not None]
     notes = [
         ", ".join(" ".join(filter(None, part)) for part in (what, who)),
-        entry["cache"] and f"cache: {entry['cache']}",
+        ", ".join(filter(None, [*place, entry["cache"] and f"cache: {entry['cache']}"])),
         entry["adaptations"] and f"adapted: {', '.join(entry['adaptations'])}",
         entry["cause"] and f"{entry['outcome']}: {entry['cause']}",
     ]

@@ -102,14 +102,6 @@ class Usage:
             return milliseconds / 1000
         return None if self.first_token_at is None else self.first_token_at - self.sent_at
 
-    @property
-    def ttft_seconds(self) -> float | None:
-        """From arrival, so queueing counts. Without a stream, the engine's own prefill time stands in."""
-        if self.first_token_at is not None:
-            return self.first_token_at - self.arrived_at
-        prefill = self.prefill_seconds
-        return None if prefill is None else self.sent_at - self.arrived_at + prefill
-
     def tokens_per_second(self, now: float) -> float | None:
         seconds = self.figure("predicted_ms") / 1000 or now - (self.first_token_at or now)
         return (self.completion_tokens - 1) / seconds if self.completion_tokens > 1 and seconds > 0 else None

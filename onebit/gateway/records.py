@@ -86,6 +86,20 @@ class Record(RequestStats):
             return engine_seconds, 0.0
         return None, None
 
+    @property
+    def reused_tokens(self) -> int:
+        """Less the shared prefix that was computed for this very request."""
+        return self.usage.cached_tokens - self.computed_ahead
+
+    @property
+    def ttft_seconds(self) -> float | None:
+        """From arrival. Without a stream it is all the time but that of decoding, where the engine tells that."""
+        usage = self.usage
+        if usage.first_token_at is None and not usage.completion_tokens:
+            return None
+        prefill, _ = self._split((self.ended_at or time.monotonic()) - usage.sent_at)
+        return None if prefill is None else usage.sent_at - usage.arrived_at + prefill
+
     def to_json(self) -> dict[str, Any]:
         usage, now = self.usage, time.monotonic()
         end = self.ended_at or now
@@ -118,10 +132,11 @@ class Record(RequestStats):
             "outcome": self.outcome,
             "cause": self.cause,
             "computed_tokens": usage.computed_tokens + self.computed_ahead if counted else None,
-            "reused_tokens": usage.cached_tokens - self.computed_ahead if usage.tells_of_cache else None,
+            "reused_tokens": self.reused_tokens if usage.tells_of_cache else None,
             "written_tokens": usage.completion_tokens if counted and usage.succeeded else None,
             **{name: None if value is None else round(value, 4) for name, value in seconds.items()},
             "slot": self.slot,
+            "conversation": self.conversation,
             "cache": self.cache,
             "adaptations": list(self.adaptations),
         }
@@ -153,7 +168,7 @@ def log_line(entry: dict[str, Any]) -> str:
         f"{who}, {entry['program']}" if entry["program"] else who,
         ", ".join(tokens),
         ", ".join(stages),
-        "" if entry["slot"] is None else f"slot {entry['slot']}",
+        ", ".join(f"{key} {entry[key]}" for key in ("slot", "conversation") if entry[key] is not None),
         entry["cache"] and f"cache: {entry['cache']}",
         entry["adaptations"] and f"adapted: {', '.join(entry['adaptations'])}",
         entry["cause"],

@@ -7,7 +7,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from onebit.config.keys import Role
-from onebit.engines.usage import Usage
 from onebit.errors import OnebitError
 from onebit.gateway.metrics import DEPTHS, Metrics, depth_of
 from onebit.gateway.records import Record, log_line
@@ -34,13 +33,14 @@ class History:
         self._drafts: dict[str, deque[tuple[int, int]]] = {depth: deque(maxlen=50) for depth in DEPTHS}
         self._uncached_turns = 0
 
-    def add(self, usage: Usage, ended_at: float) -> tuple[dict[str, Any], list[Notice]]:
+    def add(self, record: Record) -> tuple[dict[str, Any], list[Notice]]:
         """Gives the request's figures, and the warnings that are new."""
-        known, prompt, cached = set(self.warnings), usage.prompt_tokens, usage.cached_tokens
+        usage, ended_at = record.usage, record.ended_at or time.monotonic()
+        known, prompt, cached = set(self.warnings), usage.prompt_tokens, record.reused_tokens
         self.recent.append(
             {
                 "time": time.time() - (time.monotonic() - ended_at),
-                "ttft_seconds": usage.ttft_seconds,
+                "ttft_seconds": record.ttft_seconds,
                 "tokens_per_second": usage.tokens_per_second(ended_at),
                 "prompt_tokens": prompt,
                 "cached_tokens": cached,
@@ -183,12 +183,12 @@ class RequestLog:
         if record.outcome == "rejected":
             return
         history.requests += 1
-        tokens = (usage.prompt_tokens, usage.cached_tokens - record.computed_ahead, usage.completion_tokens)
+        tokens = (usage.prompt_tokens, record.reused_tokens, usage.completion_tokens)
         account = usage_log.Account(time.strftime("%Y-%m-%d"), record.caller.key_id, model.name)
         for ledger in (self._usage, self._unsaved):
             ledger[account].update(dict(zip(usage_log.FIGURES, (1, *tokens), strict=True)))
         if usage.succeeded and usage.prompt_tokens:
-            figures, warnings = history.add(usage, record.ended_at or time.monotonic())
+            figures, warnings = history.add(record)
             self._metrics.observe(model.name, figures, usage)
             for notice in warnings:
                 self._log.warning(f"[{model.name}] {notice.message} {notice.hint}")

@@ -11,7 +11,7 @@ from onebit.runtime.log import Log
 from onebit.runtime.tasks import Tasks
 from onebit.scheduler.parked import ParkedCaches
 from onebit.scheduler.scheduler import Scheduler
-from onebit.scheduler.state import Cached, Costs, Party
+from onebit.scheduler.state import Cached, Costs, Party, Slot
 
 _MOST_LISTED = 64
 
@@ -23,6 +23,15 @@ def _described(cached: Cached, used_at: float) -> dict[str, Any]:
         "tokens": cached.tokens,
         "idle_seconds": round(time.monotonic() - used_at, 1) if cached.tokens else None,
     }
+
+
+def _slot_described(slot: Slot) -> dict[str, Any]:
+    """A working slot has its request's conversation, and as many tokens as are known to be of that."""
+    held = slot.cached
+    if request := slot.request:
+        held = Cached(request.content, held.tokens if request.content.extends(held.content) else 0)
+    used_at = time.monotonic() if request else held.used_at
+    return {"slot": slot.id, "busy": bool(request), **_described(held, used_at)}
 
 
 class ModelQueue:
@@ -81,10 +90,7 @@ class ModelQueue:
         files = sorted(scheduler.parked.files.items(), key=lambda each: -each[1].used_at)
         copying = scheduler.copier.seconds if scheduler.copier else 0
         cache = {
-            "slots": [
-                {"slot": slot.id, "busy": bool(slot.request), **_described(slot.cached, slot.cached.used_at)}
-                for slot in slots
-            ],
+            "slots": [_slot_described(slot) for slot in slots],
             "parked": [
                 {"shared_start": cached.is_shared_prefix, "bytes": file.size, "place": file.place}
                 | _described(cached, file.used_at)

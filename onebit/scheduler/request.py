@@ -45,6 +45,8 @@ class RequestStats:
     queue_seconds: float = 0.0
     """Spent waiting for a slot, and for the slot's cache to be made ready."""
     slot: int | None = None
+    conversation: str | None = None
+    """The short name under which the status lists it among the slots."""
     cache: str | None = None
     """Where its cached tokens came from, or why it had few, in a few words."""
     computed_ahead: int = 0

@@ -117,6 +117,8 @@ class SlotSetup:
         request, choice = grant.request, grant.choice
         if not slot_api or not copier:
             return
+        is_pinned = request.can_pin_slot or request.asked_slot is not None
+        stats.slot = self._slot.id if is_pinned else None
         for slot in (choice.slot, *choice.also, *choice.clear):
             if not request.content.extends(slot.cached.content):
                 by_choice = slot not in choice.park and scheduler.state.has_room_to_park(slot)
@@ -141,10 +143,8 @@ class SlotSetup:
             )
         if grant.pending:
             scheduler.end_pending(grant, list(grant.pending))
-        is_pinned = request.can_pin_slot or request.asked_slot is not None
         if is_pinned and len(scheduler.state.slots) > 1:
             slot_api.pin_slot(outgoing, self._slot.id)
-        stats.slot = self._slot.id if is_pinned else None
         stats.cache = grant.explanation or None
         self._before = self._slot.cached
 

@@ -100,6 +100,7 @@ class Ticket:
         if self._task is Task.GENERATE:
             self.conversation = read_conversation(outgoing.document, outgoing.is_chat)
         request = self._slot_request(scheduler, outgoing, reserved)
+        self._stats.conversation = request.content.name
         self._queue.awaiting_token_count.pop(request.number, None)
         self.work.slots, self.work.unread_tokens = reserved.slots, reserved.prompt_bound
         self.work.sound_seconds = reserved.sound_seconds

@@ -37,12 +37,12 @@ def answered(document):
 def test_every_api_gives_the_same_counts_and_no_false_warning(api):
     usage, history = answered(ANSWERS[api]), History()
     assert (usage.computed_tokens, usage.cached_tokens, usage.completion_tokens) == (96, 4000, 7)
-    assert [history.add(usage, 0.0)[1] for _ in range(5)] == [[]] * 5
+    assert [history.add(Record(usage=usage))[1] for _ in range(5)] == [[]] * 5
 
 
 def test_an_answer_that_is_silent_about_the_cache_is_not_taken_for_a_miss():
     usage, history = answered({"usage": {"prompt_tokens": 4096}, "data": [0.125] * 5000}), History()
-    assert [history.add(usage, 0.0)[1] for _ in range(5)] == [[]] * 5
+    assert [history.add(Record(usage=usage))[1] for _ in range(5)] == [[]] * 5
     entry = Record(usage=usage).to_json()
     assert (entry["computed_tokens"], entry["reused_tokens"]) == (4096, None)
 
@@ -112,6 +112,21 @@ def test_the_time_is_split_by_the_first_token_or_by_the_engines_figures():
     ]
     assert timed({}, streams=True) == [10.5, 2, 1, 7, 7, 0]
     assert timed(ANSWERS["chat"]) == [10.5, 2, 1, 7, None, None]
+
+
+@pytest.mark.parametrize(
+    ("document", "first_token_at", "wait"),
+    [
+        ({"timings": {"prompt_n": 9, "prompt_ms": 400, "predicted_n": 9, "predicted_ms": 3000}}, None, 7.5),
+        (ANSWERS["chat"], 108.0, 8.5),
+        (ANSWERS["chat"], None, None),
+        ({"usage": {"prompt_tokens": 12}}, None, None),
+    ],
+)
+def test_the_wait_for_the_first_token_is_all_the_time_before_decoding(document, first_token_at, wait):
+    usage = answered(document)
+    usage.arrived_at, usage.sent_at, usage.first_token_at = 99.5, 103.0, first_token_at
+    assert History().add(Record(usage=usage, ended_at=110.0))[0]["ttft_seconds"] == wait
 
 
 @pytest.mark.parametrize("message", ["Failed to parse: my secret", "Failed to parse 'my secret'"])
