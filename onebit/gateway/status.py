@@ -37,6 +37,7 @@ def unready_reason(fleet: Fleet) -> str | None:
 def _model_status(model: ServedModel, proxy: Proxy, request_log: RequestLog) -> dict[str, Any]:
     supervisor, plan, history = model.supervisor, model.plan, request_log.history(model)
     failure = supervisor.last_failure
+    stall = supervisor.engine.stall_detail if supervisor.engine else ""
     from_engine = supervisor.engine.warnings if supervisor.engine else ()
     notices = (
         *history.warnings.values(),
@@ -52,11 +53,13 @@ def _model_status(model: ServedModel, proxy: Proxy, request_log: RequestLog) -> 
         "profile": plan.profile,
         "supports_tools": supports_tools(plan),
         "state": str(supervisor.state),
-        "detail": supervisor.detail,
+        "detail": stall or supervisor.detail,
+        "stalled": bool(stall),
         "load_progress": supervisor.load_progress,
         "device": plan.device,
         "engine_pid": supervisor.engine.child.pid if supervisor.engine else None,
         "engine_socket": str(supervisor.engine.address if supervisor.engine else supervisor.socket),
+        "command": supervisor.command if supervisor.engine else plan.command,
         "engine_patches": sorted(supervisor.engine.capabilities.patches) if supervisor.engine else None,
         "slots": plan.limits.slots,
         **proxy.describe(model),

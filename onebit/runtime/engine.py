@@ -114,6 +114,8 @@ class Engine:
         self.template_tokens: int | None = None
         self.suspect = asyncio.Event()
         """Set when a request met a server error, so that the watchdog tries one of its own."""
+        self.stall_detail = ""
+        """Says how long it has stood still, while the watchdog still gives it time."""
         self.condemned_for: Failure | None = None
         self.ended: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
 

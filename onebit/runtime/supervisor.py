@@ -7,7 +7,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
@@ -81,6 +81,8 @@ class Supervisor:
         """The engine from its start to its end. Requests get it from `ready`."""
         self.launch: Launch | None = None
         """What that engine was started from."""
+        self.command = ""
+        """That engine's whole command, as a line for a shell, with secrets hidden."""
         self.error: OnebitError | None = None
         """What requests are told while there is no engine."""
         self.last_failure: Failure | None = None
@@ -338,8 +340,9 @@ class Supervisor:
             lambda line: without_quotes(hide_known(line, secrets)),
         )
         self.engine, self.launch = Engine(plan, child, address, key), launch
+        self.command = replace(plan, argv=tuple(argv)).command
         self._enter(ModelState.LOADING)
-        self._log.detail(f"[{plan.name}] {plan.command}")
+        self._log.detail(f"[{plan.name}] {self.command}")
         return self.engine
 
     async def _one_life(self, engine: Engine) -> Failure:

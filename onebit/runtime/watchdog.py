@@ -19,6 +19,7 @@ from onebit.wire import error_message
 
 _RAISE = "If the model is merely slow, raise --stall-timeout."
 _OWN_PROMPT_TOKENS = 256
+_NOTABLE_SECONDS = 5
 _SLOWEST_SOUND = 4
 """No engine shows progress on sound, so it gets this many seconds for each second of it."""
 
@@ -119,9 +120,16 @@ class Watchdog:
             silence = self._progress.silence_after(Round(now, watch.saw_output, slots))
             # The engine may finish the sound of a client that has left, so only output lowers the sum.
             sound = max(0 if watch.saw_output else sound, sum(work.sound_seconds for work in engine.requests))
-            if silence.seconds > self._stall + silence.explained + sound * _SLOWEST_SOUND:
+            unexplained = silence.seconds - silence.explained - sound * _SLOWEST_SOUND
+            if unexplained > self._stall:
                 message = f"The engine made no progress for {silence.seconds:.0f} s"
                 raise EngineFaultError(Failure("stalled", message, _RAISE))
+            engine.stall_detail = self._describe_stall(max(now - alive_at, unexplained))
+
+    def _describe_stall(self, seconds: float) -> str:
+        if seconds < _NOTABLE_SECONDS:
+            return ""
+        return f"The engine has stood still for {seconds:.0f} s. It is replaced after {self._stall:g} s."
 
     async def _try_own_request(self) -> None:
         """An error's text may echo a prompt, so only the failure of a request of our own counts."""
