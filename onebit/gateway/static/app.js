@@ -4,7 +4,7 @@ import { get, key, remembered, request } from "./api.js";
 import { clearChat, offerModels } from "./chat.js";
 import { $, copy, patch, setText, withCode } from "./dom.js";
 import { duration } from "./format.js";
-import { updateLog } from "./log.js";
+import { forgetLog, updateLog } from "./log.js";
 import { memory } from "./memory.js";
 import { modelCard } from "./panels.js";
 import { forgetRequests, updateRequests } from "./requests.js";
@@ -34,7 +34,7 @@ function health(tone, text, trouble = "") {
 function drawModels() {
   const card = (model) =>
     modelCard(model, { pending, refusal: refusals.get(model.name), copyLabel: copyLabels.get(model.name) });
-  patch($("models"), latest.models.map(card));
+  if (latest) patch($("models"), latest.models.map(card));
 }
 
 const readyEngine = ({ state, engine_pid: pid }) => (state === "ready" ? pid : null);
@@ -53,18 +53,26 @@ function showBoard(asAdmin) {
   $("forget").hidden = !key.get();
 }
 
+/** An ordinary key may not read the status, so it is never told that all is well. */
+async function askAsOrdinaryKey() {
+  const refusal = await get("../health").then(() => null, (error) => error.message);
+  return { refusal, cards: (await get("../v1/models")).data };
+}
+
 /** An ordinary key gets the chat, and its own requests and usage. */
-function drawForKey(name, cards) {
+function drawForKey(name, { cards, refusal }) {
   showBoard(false);
-  health("good", "serving");
-  setText($("about"), `key ${name}`);
+  health(refusal ? "busy" : "idle", refusal ? "not ready" : "connected");
+  setText($("about"), [refusal, `key ${name}`].filter(Boolean).join(" · "));
   offerModels(cards.map(({ id, mode, state }) => ({ name: id, plan: { mode }, state })));
 }
 
 function draw(status) {
   const first = $("board").hidden;
   showBoard(true);
-  health(status.ready ? "good" : "busy", status.ready ? "serving" : "not ready");
+  if (!status.ready) health("busy", "not ready");
+  else if (status.models.some(({ stalled }) => stalled)) health("busy", "engine stalled");
+  else health("good", "serving");
   const about = [!status.ready && status.detail, `v${status.version}`, `up ${duration(status.uptime_seconds)}`];
   setText($("about"), about.filter(Boolean).join(" · "));
   latest = status;
@@ -78,9 +86,14 @@ function draw(status) {
 /** The next key may be another person's, so nothing of this one's stays in the page. */
 function lock(refused) {
   key.set(null);
+  round++; // Drops the answers that are on their way.
+  latest = null;
+  refusals.clear();
   clearChat();
   forgetRequests();
-  for (const id of ["models", "memory", "usage-rows", "log-lines"]) $(id).replaceChildren();
+  forgetLog();
+  for (const id of ["models", "memory", "usage-rows", "chat-model"]) $(id).replaceChildren();
+  for (const id of ["prompt", "requests-filter", "log-filter"]) $(id).value = "";
   health("idle", "locked");
   setText($("about"), "");
   $("board").hidden = $("forget").hidden = true;
@@ -94,17 +107,18 @@ async function poll() {
   const mine = ++round;
   try {
     const own = await get("usage");
-    const shown = await get(own.admin ? "status" : "../v1/models");
+    const shown = await (own.admin ? get("status") : askAsOrdinaryKey());
     if (mine !== round) return;
     if (own.admin) draw(shown);
-    else drawForKey(own.key, shown.data);
+    else drawForKey(own.key, shown);
     drawUsage(own);
     await Promise.all([updateRequests(own.started), own.admin && updateLog()]);
     if (mine !== round) return;
   } catch (error) {
     if (mine !== round) return;
     if (error.status === 401) return lock(key.get() != null);
-    health("bad", "offline", `${error.message} This page keeps trying.`);
+    setText($("about"), "");
+    health("bad", error.status ? `error ${error.status}` : "offline", `${error.message} This page keeps trying.`);
   }
   if (!document.hidden) timer = setTimeout(poll, POLL_MS);
 }
@@ -148,9 +162,8 @@ $("unlock").addEventListener("submit", (event) => {
 });
 
 $("forget").addEventListener("click", () => {
-  key.set(null);
-  clearChat();
-  poll();
+  lock(false);
+  poll(); // The server may no longer ask for a key.
 });
 
 const theme = remembered("localStorage", "onebit-theme");

@@ -6,7 +6,10 @@ import { bytes, count, delay, duration, plural } from "./format.js";
 
 const MOST_PARKED = 8;
 
-const holding = ({ turns, tokens }) => [turns > 0 && plural(turns, "turn"), plural(tokens ?? 0, "token")];
+/** The status's `turns` counts messages. A shared start is no conversation, so no request's row has its code. */
+const holding = ({ turns, tokens, busy }) => [turns > 0 && plural(turns, "message"), !busy && plural(tokens, "token")];
+const heading = (title, { turns, conversation }) =>
+  h("div.split", null, h("b", null, title), h("code", { title: "Conversation" }, turns ? conversation : ""));
 const idle = ({ idle_seconds: seconds }) => (seconds == null ? "" : `idle ${duration(seconds)}`);
 const line = (parts) => h("div.muted", null, parts.filter(Boolean).join(" · "));
 
@@ -15,19 +18,18 @@ function slot(entry, context) {
   return h(
     entry.busy ? "div.slot.working" : "div.slot",
     null,
-    h("div.split", null, h("b", null, `Slot ${entry.slot}`), h("code", null, entry.conversation ?? "")),
-    bar(`${count(entry.tokens)} of ${count(context)} tokens`, { used: entry.tokens / context }),
+    heading(`Slot ${entry.slot}`, entry),
+    bar(`${entry.busy ? "at least " : ""}${count(entry.tokens)} of ${count(context)} tokens`, { used: entry.tokens / context }),
     empty ? null : line(holding(entry)),
     line([entry.busy ? "working" : empty ? "empty" : idle(entry)]),
   );
 }
 
 function parked(entry) {
-  const title = entry.shared_start ? "Shared start" : "Parked";
   return h(
     "div.slot.parked",
     null,
-    h("div.split", null, h("b", null, title), h("code", null, entry.conversation ?? "")),
+    heading(entry.shared_start ? "Shared start" : "Parked", entry),
     line(holding(entry)),
     line([`${bytes(entry.bytes)} ${entry.place === "disk" ? "on disk" : "in memory"}`]),
     line([idle(entry)]),
@@ -49,8 +51,8 @@ function parking({ parked: entries, parked_bytes: size, parked_limit_bytes: limi
   ];
 }
 
-export function cache({ cache: state, longest_context: longest, ctx_per_slot: share }) {
-  if (!state || !(state.slots.length || state.parked.length)) return null;
+export function cache({ cache: state, longest_context: longest, ctx_per_slot: share, plan }) {
+  if (!state || plan.mode !== "chat" || !(state.slots.length || state.parked.length)) return null;
   const saved = state.saved_seconds < 60 ? delay(state.saved_seconds) : duration(state.saved_seconds);
   const summary = state.reused_tokens ? `${plural(state.reused_tokens, "token")} reused, about ${saved} of prefill saved` : "";
   return h(

@@ -1,7 +1,7 @@
 // The chat box. The conversation lives in this page only.
 
 import { events, request } from "./api.js";
-import { $, following, h, patch, setText, withCode } from "./dom.js";
+import { $, following, h, keepEndInView, patch, setText, withCode } from "./dom.js";
 import { count, delay, rate } from "./format.js";
 
 let history = [];
@@ -29,18 +29,10 @@ function summary({ timings, finish, wait }) {
     .join(" · ");
 }
 
-/** Says what went wrong and what to do, and puts the message back unless another is being typed. */
-function wayForward(error, content) {
-  const restored = !$("prompt").value;
-  if (restored) $("prompt").value = content;
-  const full = error.type === "exceed_context_size_error";
-  return [
-    full ? "The conversation no longer fits the model's context." : error.message,
-    full && (history.length ? "Clear starts a new one." : "Shorten the message."),
-    restored && "Your message is back in the box.",
-  ]
-    .filter(Boolean)
-    .join(" ");
+function whatWentWrong(error) {
+  if (error.type !== "exceed_context_size_error") return error.message;
+  const advice = history.length ? "Clear starts a new one." : "Shorten the message.";
+  return `The conversation no longer fits the model's context. ${advice}`;
 }
 
 async function ask(content) {
@@ -48,10 +40,11 @@ async function ask(content) {
   const [thought, text, foot] = [h("p.thought"), h("p.text"), h("small.foot", null, "Waiting…")];
   const reply = h("div.message.assistant", { "aria-busy": true }, h("small.author", null, model), thought, text, foot);
   const box = $("messages");
-  box.append(h("div.message.user", null, content), reply);
+  const question = h("div.message.user", null, content);
+  box.querySelector(".dropped")?.remove();
+  box.append(question, reply);
   box.scrollTop = box.scrollHeight;
 
-  // Clear replaces `history`, so a turn that ends after it is added to the forgotten one.
   const turns = history;
   const messages = [...turns, { role: "user", content }];
   const body = { model, messages, stream: true };
@@ -76,12 +69,19 @@ async function ask(content) {
   } catch (error) {
     const stopped = error.name === "AbortError";
     keep = stopped && text.textContent !== "";
-    ending = stopped ? "Stopped." : wayForward(error, content);
+    ending = stopped ? "Stopped." : whatWentWrong(error);
     foot.classList.toggle("bad-text", !stopped);
   }
-  following(box, () => foot.replaceChildren(...withCode(ending)));
+  if (turns !== history) return; // It was cleared meanwhile.
   reply.removeAttribute("aria-busy");
-  if (keep) turns.push(messages.at(-1), { role: "assistant", content: text.textContent });
+  following(box, () => {
+    foot.replaceChildren(...withCode(keep ? ending : `${ending} Your message is back in the box.`));
+    if (keep) return turns.push(messages.at(-1), { role: "assistant", content: text.textContent });
+    // The model will not see this turn, so the page does not show it as one.
+    question.remove();
+    reply.classList.add("dropped");
+    $("prompt").value = [content, $("prompt").value].filter(Boolean).join("\n");
+  });
 }
 
 $("chat-form").addEventListener("submit", async (event) => {
@@ -99,7 +99,11 @@ $("chat-form").addEventListener("submit", async (event) => {
 
 // The second click of a double click would land on Stop.
 $("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
-document.addEventListener("keydown", (event) => event.key === "Escape" && running?.abort());
+// In a filter, a list or an input method, Esc has a meaning of its own.
+document.addEventListener("keydown", ({ key, target, isComposing }) => {
+  if (key === "Escape" && !isComposing && !target.closest("input, select")) running?.abort();
+});
+keepEndInView($("messages"));
 
 $("prompt").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

@@ -66,6 +66,20 @@ export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
+/** A box whose end is in view keeps it there when the window, or a neighbour, changes its size. */
+export function keepEndInView(box) {
+  let wasAtEnd = true;
+  let size;
+  const sizeNow = () => `${box.clientWidth} ${box.clientHeight}`;
+  box.addEventListener("scroll", () => {
+    if (size === sizeNow()) wasAtEnd = isAtEnd(box);
+  });
+  new ResizeObserver(() => {
+    size = sizeNow();
+    if (wasAtEnd) box.scrollTop = box.scrollHeight;
+  }).observe(box);
+}
+
 /** Run a change, and keep the end in view unless the reader has scrolled away from it. */
 export function following(box, change) {
   const atEnd = isAtEnd(box);

@@ -27,13 +27,3 @@ export function duration(seconds) {
   if (hours) return `${hours} h ${minutes % 60} min`;
   return minutes ? `${minutes} min` : `${Math.floor(seconds)} s`;
 }
-
-const quote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
-
-/** A plan as a line that a shell would run the same way. */
-export function commandLine({ argv, env }) {
-  const variables = Object.entries(env ?? {});
-  const unset = variables.filter(([, value]) => value == null).flatMap(([name]) => ["-u", name]);
-  const set = variables.filter(([, value]) => value != null).map(([name, value]) => `${name}=${value}`);
-  return [...(variables.length ? ["env"] : []), ...unset, ...set, ...argv].map(quote).join(" ");
-}

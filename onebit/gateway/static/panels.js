@@ -3,7 +3,7 @@
 import { cache } from "./cache.js";
 import { bar, chart } from "./charts.js";
 import { h, withCode } from "./dom.js";
-import { bytes, commandLine, count, delay, moment, percent, rate } from "./format.js";
+import { bytes, count, delay, moment, percent, rate } from "./format.js";
 import { planned } from "./memory.js";
 
 const TONES = { ready: "good", unloaded: "idle", failed: "bad", "backing-off": "bad" };
@@ -44,7 +44,8 @@ function tags({ device, plan, profile, aliases, presets, name }) {
   return h("ul.tags", null, all.filter(Boolean).map((tag) => h("li", null, tag)));
 }
 
-function progress({ state, detail, load_progress: share, last_failure: failure }) {
+function progress({ state, detail, stalled, load_progress: share, last_failure: failure }) {
+  if (stalled) return notice("warn", "Stalled.", { message: detail }, "alert");
   const saidElsewhere = state === "ready" || (failure && FAILING.includes(state));
   if (!STARTING.includes(state)) return detail && !saidElsewhere ? h("p.muted", null, withCode(detail)) : null;
   return h(
@@ -124,8 +125,15 @@ function acceptance(model) {
   return h("div.acceptance", null, h("h3.label", null, "Draft acceptance by depth"), h("div.depths", null, depths));
 }
 
-function reasons(plan, copyLabel) {
-  if (!plan) return null;
+function commandNote({ command, engine_pid: pid }) {
+  const what = pid
+    ? "This is what runs. To run a second by hand, give it an address of its own."
+    : "At each start onebit adds the engine's address, and any folder that it needs to park slots.";
+  return command.includes("***") ? `${what} Secrets are shown as ***.` : what;
+}
+
+function reasons(model, copyLabel) {
+  const { plan } = model;
   const setting = (target, value) => {
     if (target in (plan.env ?? {})) return value == null ? `unset ${target}` : `${target}=${value}`;
     return value == null ? target : `${target} ${value}`;
@@ -146,7 +154,8 @@ function reasons(plan, copyLabel) {
     h("summary", null, "The plan, and why ", h("span.muted", null, `${bytes(memory.total)} planned`)),
     h("p.muted.sums", null, memory.sums),
     h("table.reasons", null, h("thead", null, h("tr", null, headings)), h("tbody", null, plan.reasons.map(row))),
-    h("pre.command", null, commandLine(plan)),
+    h("pre.command", null, model.command),
+    h("p.muted.sums", null, commandNote(model)),
     h("button.copy", { type: "button", "aria-live": "polite" }, copyLabel ?? "Copy the command"),
   );
 }
@@ -160,16 +169,16 @@ export function modelCard(model, { pending, refusal, copyLabel }) {
     charts(model),
     cache(model),
     acceptance(model),
-    reasons(model.plan, copyLabel),
+    reasons(model, copyLabel),
   ];
+  const state = model.stalled ? "stalled" : model.state;
   return h(
     "article.card.model",
     { "data-key": model.name, "aria-label": model.name },
     h(
       "div.head",
       null,
-      h("h2", null, model.name),
-      h(`span.pill.${TONES[model.state] ?? "busy"}`, null, model.state),
+      h("div.head.name", null, h("h2", null, model.name), h(`span.pill.${TONES[state] ?? "busy"}`, null, state)),
       h("div.tools", null, buttons(model, pending)),
     ),
     tags(model),

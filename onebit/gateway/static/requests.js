@@ -39,6 +39,10 @@ function timeCell(request, longest) {
   );
 }
 
+const slotName = ({ slot }) => (slot == null ? null : `slot ${slot}`);
+const tokenCell = (unit, tokens) =>
+  h(tokens == null ? "td.tokens.unknown" : "td.tokens", { "data-unit": unit }, count(tokens));
+
 function row(request, longest) {
   const { id, model, asked_model: asked, route, program, client, key_name: key, outcome, cause, adaptations } = request;
   const notes = [
@@ -52,15 +56,16 @@ function row(request, longest) {
     { "data-key": id },
     h("td.when", null, moment(request.time), h("small", null, id)),
     h(`td.status.${TONES[outcome] ?? "plain"}`, null, h("b", null, request.status ?? "…"), h("small", null, outcome)),
-    h("td", { title: program }, program?.split(" ")[0] ?? "", h("small", null, client, key ? `, key ${key}` : "")),
+    h("td.who", { title: program }, program?.split(" ")[0] ?? "", h("small", null, client, key ? `, key ${key}` : "")),
     h(
-      "td",
+      "td.what",
       null,
       model ?? "",
       h("small", null, notes.filter(Boolean).join(" · ")),
       cause ? h(outcome === "failed" ? "small.bad-text" : "small", null, withCode(cause)) : null,
     ),
-    TOKENS.map((unit) => h("td.tokens", { "data-unit": unit }, count(request[`${unit}_tokens`]))),
+    h("td.place", null, slotName(request), request.conversation && h("code", null, request.conversation)),
+    TOKENS.map((unit) => tokenCell(unit, request[`${unit}_tokens`])),
     timeCell(request, longest),
   );
 }
@@ -73,6 +78,7 @@ function table(requests) {
     heading("th.status", "Status"),
     heading("th.who", "Client"),
     heading("th", "Model"),
+    heading("th.place", "Conversation"),
     ...["Computed", "Reused", "Written"].map((text) => heading("th.tokens", text)),
     heading("th.time", "Time"),
   ];
@@ -83,7 +89,7 @@ function table(requests) {
 function words(request) {
   const { id, status, outcome, program, client, key_name: key, model, asked_model, route, cause, cache } = request;
   const all = [id, status, outcome, program, client, key && `key ${key}`, model, asked_model, route, cause, cache];
-  return [...all, ...request.adaptations].join("\n").toLowerCase();
+  return [...all, slotName(request), request.conversation, ...request.adaptations].join("\n").toLowerCase();
 }
 
 function draw() {
@@ -107,7 +113,9 @@ export async function updateRequests(started) {
   if (started !== server) return;
   ended = [...ended, ...fresh.requests.filter((each) => each.number > seen())].slice(-KEPT);
   running = fresh.running;
-  if (!holdsSelection($("request-rows"))) draw();
+  const paused = holdsSelection($("request-rows"));
+  $("requests-paused").hidden = !paused;
+  if (!paused) draw();
 }
 
 $("requests-filter").addEventListener("input", draw);
