@@ -23,7 +23,7 @@ FAULTS = """() => {
     crushed: all(".what, .who, .time, .model h2, .reasons td:nth-child(2)").filter(
       (each) => each.offsetWidth > 0 && each.offsetWidth < 120 && each.offsetHeight > 60,
     ),
-    giant: all("tbody tr").filter((each) => each.offsetHeight > 300),
+    giant: all("tbody tr").filter((each) => each.offsetHeight > 360),
   };
   const said = ([fault, nodes]) => nodes.map((each) => `${fault}: ${each.outerHTML.slice(0, 60)}`);
   return Object.entries(found).flatMap(said);

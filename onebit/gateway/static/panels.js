@@ -127,7 +127,7 @@ function acceptance(model) {
 
 function commandNote({ command, engine_pid: pid }) {
   const what = pid
-    ? "This is what runs. To run a second by hand, give it an address of its own."
+    ? "This is what runs. Its address and any folder for slots are this server's, so change them to run it by hand."
     : "At each start onebit adds the engine's address, and any folder that it needs to park slots.";
   return command.includes("***") ? `${what} Secrets are shown as ***.` : what;
 }
