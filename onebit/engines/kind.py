@@ -58,10 +58,6 @@ class Kind(ABC):
         """The words of the command, less only those that are known to change nothing in a slot."""
         return plan.argv
 
-    def template_source(self, plan: Plan) -> str | None:
-        """The text of the chat template that the plan will load, as far as its files tell."""
-        return None
-
     def settings_for_verify(self, plan: Plan) -> dict[str, Any]:
         """Further settings that make the engine show what is checked, such as what it put on the GPU."""
         return {}

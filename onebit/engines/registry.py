@@ -1,6 +1,5 @@
 """Finding the kind of an engine, and having it make a plan."""
 
-import weakref
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache
@@ -14,8 +13,6 @@ from onebit.plan.values import Plan
 
 _KINDS = {store.LLAMA: "Llama", "lucebox": "Lucebox", "openai": "OpenAIServer"}
 """The class of each, in the `kind` module of the package of that name."""
-_SUPPORTS_TOOLS: dict[int, bool] = {}
-"""By the id of each living plan, since a plan cannot be hashed. Every poll of the status asks."""
 
 
 @cache
@@ -27,15 +24,6 @@ def _kind(name: str) -> Kind:
 
 def kind_of(plan: Plan) -> Kind:
     return _kind(plan.kind)
-
-
-def supports_tools(plan: Plan) -> bool:
-    """Read from the template's text, as Ollama does. An engine that hides its template is taken to have tools."""
-    if id(plan) not in _SUPPORTS_TOOLS:
-        template = kind_of(plan).template_source(plan)
-        _SUPPORTS_TOOLS[id(plan)] = plan.mode == "chat" and (template is None or "tools" in template)
-        weakref.finalize(plan, _SUPPORTS_TOOLS.pop, id(plan))
-    return _SUPPORTS_TOOLS[id(plan)]
 
 
 def kind_for(stack: Stack) -> Kind:

@@ -3,7 +3,6 @@
 import time
 from typing import Any
 
-from onebit.engines.registry import supports_tools
 from onebit.gateway.model_names import offered
 from onebit.gateway.status import STARTED
 from onebit.plan.values import Plan
@@ -39,7 +38,7 @@ def model_card(model: ServedModel, name: str) -> dict[str, Any]:
         "state": str(state),
         "status": {"value": _ROUTER_STATES.get(state, "loaded" if model.resident else "unloaded")},
         "tags": [],
-        "supports_tools": supports_tools(plan),
+        "supports_tools": plan.supports_tools,
         "context_length": limits.ctx_per_slot,
         "max_model_len": limits.ctx_per_slot,
         "longest_context": limits.longest_context,

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from onebit.engines.registry import kind_of, supports_tools
 from onebit.gateway.apis.ollama.answers import timestamp
 from onebit.gateway.model_cards import input_modalities
 from onebit.gateway.model_names import LATEST, offered, preset_named
@@ -38,11 +37,10 @@ def capabilities(plan: Plan) -> list[str]:
     """Read from the template's text, as Ollama does."""
     if plan.mode != "chat":
         return ["embedding"] if plan.mode == "embedding" else []
-    template = kind_of(plan).template_source(plan)
     found = ["completion"]
-    if supports_tools(plan):
+    if plan.supports_tools:
         found.append("tools")
-    if _THINKING.search(template or str(plan.model.metadata.get("tokenizer.chat_template", ""))):
+    if _THINKING.search(plan.chat_template or str(plan.model.metadata.get("tokenizer.chat_template", ""))):
         found.append("thinking")
     if plan.model.fills_in_the_middle:
         found.append("insert")
@@ -152,7 +150,7 @@ def show(plan: Plan, name: str, verbose: bool) -> Json:
         "parameters": "\n".join(
             f"{key:<30} {dumps(value).decode()}" for key, value in _parameters(plan, name)
         ),
-        "template": (_INFILL_NOTE if "insert" in able else "") + (kind_of(plan).template_source(plan) or ""),
+        "template": (_INFILL_NOTE if "insert" in able else "") + (plan.chat_template or ""),
         "modified_at": _modified_at(model),
     }
     if plan.modelfile and plan.modelfile.system:

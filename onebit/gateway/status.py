@@ -6,7 +6,6 @@ from dataclasses import asdict
 from typing import Any
 
 from onebit import __version__
-from onebit.engines.registry import supports_tools
 from onebit.gateway.proxy import Proxy
 from onebit.gateway.request_log import RequestLog
 from onebit.host.machine import read_machine
@@ -51,7 +50,7 @@ def _model_status(model: ServedModel, proxy: Proxy, request_log: RequestLog) -> 
         "aliases": plan.aliases,
         "presets": list(plan.settings.presets or ()),
         "profile": plan.profile,
-        "supports_tools": supports_tools(plan),
+        "supports_tools": plan.supports_tools,
         "state": str(supervisor.state),
         "detail": stall or supervisor.detail,
         "stalled": bool(stall),

@@ -124,6 +124,8 @@ class Plan:
     draft: ModelFacts | None = field(default=None, compare=False, repr=False)
     """Set only when the engine drafts with that file."""
     projector: ModelFacts | None = field(default=None, compare=False, repr=False)
+    chat_template: str | None = field(default=None, compare=False, repr=False)
+    """The text of the one that the engine will load. None for an engine that hides it."""
     modelfile: Modelfile | None = field(default=None, compare=False, repr=False)
     """What requests start from. Its options are only those that apply."""
     accelerators: tuple[Accelerator, ...] = ()
@@ -160,6 +162,11 @@ class Plan:
     @property
     def purpose(self) -> str:
         return chat_purpose(self.settings, self.model) if self.mode == "chat" else self.mode
+
+    @property
+    def supports_tools(self) -> bool:
+        """Read from the template's text, as Ollama does."""
+        return self.mode == "chat" and (self.chat_template is None or "tools" in self.chat_template)
 
     @property
     def writes_text(self) -> bool:

@@ -3,7 +3,6 @@
 import re
 
 from onebit.engines.faults import Refusal
-from onebit.engines.llama.template import template_source
 from onebit.plan.values import Plan
 
 _NO_TLS = (
@@ -45,7 +44,7 @@ def refusal(plan: Plan, message: str) -> Refusal | None:
     if raised := _TEMPLATE_ERROR.match(message.lstrip("\n-")):
         reason, opening = raised[1].strip()[:1000], "The model's chat template refuses this request"
         # A reason that stands in the template word for word holds nothing of the request.
-        cause = f"{opening}: {reason}" if reason in template_source(plan) else f"{opening}."
+        cause = f"{opening}: {reason}" if reason in (plan.chat_template or "") else f"{opening}."
         return Refusal(f"{opening}: {reason}", cause)
     return Refusal(_NO_TLS, _NO_TLS) if "HTTPS is not supported" in message else None
 

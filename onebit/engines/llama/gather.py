@@ -4,6 +4,7 @@ import configparser
 import os
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -24,11 +25,12 @@ from onebit.host.machine import Machine, read_machine, sysroot
 from onebit.models import shortlist
 from onebit.models.chosen import Chooser, Chosen, choose_models
 from onebit.models.facts import ModelFacts
-from onebit.models.gguf import read_header
+from onebit.models.gguf import TEMPLATE_KEYS, read_header
 from onebit.models.modelfile import SAMPLING_OPTIONS, Modelfile
 from onebit.plan.values import Notice, Plan
 
 _CONFIG_FILE = "llama.cpp/config.ini"
+_LONGEST_TEMPLATE = 1 << 20
 _AUTO_ORDER = ("vulkan", "hip")
 _FLAG_OF_OPTION = {
     "temperature": "--temp",
@@ -82,9 +84,20 @@ def plan_model(stack: Stack, strict: bool = True, choose: Chooser = choose_model
         return plan(facts)
 
     made = first_that_works(stack, machine, strict, on)
+    made = replace(made, chat_template=_template_source(made))
     if listed:
         made = replace(made, file_names=(*made.file_names, listed.name))
     return _with_modelfile(made, chosen.modelfile) if chosen.modelfile else made
+
+
+def _template_source(made: Plan) -> str:
+    flags = flags_of(made.argv)
+    if file := flags.text("--chat-template-file"):
+        with suppress(OSError), Path(file).open(errors="replace") as opened:
+            return opened.read(_LONGEST_TEMPLATE)
+    return flags.text("--chat-template") or "".join(
+        str(made.model.metadata.get(key, "")) for key in TEMPLATE_KEYS
+    )
 
 
 def _with_modelfile(made: Plan, modelfile: Modelfile) -> Plan:

@@ -15,7 +15,7 @@ from onebit.engines.llama import errors, failures, gather
 from onebit.engines.llama.errors import QuoteFilter
 from onebit.engines.llama.planning.flags import without
 from onebit.engines.llama.slots import LlamaSlots, launch_flags
-from onebit.engines.llama.template import TemplateProber, template_source
+from onebit.engines.llama.template import TemplateProber
 from onebit.engines.running import (
     Address,
     EngineRequest,
@@ -99,9 +99,6 @@ class Llama(Kind):
 
     def args_affecting_kv_cache(self, plan: Plan) -> list[str]:
         return [plan.argv[0], *without(plan.argv[1:], _NO_BEARING_ON_A_SLOT)]
-
-    def template_source(self, plan: Plan) -> str:
-        return template_source(plan)
 
     def settings_for_verify(self, plan: Plan) -> dict[str, Any]:
         is_quiet = plan.device != "cpu" and not _VERBOSITY_FLAGS.intersection(plan.argv)

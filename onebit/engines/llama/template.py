@@ -1,19 +1,14 @@
 """Learning what llama-server's chat template does, by having it render conversations made of markers."""
 
 import re
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from onebit.engines.capabilities import EFFORTS, Template
 from onebit.engines.running import RunningEngine, ask_json
-from onebit.models.gguf import TEMPLATE_KEYS
-from onebit.plan.values import Plan
 
 Message = dict[str, Any]
 
 _SECONDS = 60
-_LONGEST_TEMPLATE = 1 << 20
 _MARKER = re.compile(
     "probe(?:Tool|System|Developer|Late|User|Next|Answer|Thought|Call|Other|Result|One|Two|Name)"
 )
@@ -183,13 +178,3 @@ class TemplateProber:
             efforts=efforts,
             effort_field=await self._reads_effort_field(efforts),
         )
-
-
-def template_source(plan: Plan) -> str:
-    values = dict(zip(plan.argv, plan.argv[1:], strict=False))
-    if file := values.get("--chat-template-file"):
-        with suppress(OSError), Path(file).open(errors="replace") as opened:
-            return opened.read(_LONGEST_TEMPLATE)
-    return values.get("--chat-template") or "".join(
-        str(plan.model.metadata.get(key, "")) for key in TEMPLATE_KEYS
-    )
