@@ -30,7 +30,7 @@ def _render_changes(report: "Report") -> None:
         output.table(
             ("Changed", "In", "Why"),
             (
-                (what, f"{len(models)} models" if len(models) > 3 else ", ".join(models) or "the file", why)
+                (what, f"{len(models)} models" if len(models) > 3 else ", ".join(models) or "all", why)
                 for (what, why), models in models_of.items()
             ),
         )
@@ -50,8 +50,15 @@ def _render(report: "Report", dry_run: bool) -> None:
 
 def import_(
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A llama-swap file, a router preset or a launch script.")
-    ],
+        Path | None,
+        typer.Argument(
+            metavar="[FILE]", help="A llama-swap file, a router preset, a launch script or a unit."
+        ),
+    ] = None,
+    pid: Annotated[
+        int | None,
+        typer.Option("--pid", metavar="PID", min=1, help="A running llama-server, in place of FILE."),
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show what would happen, and write nothing.")
     ] = False,
@@ -59,9 +66,12 @@ def import_(
     as_json: output.JsonFlag = False,
 ) -> None:
     """Turn another tool's models into profiles. Runs nothing that the file names, and copies no key."""
-    from onebit.manage.importers.importing import import_file
+    from onebit.manage.importers.importing import import_from
 
-    report = import_file(file, dry_run, force)
+    source = file or pid
+    if not source or (file and pid):
+        raise UsageError("Give either a FILE or --pid.", "`pgrep llama-server` lists the servers that run.")
+    report = import_from(source, dry_run, force)
     if as_json:
         output.print_json(asdict(report))
     else:

@@ -1,22 +1,16 @@
 """`onebit import`: what each format becomes, and what never happens on the way."""
 
 import shlex
-from contextlib import suppress
-from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from onebit.config import profiles
 from onebit.engines.llama.planning.flag_table import BUILT_IN
-from onebit.errors import UsageError
-from onebit.manage.importers import importing, llama_swap, router_preset, script, shell
-from onebit.manage.importers.arguments import convert
-from onebit.manage.importers.commands import llama_command
-from onebit.manage.importers.entries import UnreadableError
+from onebit.manage.importers import importing
 from tests.support import headers, machines
-from tests.support.planning import call, write_profile
+from tests.support.planning import call, plan, value, write_profile
 
 
 @pytest.fixture
@@ -42,7 +36,12 @@ def saved(name):
 
 
 def changed(model):
-    return {each["what"]: each["why"] for each in model["changes"]}
+    """What was left out or altered, less the flags that the plan adds."""
+    return {each["what"]: each["why"] for each in model["changes"] if "onebit adds it" not in each["why"]}
+
+
+def swap(*commands):
+    return "models:\n" + "".join(f"  m{at}:\n    cmd: >-\n      {each}\n" for at, each in enumerate(commands))
 
 
 SWAP = """\
@@ -143,7 +142,7 @@ models:
 def test_groups_under_routing_and_aliases_with_an_id_move_too(run):
     text = "models: {a: {cmd: llama-server -m models/tiny.gguf, aliases: [b, {id: c}], tags: [x]}}\n"
     text += "routing: {router: {settings: {groups: {always: {persistent: true, members: [a]}}}}}"
-    assert not models(run("a.yaml", text))["a"]["changes"]
+    assert not changed(models(run("a.yaml", text))["a"])
     assert (saved("a").alias, saved("a").keep_loaded) == (("a", "b", "c"), True)
 
 
@@ -163,29 +162,139 @@ def test_only_the_flags_that_take_a_path_get_one(run, tmp_path):
 @pytest.mark.parametrize(
     ("line", "listed"),
     [
-        ("screen -dmS llm llama-server -m models/tiny.gguf", ["screen"]),
-        ("/usr/bin/time -v llama-server -m models/tiny.gguf", ["time"]),
-        ("tmux new -d -s llm 'cd models; llama-server --model=tiny.gguf'", ["tmux"]),
+        ("screen -dmS llm llama-server -m models/tiny.gguf", []),
+        ("/usr/bin/time -v nice -n 5 llama-server -m models/tiny.gguf", ["nice"]),
         ("distrobox enter box -- sh -c 'llama-server -m models/tiny.gguf'", ["distrobox"]),
-        ("eval 'llama-server -m' models/tiny.gguf", []),
+        ("toolbox run -c llama-server-box llama-server -m models/tiny.gguf", ["toolbox"]),
         ("~/bin/llama serve -m models/tiny.gguf", []),
-        ("bash -lc 'source rocm.sh && cd models && exec llama-server -m tiny.gguf'", ["rocm.sh"]),
+        ("bash -lc 'cd models && exec llama-server --model=tiny.gguf --port ${PORT}'", []),
     ],
 )
 def test_llama_server_is_found_however_it_is_started(run, tiny, line, listed):
-    script_text = f"echo Starting llama-server -m x.gguf\n{line}"
-    for name, text in (("a.sh", script_text), ("a.yaml", f"models:\n  tiny:\n    cmd: {line}")):
+    for name, text in (("a.sh", f"echo Starting llama-server -m x.gguf\n{line}"), ("a.yaml", swap(line))):
         (model,) = run(name, text, "--dry-run")["models"]
         assert (model["settings"]["model"], list(changed(model))) == (str(tiny), listed)
 
 
-def test_a_container_is_served_with_its_sizes_and_the_memory_of_its_mounted_model(run, tiny):
-    box = f"sudo podman run -m 9g -v {tiny.parent}:/m:ro -p 81:81 image -m /m/tiny.gguf --ctx-size=8192 -np 2"
-    (model,) = run("a.yaml", f"models:\n  a:\n    cmd: {box}", code=2)["models"]
-    assert model["commands"][1] == (
-        f"onebit profile save a {tiny} --engine a --alias a --ctx-size 8192 --parallel 2"
-    )
-    assert run("a.sh", box, code=2)["models"][0]["detail"] == "It runs a container."
+@pytest.mark.parametrize(
+    "start",
+    [
+        "podman run --rm --network=host -v DIR:/w -e A=1 image:latest llama-server --port ${PORT} -m /w/tiny.gguf",
+        "sudo docker run -m 9g -it -v /other:/ -v DIR:/w:ro -w /w --env=A=1 -p 81:80 image -m tiny.gguf",
+        "docker run --mount type=bind,src=DIR,dst=/w -e A=1 -e LLAMA_ARG_MODEL=/w/tiny.gguf x/llama.cpp:server",
+        "docker run -v ./models:/w -e A=1 -e LIBS=/usr/x --entrypoint /app/llama-server image -m /w/tiny.gguf",
+    ],
+)
+def test_the_llama_server_inside_a_container_moves_whole(run, tiny, start):
+    line = start.replace("DIR", str(tiny.parent)) + " -c 4096 -ctk q8_0 -ctv q8_0 --temp 0.3 --lora /w/a.gguf"
+    run("a.yaml", swap(line))
+    moved = saved("m0")
+    assert (moved.model, moved.ctx_size, moved.cache_type, moved.env) == (str(tiny), 4096, "q8_0", {"A": "1"})
+    assert (moved.args, moved.llama_server) == (("--temp", "0.3", "--lora", f"{tiny.parent}/a.gguf"), None)
+
+
+def test_a_scripts_container_keeps_its_published_port(run, tiny):
+    report = run("a.sh", f"docker run -p 9000:8080 -v {tiny.parent}:/m image -m /m/tiny.gguf --port 8080")
+    assert report["command"] == "onebit serve --profile tiny --port 9000"
+
+
+@pytest.mark.parametrize("options", ["", "-v volume:/m", "-v /m:/m --env-file .env"])
+def test_a_container_that_holds_what_onebit_cannot_see_is_served_as_it_is(run, options):
+    line = f"docker run {options} -p ${{PORT}}:80 image -m /m/a.gguf --ctx-size=8192 -np 2"
+    (model,) = run("a.yaml", swap(line), code=2)["models"]
+    assert "-p {host}:{port}:80 image -m /m/a.gguf" in model["commands"][0]
+    assert model["commands"][1] == "onebit profile save m0 m0 --engine m0 --ctx-size 8192 --parallel 2"
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["bash ./start-chat.sh", "sh -e ./chat.sh", "./llama-server.sh --port", "bash ./run-llama-server.sh"],
+)
+def test_a_script_behind_llama_swap_gets_an_engine_line_that_works_from_any_folder(run, tmp_path, start):
+    (file := tmp_path / start.partition("./")[2].split()[0]).write_text("#!/bin/sh\n")
+    file.chmod(0o755)
+    (model,) = run("a.yaml", swap(start + " ${PORT}"), code=2)["models"]
+    status, engine = call(*shlex.split(model["commands"][0])[1:])
+    assert status == 0 and str(file) in engine["command"] and engine["command"][-1] == "{port}"
+
+
+@pytest.mark.parametrize(
+    ("start", "device"),
+    [
+        ("/opt/llama/build-rocm/bin/llama-server", "hip"),
+        ("/opt/Vulkan_build/llama-server", "vulkan"),
+        ("toolbox run -c llama-rocm-7.1 llama-server", "hip"),
+        ("docker run -v /:/ x/llama.cpp:server-rocm", "hip"),
+        ("./vulkan/llama-server", "hip"),
+        ("/home/philip/llama-server", "auto"),
+        ("/opt/rocm-or-vulkan/llama-server", "auto"),
+    ],
+)
+def test_a_model_stays_on_the_back_end_that_its_binary_was_built_for(run, tmp_path, tiny, start, device):
+    (tmp_path / "vulkan").mkdir()
+    for name in ("llama-server", "libggml-hip.so"):
+        (tmp_path / "vulkan" / name).touch(0o755)
+    (model,) = run("a.yaml", swap(f"{start} -m {tiny}"))["models"]
+    assert saved("m0").device == device
+    assert ("device" in changed(model)) == ("philip" not in start)
+
+
+@pytest.mark.parametrize("layers", ["n-gpu-layers = -1", "ngl = auto", ""])
+def test_a_model_too_large_for_its_gpu_is_left_to_the_engine_as_before(run, tmp_path, sysroot, layers):
+    machines.r9700_beside_igpu(sysroot)
+    headers.model(tmp_path / "dense.gguf", gib=40, layers=40)
+    assert run("a.ini", f"[dense]\nmodel = dense.gguf\nc = 4096\n{layers}")["models"][0]["can_serve"]
+    assert saved("dense").gpu_layers == "auto" and value(plan("--profile", "dense"), "-fit") == "on"
+
+
+def test_each_default_that_onebit_changes_is_listed(run, tmp_path):
+    tensors = [("blk.7.nextn.eh_proj.weight", (1024,), headers.F16)]
+    headers.model(tmp_path / "mtp.gguf", keys={"nextn_predict_layers": 1}, tensors=tensors)
+    line = "llama-server -m mtp.gguf -c 512 --spec-type draft-mtp"
+    left, stated = run("a.yaml", swap(line, f"{line} -np 1 --spec-draft-n-max 3"))["models"]
+    more = {each["what"] for each in left["changes"]} - {each["what"] for each in stated["changes"]}
+    assert more == {"-np 1", "--spec-draft-n-max 2"}
+
+
+def test_a_later_filter_replaces_a_whole_map_and_a_dotted_one_adds_to_it(run):
+    text = """\
+    filters:
+      setParams: {chat_template_kwargs: {enable_thinking: false, reasoning_effort: low}}
+      setParamsByID:
+        whole: {chat_template_kwargs: {style: a}}
+        part: {chat_template_kwargs.style: a}
+        yields: {"chat_template_kwargs?": {style: a}}
+      setParamsByMatch: []
+"""
+    (model,) = run("a.yaml", swap("llama-server -m models/tiny.gguf") + text)["models"]
+    common = {"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False}}
+    assert saved("m0").presets == {
+        "m0": {"force": common},
+        "whole": {"force": {"chat_template_kwargs": {"style": "a"}}},
+        "part": {"force": common | {"chat_template_kwargs": {"enable_thinking": False, "style": "a"}}},
+        "yields": {"force": common},
+    }
+    assert set(changed(model)) == {"filters: chat_template_kwargs", "filters: setparamsbymatch"}
+
+
+@pytest.mark.parametrize(
+    ("section", "names"),
+    [
+        ("acme/Tiny-GGUF:UD-Q4_K_XL", ("acme/Tiny-GGUF:Q4_K_XL", "acme/Tiny-GGUF:UD-Q4_K_XL")),
+        ("qwen:3.5-think", ("qwen:THINK", "qwen:3.5-think")),
+        ("tiny:q8_0", ("tiny:Q8_0",)),
+        ("tiny-q8_0", ("tiny-q8_0",)),
+    ],
+)
+def test_a_section_answers_to_the_name_that_the_router_gave_it(run, section, names):
+    (model,) = run("a.ini", f"[{section}]\nmodel = models/tiny.gguf")["models"]
+    assert saved(model["profile"]).alias == names
+
+
+def test_values_that_only_look_like_flags_or_keys_stay(run):
+    args = ("-r", "-END", "--override-kv", "tokenizer.ggml.add_bos_token=bool:false", "-ot", "token_embd=CPU")
+    run("a.sh", f"llama-server -m models/tiny.gguf {' '.join(args)} -fa")
+    assert (saved("tiny").args, saved("tiny").flash_attn) == (args, "on")
 
 
 @pytest.mark.parametrize(
@@ -195,6 +304,8 @@ def test_a_container_is_served_with_its_sizes_and_the_memory_of_its_mounted_mode
         ("ssh box llama-server -m x.gguf --port ${PORT}", "another machine"),
         ("sh -c 'cd /x && vllm serve x --api-key sk-secret --port ${PORT}'", "never copied"),
         ("vllm serve x --api-key sk-secret sk-other-secret --port ${PORT}", "never copied"),
+        ("bash -c 'source rocm.sh && llama-server -m a.gguf'", "line 1: onebit does not follow `source`"),
+        ("env -u A llama-server -m a.gguf", "--pid"),
         ("server --port ${PORT} --hf_token hf_secret", "never copied"),
         ("server --admin-api-key=sk-secret --port ${PORT}", "never copied"),
         ("sh -c 'cd /x && server --password secret --port ${PORT}'", "never copied"),
@@ -241,9 +352,7 @@ def test_nothing_is_written_in_a_dry_run_or_overwritten_unasked(run, home):
 def test_a_forks_binary_is_kept_with_its_flags_and_is_never_run(run, tmp_path):
     (binary := tmp_path / "llama-server").write_text(f"#!/bin/sh\ntouch {tmp_path}/ran\n")
     binary.chmod(0o755)
-    text = (
-        f"X=$(touch {tmp_path}/ran)\nLD_LIBRARY_PATH=/fork ./llama-server -m models/tiny.gguf --fork-only 2"
-    )
+    text = "LD_LIBRARY_PATH=/fork ./llama-server -m models/tiny.gguf --fork-only 2"
     assert models(run("start.sh", text))["tiny"]["can_serve"]
     kept = saved("tiny")
     assert (kept.llama_server, kept.args, kept.env) == (
@@ -302,61 +411,78 @@ def test_a_router_preset_is_read_as_the_router_reads_it(run, tiny):
         "qwen@fast": {"defaults": {"top_k": 20}},
     }
     other = saved("other")
-    assert (other.ctx_size, other.gpu_layers, other.args) == (512, None, ("--no-jinja", "--warmup"))
+    assert (other.ctx_size, other.gpu_layers, other.args) == (512, "auto", ("--no-jinja", "--warmup"))
     assert saved("owner-repo-Q8_0").model == "owner/repo:Q8_0"
     assert "keys before the first section" in changed(report)
 
 
 SCRIPT = """\
-#!/bin/bash
+#!/usr/bin/env bash
+set -euo pipefail
 HERE="$(cd "$(dirname "$0")" && pwd)"
-: "${CTX:=1024}"
-export GGML_VK_VISIBLE_DEVICES=0
+cd "$HERE/models" || exit 1
+export GGML_VK_VISIBLE_DEVICES=0 CTX="${CTX:-1024}"
 ARGS=(
   --jinja  # it's needed
   --chat-template-kwargs '{"a": "b c"}'
 )
-cat <<EOF
-Usage: it's llama-server -m x.gguf
-EOF
-[ -d "$HERE" ] || { echo "no llama-server -m here"; exit 1; }
-case "${1:-}" in
-  q|quick) MODEL="$HERE/models/tiny.gguf" ;;
-  slow)
-    cd models; MODEL=tiny.gguf
-    ;;
-  *) exit 1 ;;
-esac
-case "${1:-}" in quick) ARGS+=(--temp 0.6);; esac
-if [[ -n "$BIG" ]]; then CTX=32768; fi
-pkill llama-server -9 || true
-exec toolbox run -c llama-server-box llama-server -m "$MODEL" -c $CTX \\
-  "${ARGS[@]}" -t $(nproc) --host 0.0.0.0 --port ${PORT:-9001} "$@" > log 2>&1 &
+ARGS+=(--temp 0.6)
+pkill llama-server || true
+nohup llama-server -m tiny.gguf -c $CTX --api-key "$LLAMA_KEY" \\
+  "${ARGS[@]}" --host 0.0.0.0 --port ${PORT:-9001} "$@" > log 2>&1 &
+echo $! > pid
 """
 
 
-def test_each_branch_of_a_scripts_case_is_a_model(run, tiny):
+def test_a_straight_line_script_moves_and_lists_what_it_took_to_be_empty(run, tiny):
     report = run("start.sh", SCRIPT)
-    assert report["command"] == "onebit serve --profile quick --profile slow --port 9001"
-    common = ("--jinja", "--chat-template-kwargs", '{"a": "b c"}')
-    assert (saved("quick").args, saved("slow").args) == ((*common, "--temp", "0.6"), common)
-    for name in ("quick", "slow"):
-        assert (saved(name).model, saved(name).ctx_size) == (str(tiny), 1024)
-        assert saved(name).env == {"GGML_VK_VISIBLE_DEVICES": "0"}
-        assert set(changed(models(report)[name])) == {"$CTX", "toolbox", "-t"}
+    assert report["command"] == "onebit serve --profile tiny --port 9001"
+    moved = saved("tiny")
+    assert (moved.model, moved.ctx_size) == (str(tiny), 1024)
+    assert moved.args == ("--jinja", "--chat-template-kwargs", '{"a": "b c"}', "--temp", "0.6")
+    assert moved.env == {"GGML_VK_VISIBLE_DEVICES": "0", "CTX": "1024"}
+    assert set(changed(models(report)["tiny"])) == {"$CTX", "$PORT", "$@", "--api-key"}
     assert "--host" in changed(report)
 
 
-def test_the_models_of_a_numbered_menu_are_named_by_their_files(run):
-    report = run("menu.sh", "case $n in 1) M=a.gguf;; 2) M=b.gguf;; esac\nllama-server -m $M", "--dry-run")
-    assert list(models(report)) == ["a", "b"]
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ('[ "$1" = big ] && C=2048', "`[`"),
+        ("test -f big || C=2048", "`test`"),
+        ("pkill x && C=2048", "`&&`"),
+        ("C=2048 &", "`&`"),
+        ("if true; then C=2048; fi", "`if`"),
+        ("case $1 in a) C=1;; esac", "`case`"),
+        ("for C in 1 2; do :; done", "`for`"),
+        ("source more.sh", "`source`"),
+        ("big() { C=2048; }", "`()`"),
+        ("C=$(nproc)", "`$(`"),
+        ("C=$((C * 2))", "`$(`"),
+        ("C=$OTHER", "$OTHER is not known"),
+        ("cd nowhere", "not there"),
+        ("sudo sysctl vm.swappiness=1", "`sudo`"),
+        ("llama-server -m *.gguf", "`*`"),
+        ("llama-server -m a.gguf & llama-server -m b.gguf", "one launch"),
+    ],
+)
+def test_any_other_line_of_a_script_is_named_and_nothing_is_saved(run, line, named):
+    error = run("a.sh", f"C=512\n{line}\nllama-server -m models/tiny.gguf -c $C", code=2)["error"]
+    assert "line 2" in error["message"] and named in error["message"] and "--pid" in error["hint"]
+    assert not profiles.own()
 
 
-def test_a_systemd_unit_is_read_as_a_script(run, tiny):
-    unit = "[Service]\nExecStart=/bin/llama-server \\\n  -m tiny.gguf -a mine\n"
+def test_a_router_is_pointed_to_its_preset(run, tmp_path):
+    (model,) = run("a.sh", "llama-server --models-preset my.ini", code=2)["models"]
+    assert model["commands"] == [f"onebit import {tmp_path}/my.ini"]
+
+
+def test_a_systemd_unit_is_read_by_systemds_rules(run, tiny):
+    unit = "[Service]\nExecStart=/bin/llama-server \\\n# -c 1 \\\n  -m tiny.gguf -a ${A} -ot .*=CPU\n"
     unit += f'Environment="A=b c"\nWorkingDirectory={tiny.parent}\n'
     run("llama.service", unit)
-    assert (saved("mine").model, saved("mine").env) == (str(tiny), {"A": "b c"})
+    moved = saved("b-c")
+    assert (moved.model, moved.env, moved.args) == (str(tiny), {"A": "b c"}, ("-ot", ".*=CPU"))
 
 
 @pytest.mark.parametrize(
@@ -364,14 +490,15 @@ def test_a_systemd_unit_is_read_as_a_script(run, tiny):
     [
         ("a.yaml", "services: {}", "no `models`"),
         ("a.ini", "[a]\nmodel /x.gguf", "line 2"),
-        ("a.sh", "echo hello", "no model was found"),
-        ("a.sh", "true\nllama-server -m 'a.gguf", "Line 2"),
+        ("a.sh", "echo hello", "no line that starts"),
+        ("a.sh", "A=1\nllama-server -m 'a.gguf", "line 2"),
         ("a.sh", "A=aa\n" + "A=$A$A\n" * 40, "limit"),
-        ("a.sh", "if a; then\n" * 40, "limit"),
-        ("a.sh", "".join(f"case $V{at} in a) A=1;; b) A=2;; esac\n" for at in range(9)), "too many ways"),
+        ("a.sh", "#!/bin/zsh\nllama-server -m a.gguf", "not for bash"),
+        ("a.service", "[Service]\nEnvironmentFile=/a\nExecStart=llama-server -m a.gguf", "line 2"),
+        ("a.service", "[Service]\nExecStart=llama-server -m %i.gguf", "`%i`"),
         ("a.yaml", "models:\n" + "".join(f" m{at}: x\n" for at in range(501)), "limit"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_reason(run, name, text, said):
     assert said in run(name, text, code=2)["error"]["message"]
@@ -385,34 +512,24 @@ def test_macros_that_double_or_circle_cost_only_their_own_model(run):
     assert [each["result"] for each in report["models"]] == ["not moved", "not moved", "moved"]
 
 
-@given(st.lists(st.text("a é\n\t'\"\\$`#;(){}~=*<&", max_size=8), min_size=1, max_size=5))
-def test_quoted_words_are_read_back_as_they_were(words):
-    ((typed, _),) = shell.commands(shlex.join(["run", *words]))
-    assert [word for each in typed[1:] for word in shell.Expander({}, "/").words(each)] == words
-
-
 _PIECES = [
-    *"llama-server -m x.gguf -c --port --api-key docker run -p sh env".split(),
+    *"llama-server -m x.gguf -c --port --api-key docker run -p -v /:/ -e sh env \0 ../a".split(),
     *"A=1 A=( A+=( $A ${A:-b} ${A[@]} $( case in esac".split(),
     *"if then else fi exit cd export : <<E E > ;; ; ) ( { } && | \\ ' \" ` # [a] [*] = -fa -1 --mlock -hf a/b".split(),
     *["\n", "\n", "models:\n a:\n  cmd:", "\n  env:", "\n  filters:\n   setParams:", "\n  ttl:", "\nm ="],
 ]
 
 
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
-    st.lists(st.sampled_from(_PIECES), max_size=25).map(" ".join),
-    st.sampled_from(["", "llama-server -m x.gguf "]),
+    st.lists(st.sampled_from(_PIECES), max_size=12).map(" ".join),
+    st.sampled_from(["", "llama-server -m x.gguf ", "docker run "]),
 )
-def test_any_text_is_read_or_refused_with_a_reason(text, start):
-    path = Path("/nowhere/file")
-    for read in (
-        lambda: script.read(start + text, path, {}),
-        lambda: llama_swap.read(f"models:\n a:\n  cmd: {start}{text}", path, {}),
-        lambda: router_preset.read(f"[a]\nc = {text}", path, BUILT_IN),
-    ):
-        with suppress(UsageError, UnreadableError):
-            for entry in read().entries:
-                convert(llama_command(entry, "a"), entry.folder, BUILT_IN)
+def test_any_text_is_read_or_refused_with_a_reason(tmp_path, text, start):
+    texts = {"sh": start + text, "yaml": swap(start + text), "ini": f"[a]\nc = {text}"}
+    for suffix, whole in (texts | {"service": f"[Service]\nExecStart={start}{text}"}).items():
+        (path := tmp_path / f"a.{suffix}").write_text(whole)
+        assert call("import", path, "--dry-run")[0] in (0, 2)
 
 
 def test_a_scripts_harmful_exports_and_passwords_stay_out_of_the_profile(tmp_path, tiny, sysroot, home):

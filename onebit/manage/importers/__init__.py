@@ -1,1 +1,1 @@
-"""Other tools' files as profiles: llama-swap, llama-server's router presets, and launch scripts."""
+"""Other tools' setups as profiles: llama-swap files, router presets, scripts, units and running servers."""

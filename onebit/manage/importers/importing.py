@@ -1,10 +1,12 @@
-"""`onebit import`: from a file to planned and saved profiles, with an account of every difference."""
+"""`onebit import`: from a file or a process to planned and saved profiles, with an account of every difference."""
 
+import json
 import os
 import re
 import shlex
-import shutil
 import zlib
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -17,21 +19,28 @@ from onebit.config.listings import shared_listings
 from onebit.config.values import MIB, is_loopback
 from onebit.engines.kind import EngineToAdd
 from onebit.engines.llama.planning.flag_table import FlagTable, parse_help
+from onebit.engines.llama.planning.flags import lookup
+from onebit.engines.llama.planning.settings_table import FIELD_OF_FLAG
 from onebit.engines.openai.planning import parse
 from onebit.engines.registry import add_engine, make_plan
-from onebit.errors import OnebitError, UsageError
-from onebit.manage.importers import llama_swap, router_preset, script
-from onebit.manage.importers.arguments import Converted, convert, request_fields, without_request_fields
-from onebit.manage.importers.commands import LlamaCommand, llama_command
+from onebit.errors import OnebitError, RefusedError, UsageError
+from onebit.manage.importers import llama_swap, process, router_preset, script
+from onebit.manage.importers.arguments import Converted
+from onebit.manage.importers.commands import llama_command
 from onebit.manage.importers.entries import Contents, Difference, ImportEntry, UnreadableError
 from onebit.manage.importers.other_servers import WhisperServerError
 from onebit.models import names
 from onebit.models.library import NotDownloadedError
 
 _MOST_NAMED_PROFILES = 8
+_UNSAVED = Path("/profile")
 _WHISPER_BUFFERS, _WHISPER_BASE_MIB = 1.3, 256
 """A guess at what whisper.cpp takes, from its file's size."""
-_FIRST_KEYS = ("description", "model", "alias")
+_PLUMBING = (
+    "-m --alias --device -fit --jinja --metrics -kvu --cache-ram --cache-idle-slots --slot-save-path --max-pause "
+    "--spec-adaptive --spec-draft-device --spec-draft-ngl"
+).split()
+"""What onebit adds to any command in order to serve it. Any other flag that it adds is listed."""
 
 
 @dataclass
@@ -59,22 +68,6 @@ class Report:
     """The one that serves them."""
 
 
-@dataclass
-class _PendingProfile:
-    """A profile before it is planned and saved."""
-
-    outcome: ImportOutcome
-    converted: Converted
-    own_binary: str | None
-    on_our_engine: Converted
-    """What is planned. It differs from `converted` where the profile keeps its own binary, which is never run."""
-    settings: dict[str, Any]
-
-    def values(self, converted: Converted) -> dict[str, Any]:
-        values = converted.profile() | self.settings
-        return {key: values[key] for key in (*_FIRST_KEYS, *values) if key in values}
-
-
 def _our_engine() -> FlagTable | None:
     """The flags of the engine that onebit would use. No binary that the file names is ever asked."""
     current = store.current_names()
@@ -88,252 +81,212 @@ def _our_engine() -> FlagTable | None:
 def _read(path: Path, engine: FlagTable | None) -> Contents:
     text, suffix = read_text(path), path.suffix.lower()
     by_content = suffix not in (".ini", ".sh", ".service") and not text.startswith("#!")
-    if suffix in (".yaml", ".yml") or (
-        by_content and re.search(r'^\{?\s{0,4}"?models"?:', text, re.MULTILINE)
-    ):
-        return llama_swap.read(text, path, os.environ)
+    has_models = re.search(r'^\{?\s{0,4}"?models"?:', text, re.MULTILINE)
+    if suffix in (".yaml", ".yml") or (by_content and has_models):
+        return llama_swap.read(text, path)
     has_sections = re.search(r"^\[[^ \]][^\]\n]*\] *$", text, re.MULTILINE) and "[Service]" not in text
     if suffix == ".ini" or (by_content and has_sections):
         return router_preset.read(text, path, engine)
-    return script.read(text, path, os.environ)
+    return script.read(text, path)
 
 
 def _as_profile_name(name: str) -> str:
     return re.sub(r"[^\w.+-]+", "-", name).strip("-.+").encode()[:90].decode(errors="ignore") or "model"
 
 
-class _UniqueNames:
-    """Hands out each name once. Letter case does not tell two apart, in a profile's name or in a request."""
-
-    def __init__(self) -> None:
-        self._profiles: set[str] = set()
-        self._public: set[str] = set()
-
-    def profile(self, wanted: str) -> str:
-        plain = _as_profile_name(wanted)
-        candidates = (
-            plain if count == 1 else f"{plain}-{count}" for count in range(1, len(self._profiles) + 2)
-        )
-        name = next(each for each in candidates if each.lower() not in self._profiles)
-        self._profiles.add(name.lower())
-        return name
-
-    def public(self, wanted: list[str], outcome: ImportOutcome) -> list[str]:
-        free = []
-        for typed in dict.fromkeys(wanted):
-            name = typed.strip().replace(",", "_")
-            if name != typed.strip():
-                outcome.changes.append(
-                    Difference(typed[:60], f"Named {name[:60]}, since a comma parts names.")
-                )
-            if name.lower() in self._public:
-                outcome.changes.append(Difference(name[:60], "Left out: an earlier model has that name."))
-            elif name:
-                self._public.add(name.lower())
-                free.append(name)
-        return free
+def _sampling(converted: Converted) -> dict[str, Any]:
+    """The values of the flags for which a field of a request can stand."""
+    found = {}
+    for flag in converted.flags:
+        if flag.key in FIELD_OF_FLAG:
+            with suppress(ValueError, RecursionError):
+                found[flag.key] = json.loads(flag.value)
+    return found
 
 
-def _binary_to_keep(
-    command: LlamaCommand, entry: ImportEntry, converted: Converted, has_engine: bool
-) -> str | None:
-    """The command's own llama-server stays in use if onebit has no engine yet, or lacks some of its flags."""
-    if has_engine and not converted.foreign:
-        return None
-    program = os.path.expanduser(command.program)
-    found = shutil.which(entry.folder / program if "/" in program else program, path=command.env.get("PATH"))
-    return os.path.abspath(found) if found and not store.engine_with_binary(Path(found)) else None
-
-
-def _convert_entry(
-    entry: ImportEntry, outcome: ImportOutcome, engine: FlagTable | None, unique: _UniqueNames
-) -> _PendingProfile:
-    if entry.problem:
-        raise UnreadableError(entry.problem)
-    entry = script.out_of_shell(entry, os.environ)
-    command = llama_command(entry, _as_profile_name(outcome.name))
-    converted = on_our_engine = convert(command, entry.folder, engine)
-    model = entry.settings.get("model") or converted.values.get("model")
-    if not model:
-        raise UnreadableError("It names no model, with -m or -hf.")
-    if binary := _binary_to_keep(command, entry, converted, has_engine=engine is not None):
-        converted = convert(command, entry.folder, engine, own_binary=True)
-        lacking = f"lacks {', '.join(converted.foreign)[:200]}" if engine else "is not built yet"
-        why = f"Kept as `llama_server`, since onebit's engine {lacking}. It was not run, so its flags are unchecked."
-        converted.changes.insert(0, Difference(binary, why))
-    aliases = list(converted.values.get("alias", ()))
-    if not entry.names:
-        stem = names.stem(os.path.basename(model.partition(":")[0]))
-        outcome.name = next(iter(aliases), entry.label or stem)
-    outcome.profile = unique.profile(outcome.name)
-    outcome.changes += converted.changes
-    settings = {key: value for key, value in entry.settings.items() if value is not False}
-    settings["alias"] = unique.public([*(entry.names or [outcome.name]), *aliases], outcome)
-    settings["alias"] = settings["alias"] or unique.public([outcome.profile], outcome)
-    return _PendingProfile(outcome, converted, binary, on_our_engine, settings)
-
-
-def _share_engines(all_pending: list[_PendingProfile]) -> list[_PendingProfile]:
+def _share_engines(models: list[tuple[ImportOutcome, Converted]]) -> None:
     """Makes models that differ only in their sampling one profile, in which each name is a preset."""
-    groups: dict[str, list[_PendingProfile]] = {}
-    for pending in all_pending:
-        shaping = sorted(
-            (each.key, each.values, each.on) for each in without_request_fields(pending.converted.flags)
+    groups: dict[str, list[tuple[ImportOutcome, Converted, dict[str, Any]]]] = {}
+    for outcome, converted in models:
+        sampling = _sampling(converted)
+        flags = sorted(
+            (each.key, each.values, each.on) for each in converted.flags if each.key not in sampling
         )
-        values = sorted(
-            (pending.converted.values | pending.settings | {"alias": None, "preload": None}).items()
-        )
-        groups.setdefault(repr((shaping, values)), []).append(pending)
-    for first, *others in groups.values():
-        fields = [request_fields(each.converted.flags) for each in (first, *others)]
-        if all(each == fields[0] for each in fields):
+        values = sorted((converted.values | {"alias": None, "preload": None}).items())
+        groups.setdefault(repr((flags, values, converted.foreign)), []).append((outcome, converted, sampling))
+    for group in groups.values():
+        (first, shared, first_sampling), *others = group
+        if all(sampling == first_sampling for _, _, sampling in others):
             continue
-        for converted in (first.converted, first.on_our_engine):
-            converted.flags = without_request_fields(converted.flags)
-        presets = first.settings["presets"] = {first.settings["alias"][0]: {"defaults": fields[0]}}
-        for other, defaults in zip(others, fields[1:], strict=True):
-            presets |= {name: {"defaults": dict(defaults)} for name in other.settings["alias"]}
-            if other.settings.get("preload"):
-                first.settings["preload"] = True
-            other.outcome.result, other.outcome.profile = "preset", first.outcome.profile
-            other.outcome.detail = (
-                f"Only its sampling differs, so it shares the engine of {first.outcome.name}."
-            )
-    return [each for each in all_pending if each.outcome.result != "preset"]
+        for key in first_sampling:
+            shared.flags.remove(key)
+        shared.values["presets"] = {
+            name: {"defaults": {FIELD_OF_FLAG[key]: deepcopy(value) for key, value in sampling.items()}}
+            for _, converted, sampling in group
+            for name in converted.values["alias"]
+        }
+        for outcome, converted, _ in others:
+            shared.values["preload"] = shared.values.get("preload") or converted.values.get("preload")
+            outcome.result, outcome.profile = "preset", first.profile
+            outcome.detail = f"Only its sampling differs, so it shares the engine of {first.name}."
 
 
-def _layer(name: str, values: dict[str, Any], path: Path) -> Layer:
+def _layer(values: dict[str, Any]) -> Layer:
     """Reads the values as the saved profile will be read."""
-    return from_entries(yamlfile.parse(yamlfile.dump(values), path), path, Source(Origin.PROFILE, name))
+    return from_entries(
+        yamlfile.parse(yamlfile.dump(values), _UNSAVED), _UNSAVED, Source(Origin.PROFILE, "import")
+    )
 
 
-def _plan(pending: _PendingProfile, path: Path) -> None:
-    outcome = pending.outcome
-    layer = _layer(str(outcome.profile), pending.values(pending.on_our_engine), path)
+def _plan(outcome: ImportOutcome, converted: Converted) -> None:
+    """A binary that a file names is never run, so its profile is planned on onebit's engine."""
+    entry = converted.entry
+    values = converted.profile(with_own_binary=entry.flag_table is not None)
     try:
-        plan = make_plan(profiles.stack(None, layer), strict=False)
-        if plan.projector and not (pending.converted.finds_projector or "mmproj" in layer.values):
-            pending.settings["mmproj"] = "none"
-            why = f"Set to none, as the file loads none. Remove that, and {plan.projector.path.name} is used."
-            outcome.changes.append(Difference("mmproj", why))
-            return _plan(pending, path)
-    except NotDownloadedError as error:
-        outcome.detail = f"{error.hub_reference} is not on this machine yet."
-        outcome.commands.append(shlex.join(["onebit", "pull", str(error.hub_reference)]))
-    except OnebitError as error:
-        outcome.detail = f"{error.message} {error.hint}".strip()
-    else:
-        limits, outcome.can_serve = plan.limits, True
-        pool = f" of a shared {limits.ctx_size}" if limits.shares_a_pool else ""
-        outcome.detail = f"{plan.device}, {limits.slots} x {limits.ctx_per_slot} tokens{pool}"
-    return None
+        plan = make_plan(profiles.stack(None, _layer(values)), strict=False)
+    except RefusedError:
+        if "gpu_layers" in values:
+            raise
+        plan = make_plan(profiles.stack(None, _layer(values | {"gpu_layers": "auto"})), strict=False)
+        converted.values["gpu_layers"] = "auto"  # As llama-server does when not all layers fit.
+    limits, outcome.can_serve = plan.limits, True
+    pool = f" of a shared {limits.ctx_size}" if limits.shares_a_pool else ""
+    outcome.detail = f"{plan.device}, {limits.slots} x {limits.ctx_per_slot} tokens{pool}"
+    for reason in plan.shown_reasons:
+        key = lookup(reason.target, None)[0]
+        is_plumbing = key in _PLUMBING or (key == "-ngl" and plan.device == "cpu")
+        if key.startswith("-") and reason.source.origin != Origin.PROFILE and not is_plumbing:
+            entry.note(f"{reason.target} {reason.value or ''}".strip(), f"onebit adds it. {reason.why}")
+    for notice in plan.warnings:
+        if notice.id == "engine-config-file":
+            entry.note("config.ini", f"{notice.message} {notice.hint}")
 
 
-def _save(outcome: ImportOutcome, settings: dict[str, Any], path: Path, dry_run: bool, force: bool) -> None:
-    outcome.settings, name = settings, str(outcome.profile)
-    _layer(name, outcome.settings, path)  # Raises for what could not be read back.
-    existing = next((file for own, file in profiles.own().items() if own.lower() == name.lower()), None)
-    if existing and existing.read_bytes() == yamlfile.dump({"format": FORMAT, **outcome.settings}).encode():
-        outcome.result = "unchanged"
-    elif existing and not force:
-        outcome.result, outcome.can_serve = "exists", False
-        outcome.detail = f"{existing} differs, and was left as it is. --force replaces it."
-    else:
-        if not dry_run:
-            profiles.save(existing.stem if existing else name, outcome.settings, force)
-        outcome.result = "moved"
+class _Import:
+    def __init__(self, dry_run: bool, force: bool) -> None:
+        self._dry_run, self._force = dry_run, force
+        self._profile_names: set[str] = set()
+        self._public_names: set[str] = set()
+
+    def _name(self, outcome: ImportOutcome, entry: ImportEntry, wanted: list[str]) -> list[str]:
+        """Gives its public names, and its profile's. Letter case does not tell two names apart."""
+        plain = profile = _as_profile_name(outcome.name)
+        count, public = 1, []
+        while profile.lower() in self._profile_names:
+            profile = f"{plain}-{(count := count + 1)}"
+        self._profile_names.add(profile.lower())
+        outcome.profile = profile
+        for typed in dict.fromkeys(map(str.strip, wanted or [outcome.name])):
+            if (name := typed.replace(",", "_")) != typed:
+                entry.note(typed, f"Named {name[:60]}, since a comma parts names.")
+            if name.lower() in self._public_names:
+                entry.note(name, "Left out: an earlier model has that name.")
+            elif name:
+                self._public_names.add(name.lower())
+                public.append(name)
+        return public or [profile]
+
+    def _convert(self, outcome: ImportOutcome, entry: ImportEntry, engine: FlagTable | None) -> Converted:
+        if entry.problem:
+            raise UnreadableError(entry.problem)
+        converted = Converted(llama_command(entry, _as_profile_name(outcome.name)), engine)
+        wanted = [*entry.names, *converted.values.get("alias", ())]
+        file_name = os.path.basename(converted.values["model"].partition(":")[0])
+        outcome.name = wanted[0] if wanted else names.stem(file_name)
+        converted.values["alias"] = self._name(outcome, entry, wanted)
+        return converted
+
+    def _save(self, outcome: ImportOutcome, settings: dict[str, Any]) -> None:
+        outcome.settings, name = settings, str(outcome.profile)
+        _layer(settings)  # Raises for what could not be read back.
+        existing = next((file for own, file in profiles.own().items() if own.lower() == name.lower()), None)
+        if existing and existing.read_bytes() == yamlfile.dump({"format": FORMAT, **settings}).encode():
+            outcome.result = "unchanged"
+        elif existing and not self._force:
+            outcome.result, outcome.can_serve = "exists", False
+            outcome.detail = f"{existing} differs, and was left as it is. --force replaces it."
+        else:
+            if not self._dry_run:
+                profiles.save(existing.stem if existing else name, settings, self._force)
+            outcome.result = "moved"
+
+    def _move(self, outcome: ImportOutcome, converted: Converted) -> None:
+        try:
+            _plan(outcome, converted)
+        except NotDownloadedError as error:
+            outcome.detail = f"{error.hub_reference} is not on this machine yet."
+            outcome.commands.append(shlex.join(["onebit", "pull", str(error.hub_reference)]))
+        except OnebitError as error:
+            outcome.detail = f"{error.message} {error.hint}".strip()
+        try:
+            self._save(outcome, converted.profile(with_own_binary=True))
+        except UsageError as error:
+            message = re.sub(rf"^{_UNSAVED}, line \d+: ", "", error.message)
+            outcome.detail, outcome.can_serve = f"{message} {error.hint}", False
+
+    def _move_whisper(self, outcome: ImportOutcome, entry: ImportEntry, whisper: WhisperServerError) -> None:
+        """Its engine is named after its command, so that no other is ever replaced."""
+        engine = f"whisper-{zlib.crc32(os.fsencode(whisper.command)):08x}"
+        try:
+            parse(whisper.command)
+            size = round(os.path.getsize(whisper.model) * _WHISPER_BUFFERS / MIB) + _WHISPER_BASE_MIB
+        except (UsageError, OSError) as error:
+            cause = error.message if isinstance(error, UsageError) else f"{whisper.model}: {error.strerror}."
+            outcome.detail, outcome.commands = f"{whisper} {cause}", list(whisper.instead)
+            return
+        outcome.detail, outcome.can_serve = f"transcription, on the engine {engine}", True
+        settings = {
+            "model": whisper.model,
+            "alias": self._name(outcome, entry, entry.names),
+            "engine": engine,
+        }
+        fixed = {"purpose": "transcription", "memory_size": size, "leak_margin": 0}
+        self._save(outcome, settings | fixed | entry.settings)
+        if outcome.can_serve and not self._dry_run and engine not in store.names():
+            add_engine("openai", EngineToAdd(engine, command=whisper.command))
+
+    def run(self, contents: Contents, engine: FlagTable | None) -> Report:
+        outcomes = [ImportOutcome(next(iter(entry.names), "model")) for entry in contents.entries]
+        models = []
+        for outcome, entry in zip(outcomes, contents.entries, strict=True):
+            try:
+                models.append((outcome, self._convert(outcome, entry, engine)))
+            except WhisperServerError as whisper:
+                self._move_whisper(outcome, entry, whisper)
+            except UnreadableError as error:
+                outcome.detail, outcome.commands = str(error), list(error.instead)
+        if contents.shares_engines:
+            _share_engines(models)
+        for outcome, converted in models:
+            if outcome.result != "preset":
+                self._move(outcome, converted)
+        for outcome, entry in zip(outcomes, contents.entries, strict=True):
+            outcome.changes = list(dict.fromkeys(entry.changes)) if outcome.profile else []
+        address = models[0][1].noted if models and contents.has_the_public_address else {}
+        return Report(contents.format, outcomes, contents.changes, _serve_line(outcomes, address, contents))
 
 
-def _move_whisper(
-    whisper: WhisperServerError,
-    entry: ImportEntry,
-    outcome: ImportOutcome,
-    unique: _UniqueNames,
-    dry_run: bool,
-    force: bool,
-) -> None:
-    """Its engine is named after its command, so that no other is ever replaced."""
-    asked = EngineToAdd(f"whisper-{zlib.crc32(os.fsencode(whisper.command)):08x}", command=whisper.command)
-    try:
-        parse(whisper.command)
-        size = os.path.getsize(whisper.model)
-    except (UsageError, OSError) as error:
-        cause = error.message if isinstance(error, UsageError) else f"{whisper.model}: {error.strerror}."
-        outcome.detail, outcome.commands = f"{whisper} {cause}", list(whisper.instead)
-        return
-    outcome.profile, outcome.can_serve = unique.profile(outcome.name), True
-    outcome.detail = f"transcription, on the engine {asked.name}"
-    settings = {
-        "model": whisper.model,
-        "alias": unique.public(entry.names or [outcome.name], outcome),
-        "engine": asked.name,
-        "purpose": "transcription",
-        "memory_size": round(size * _WHISPER_BUFFERS / MIB) + _WHISPER_BASE_MIB,
-        "leak_margin": 0,
-    } | {key: value for key, value in entry.settings.items() if value is not False}
-    _save(outcome, settings, entry.folder / "import", dry_run, force)
-    if outcome.can_serve and not dry_run and asked.name not in (each.name for each in store.list_engines()):
-        add_engine("openai", asked)
-
-
-def _address_options(all_pending: list[_PendingProfile], changes: list[Difference]) -> list[str]:
-    if any(not is_loopback(each.converted.address.get("--host", "localhost")) for each in all_pending):
-        why = "Left out. For other machines to reach onebit, run `onebit key add NAME`, and serve with --host 0.0.0.0."
-        changes.append(Difference("--host", why))
-    port, *others = {each.converted.address.get("--port", "") for each in all_pending}
-    if others:
-        changes.append(
-            Difference("--port", "Left out. All models share one port, and a request names its model.")
-        )
-    return ["--port", port] if port.isdigit() and not others else []
-
-
-def _serve_command(
-    outcomes: list[ImportOutcome], all_pending: list[_PendingProfile], contents: Contents
-) -> str | None:
+def _serve_line(outcomes: list[ImportOutcome], address: dict[str, str], contents: Contents) -> str | None:
     """Naming the profiles serves just those, but one that fails stops the rest. With --all it is only left out."""
     saved = [each for each in outcomes if each.result in ("moved", "unchanged")]
-    if not saved:
-        return None
     named = len(saved) <= _MOST_NAMED_PROFILES and all(each.can_serve for each in saved)
     words = [word for each in saved for word in ("--profile", str(each.profile))] if named else ["--all"]
-    if contents.has_the_public_address and (
-        served := [each for each in all_pending if each.outcome in saved]
-    ):
-        words += _address_options(served, contents.changes)
-    return shlex.join(["onebit", "serve", *words])
+    if not is_loopback(address.get("--host", "localhost")):
+        why = "Left out. For other machines to reach onebit, run `onebit key add NAME`, and serve with --host 0.0.0.0."
+        contents.note("--host", why)
+    if address.get("--port", "").lstrip("0").isdigit():
+        words += ["--port", address["--port"]]
+    return shlex.join(["onebit", "serve", *words]) if saved else None
 
 
-def import_file(path: Path, dry_run: bool, force: bool) -> Report:
-    path = Path(os.path.abspath(path.expanduser()))
+def import_from(source: Path | int, dry_run: bool, force: bool) -> Report:
+    """The source is a file, or the id of a process."""
     with shared_listings():
         engine = _our_engine()
-        contents = _read(path, engine)
+        if isinstance(source, int):
+            contents = process.read(source)
+        else:
+            contents = _read(Path(os.path.abspath(source.expanduser())), engine)
         if not contents.entries:
-            raise UsageError(
-                f"{path} was read as {contents.format}, and no model was found in it.",
-                "Give a llama-swap file, a router preset, or a script with llama-server lines.",
-            )
-        outcomes, all_pending, unique = [], [], _UniqueNames()
-        for number, entry in enumerate(contents.entries, 1):
-            outcome = ImportOutcome(
-                next(iter(entry.names), entry.label or f"{path.stem}-{number}"), changes=entry.changes
-            )
-            outcomes.append(outcome)
-            try:
-                all_pending.append(_convert_entry(entry, outcome, engine, unique))
-            except WhisperServerError as whisper:
-                _move_whisper(whisper, entry, outcome, unique, dry_run, force)
-            except UnreadableError as error:
-                outcome.detail, outcome.commands, outcome.changes = str(error), list(error.instead), []
-        for pending in _share_engines(all_pending) if contents.shares_engines else all_pending:
-            try:
-                _plan(pending, path)
-                own_binary = {"llama_server": pending.own_binary} if pending.own_binary else {}
-                _save(pending.outcome, pending.values(pending.converted) | own_binary, path, dry_run, force)
-            except UsageError as error:
-                message = re.sub(rf"^{re.escape(str(path))}, line \d+: ", "", error.message)
-                pending.outcome.detail, pending.outcome.can_serve = f"{message} {error.hint}", False
-    return Report(
-        contents.format, outcomes, contents.changes, _serve_command(outcomes, all_pending, contents)
-    )
+            raise UsageError(f"{source} was read as {contents.format}, and has no model.", "Check the path.")
+        return _Import(dry_run, force).run(contents, engine)

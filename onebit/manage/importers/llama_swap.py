@@ -1,5 +1,6 @@
 """Reading llama-swap's config.yaml: its models and macros, and its filters as presets."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
@@ -12,28 +13,21 @@ from onebit.config import values, yamlfile
 from onebit.config.presets import PRESETS, TEMPLATE_ARGUMENTS
 from onebit.config.secrets import names_a_key
 from onebit.errors import UsageError, did_you_mean
-from onebit.manage.importers.entries import (
-    LONGEST_COMMAND,
-    MOST_WORDS,
-    UNKNOWN,
-    Contents,
-    Difference,
-    ImportEntry,
-    UnreadableError,
-)
+from onebit.manage.importers.entries import MOST_WORDS, UNKNOWN, Contents, ImportEntry, UnreadableError
 
 _Place = tuple[str, ...]
 """A request field, or one argument of the chat template."""
-_Rules = dict[_Place, tuple[str, Any]]
-"""For each place, the part of a preset that it goes in, and its value."""
-_STRIPPED = ("force", None)
+_Rules = dict[_Place, tuple[str, Any, str]]
+"""For each place: the part of a preset that it goes in, its value, and the field that the filter named."""
 _MACRO = re.compile(r"\$\{([\w.-]+)\}")
+_LONGEST_TEXT = 64 * 1024
 _MOST_NAMES = 100
 _MOST_PARAMETERS = 2000
 _DEEPEST_PARAMETER = 10
 _SUMS = "onebit adds up each model's memory, and unloads others only when it must."
 _LEFT_OUT = {
     "apikeys": "Keys are never copied. Put them in a file, one a line, and serve with --api-key-file.",
+    "ttl": "llama-swap ignores it there too. It reads globalTTL.",
     "peers": "onebit serves only the models of this machine.",
     "profiles": "A profile has nothing that stands for it.",
     "selectors": "A profile has nothing that stands for it. See --fallback-model.",
@@ -80,11 +74,11 @@ def _is_on(value: Any) -> bool:
     return isinstance(value, str) and not values.is_off(value)
 
 
-class _Macros:
+class Macros:
     """Expands the texts of one model, within one limit for all of them."""
 
-    def __init__(self, defined: Mapping[str, Any], environment: Mapping[str, str]) -> None:
-        self._defined, self._environment = defined, environment
+    def __init__(self, defined: Mapping[str, Any]) -> None:
+        self._defined = defined
         self._expanded: dict[str, str] = {}
         self._open: list[str] = []
         self._size = 0
@@ -93,11 +87,11 @@ class _Macros:
     def _value(self, name: str) -> str:
         unknown = f"${{{name}}}"
         if names_a_key(name.removeprefix("env.")):
-            return unknown
+            return "${KEY}"
         if not isinstance(self._defined.get(name), str):
             # llama-swap knows only ${env.HOME}, but ${HOME} is a common slip with one meaning.
             is_variable = name.startswith("env.") or name in ("HOME", "USER")
-            return self._environment.get(name.removeprefix("env."), unknown) if is_variable else unknown
+            return os.environ.get(name.removeprefix("env."), unknown) if is_variable else unknown
         if name in self._open or len(self._open) > 50:
             raise UnreadableError(f"The macro {name} uses itself, or macros nest more than 50 deep.")
         if name not in self._expanded:
@@ -111,8 +105,8 @@ class _Macros:
         for at, piece in enumerate(pieces):
             pieces[at] = self._value(piece) if at % 2 else piece
             self._size += len(pieces[at]) + 1
-            if self._size > LONGEST_COMMAND:
-                raise UnreadableError(f"Its text grows past the limit of {LONGEST_COMMAND >> 10} KiB.")
+            if self._size > _LONGEST_TEXT:
+                raise UnreadableError(f"Its text grows past the limit of {_LONGEST_TEXT >> 10} KiB.")
         return "".join(pieces)
 
     def _expand_within(self, value: Any, depth: int) -> Any:
@@ -134,7 +128,7 @@ def _without_comments(text: str) -> str:
     return "\n".join(line.removesuffix("\\") for line in lines if not line.startswith("#"))
 
 
-def _command(text: Any, macros: _Macros) -> list[str]:
+def _command(text: Any, macros: Macros) -> list[str]:
     if not isinstance(text, str) or not text.strip():
         raise UnreadableError("It has no `cmd`.")
     try:
@@ -162,31 +156,41 @@ def _places(name: str, value: Any) -> Iterator[tuple[_Place, Any]]:
             yield (field,), read
 
 
-def _with_filter(before: _Rules, fields: Mapping[str, Any], changes: list[Difference]) -> _Rules:
-    """A name that ends in `?` is set only where neither the client nor an earlier filter has set it."""
+def _with_filter(before: _Rules, fields: Mapping[str, Any], entry: ImportEntry) -> _Rules:
+    """A filter replaces a whole field, also a map. With `?` it yields to the client and to earlier filters."""
     rules = dict(before)
-    for name, typed in fields.items():
+    for marked, typed in fields.items():
+        name, yields = marked.removesuffix("?"), marked.endswith("?")
         try:
-            for place, value in _places(name.removesuffix("?"), typed):
-                if not name.endswith("?") or rules.get(place) == _STRIPPED:
-                    rules[place] = ("force", value)
-                else:
-                    rules.setdefault(place, ("defaults", value))
+            places = list(_places(name, typed))
         except ValueError as error:
-            changes.append(Difference(f"filters: {name[:60]}", f"Left out. A preset would need: {error}."))
+            entry.note(f"filters: {marked}", f"Left out. A preset would need: {error}.")
+            continue
+        if name == TEMPLATE_ARGUMENTS:
+            entry.note(f"filters: {name}", "A client's other arguments stay. llama-swap sets the whole map.")
+            earlier = {at for at, (_, value, field) in rules.items() if field == name and value is not None}
+            if yields and earlier:
+                continue
+            rules = {place: rule for place, rule in rules.items() if place not in earlier}
+        for place, value in places:
+            is_forced = not yields or (place in rules and rules[place][1] is None)  # That is, it is stripped.
+            if is_forced or place not in rules:
+                rules[place] = ("force" if is_forced else "defaults", value, name.partition(".")[0])
     return rules
 
 
 def _preset(rules: _Rules) -> dict[str, Any]:
     preset: dict[str, Any] = {}
-    for (*outer, name), (part, value) in rules.items():
+    for (*outer, name), (part, value, _) in rules.items():
         fields = preset.setdefault(part, {})
         (fields.setdefault(outer[0], {}) if outer else fields)[name] = deepcopy(value)
     return preset
 
 
-def _add_filters(entry: ImportEntry, filters: dict[str, Any], macros: _Macros) -> None:
+def _add_filters(entry: ImportEntry, filters: dict[str, Any], macros: Macros) -> None:
     """Makes presets. llama-swap strips fields, then sets those for every name, then those for the name asked for."""
+    for other in sorted(filters.keys() - {"stripparams", "setparams", "setparamsbyid"}):
+        entry.note(f"filters: {other}", "Left out: presets have no such filter.")
     listed = ",".join(map(macros.expand, _texts(filters.get("stripparams")))).replace(" ", "").split(",")
     stripped = macros.expand_fields(dict.fromkeys(filter(None, listed)))
     for_all = macros.expand_fields(filters.get("setparams"))
@@ -194,8 +198,8 @@ def _add_filters(entry: ImportEntry, filters: dict[str, Any], macros: _Macros) -
         macros.expand(name): macros.expand_fields(fields)
         for name, fields in _mapping(filters.get("setparamsbyid")).items()
     }
-    common = _with_filter(_with_filter({}, stripped, entry.changes), for_all, entry.changes)
-    own = {name: _with_filter(common, fields, entry.changes) for name, fields in by_name.items()}
+    common = _with_filter(_with_filter({}, stripped, entry), for_all, entry)
+    own = {name: _with_filter(common, fields, entry) for name, fields in by_name.items()}
     # A preset under the main name would hold for the aliases too, unless each has its own.
     plain_names = entry.names if common or entry.names[0] in own else []
     if rules := dict.fromkeys(plain_names, common) | own:
@@ -214,13 +218,13 @@ def _add_idle_time(entry: ImportEntry, own: Any, for_all: Any) -> None:
         if ttl is not None and (seconds := values.seconds(str(ttl)[:100] if isinstance(ttl, str) else "?")):
             entry.settings["idle_unload"] = int(seconds) if seconds.is_integer() else seconds
     except ValueError:
-        entry.changes.append(Difference("ttl", "Left out: it is not a number of seconds."))
+        entry.note("ttl", "Left out: it is not a number of seconds.")
 
 
-def _read_model(entry: ImportEntry, model: Any, file: dict[str, Any], environment: Mapping[str, str]) -> None:
+def _read_model(entry: ImportEntry, model: Any, file: dict[str, Any]) -> None:
     fields = _fields(model)
     defined = _mapping(file.get("macros")) | _mapping(fields.get("macros")) | {"MODEL_ID": entry.names[0]}
-    macros = _Macros(defined, environment)
+    macros = Macros(defined)
     aliases = _aliases(fields.get("aliases"))
     if len(aliases) + len(_mapping(_fields(fields.get("filters")).get("setparamsbyid"))) > _MOST_NAMES:
         raise UnreadableError(f"It has more than the limit of {_MOST_NAMES} names.")
@@ -238,10 +242,10 @@ def _read_model(entry: ImportEntry, model: Any, file: dict[str, Any], environmen
     _add_filters(entry, _fields(fields.get("filters")), macros)
     for key in _mapping(model):
         if _plain(key) in _MODEL_LEFT_OUT and _is_on(fields[_plain(key)]):
-            entry.changes.append(Difference(key, f"Left out. {_MODEL_LEFT_OUT[_plain(key)]}"))
+            entry.note(key, f"Left out. {_MODEL_LEFT_OUT[_plain(key)]}")
         elif _plain(key) not in (*map(_plain, _MODEL_KEYS), *_MODEL_NOT_NEEDED.split(), *_MODEL_LEFT_OUT):
             why = f"Left out: onebit does not know this key. {did_you_mean(key, _MODEL_KEYS)}"
-            entry.changes.append(Difference(key[:60], why.strip()))
+            entry.note(key, why.strip())
     entry.command = _command(fields.get("cmd"), macros)
 
 
@@ -251,12 +255,10 @@ def _mark(contents: Contents, names: list[str], setting: str, where: str) -> Non
         if entry := by_name.get(name):
             entry.settings[setting] = True
         else:
-            contents.changes.append(
-                Difference(f"{where}: {name[:60]}", "Left out: the file has no such model.")
-            )
+            contents.note(f"{where}: {name}", "Left out: the file has no such model.")
 
 
-def read(text: str, path: Path, environment: Mapping[str, str]) -> Contents:
+def read(text: str, path: Path) -> Contents:
     document = {each.key: each.value for each in yamlfile.parse(text, path)}
     file, contents = _fields(document), Contents("a llama-swap file")
     if not (models := _mapping(file.get("models"))):
@@ -264,7 +266,7 @@ def read(text: str, path: Path, environment: Mapping[str, str]) -> Contents:
     for name, model in models.items():
         contents.add(entry := ImportEntry([str(name)], [], path.parent))
         try:
-            _read_model(entry, model, file, environment)
+            _read_model(entry, model, file)
         except UnreadableError as error:
             entry.problem = str(error)
     _mark(contents, _texts(_at(file, "hooks", "onstartup", "preload")), "preload", "preload")
@@ -274,9 +276,5 @@ def read(text: str, path: Path, environment: Mapping[str, str]) -> Contents:
             _mark(contents, _texts(group.get("members")), "keep_loaded", "members")
     for key in document:
         if _plain(key) in _LEFT_OUT and file[_plain(key)]:
-            contents.changes.append(Difference(key, f"Left out. {_LEFT_OUT[_plain(key)]}"))
-        elif key == "ttl":
-            contents.changes.append(
-                Difference(key, "Left out, as llama-swap ignores it too. It reads globalTTL.")
-            )
+            contents.note(key, f"Left out. {_LEFT_OUT[_plain(key)]}")
     return contents

@@ -8,7 +8,7 @@ from onebit.engines.llama.planning.flag_table import FlagTable
 from onebit.engines.llama.planning.flags import lookup
 from onebit.engines.llama.planning.request import variable_as_words
 from onebit.errors import UsageError
-from onebit.manage.importers.entries import MOST_WORDS, Contents, Difference, ImportEntry
+from onebit.manage.importers.entries import MOST_WORDS, Contents, ImportEntry
 from onebit.models import names
 
 _SECTION = re.compile(r"\[([^\]]+)\]\s*(?:[;#].*)?")
@@ -35,10 +35,8 @@ def _sections(text: str, path: Path) -> dict[str, dict[str, str]]:
             if assignment[1].lower() != "version":
                 current[assignment[1]] = assignment[2].strip()
             if len(current) > MOST_WORDS // 2:
-                message = (
-                    f"{path}, line {number}: a section has more than the limit of {MOST_WORDS // 2} keys."
-                )
-                raise UsageError(message, "Is it the right file?")
+                limit = f"a section has more than the limit of {MOST_WORDS // 2} keys"
+                raise UsageError(f"{path}, line {number}: {limit}.", "Is it the right file?")
         elif line and line[0] not in ";#":
             raise UsageError(
                 f"{path}, line {number}: this is neither `[name]` nor `key = value`.",
@@ -65,23 +63,27 @@ def _words(key: str, value: str, engine: FlagTable | None) -> list[str]:
     return [name] if value.lower() == "true" else [name, value]
 
 
+def _names(section: str) -> list[str]:
+    """The router serves `repo:UD-Q4_K_XL` as `repo:Q4_K_XL`: it keeps a tag's last part, in capitals."""
+    repo, colon, tag = section.rpartition(":")
+    last_part = re.search(r"[-.](\w+)$", tag, re.ASCII)
+    served = f"{repo}:{(last_part[1] if last_part else tag).upper()}" if colon else section
+    return [served] if served.lower() == section.lower() else [served, section]
+
+
 def _entry(name: str, options: list[tuple[str, str]], folder: Path, engine: FlagTable | None) -> ImportEntry:
-    entry, by_flag = ImportEntry([name], ["llama-server"], folder), dict[str, list[str]]()
+    entry, by_flag = ImportEntry(_names(name), ["llama-server"], folder), dict[str, list[str]]()
     for key, value in options:
         plain = key.lower().replace("_", "-")
         if quoted := _QUOTED.fullmatch(value):
             value = quoted[2]
-            entry.changes.append(
-                Difference(key, "Its quotes were removed. llama-server takes them as part of a value.")
-            )
+            entry.note(key, "Its quotes were removed. llama-server takes them as part of a value.")
         if key != plain and len(key) == 1 and lookup(f"-{key}", engine)[1]:
-            entry.changes.append(
-                Difference(key, f"Read as -{key}, as llama-server does. That is not -{plain}.")
-            )
+            entry.note(key, f"Read as -{key}, as llama-server does. That is not -{plain}.")
         if plain == "load-on-startup":
-            entry.settings["preload"] = not values.is_off(value)
+            entry.settings["preload"] = None if values.is_off(value) else True
         elif plain in _ROUTERS_OWN:
-            entry.changes.append(Difference(key, _ROUTERS_OWN[plain]))
+            entry.note(key, _ROUTERS_OWN[plain])
         else:
             # A switch that is turned off may have no words, yet it still replaces that of [*].
             first = next(iter(_words(key, "true", engine) or _words(key, "false", engine)), key)
@@ -105,5 +107,5 @@ def read(text: str, path: Path, engine: FlagTable | None) -> Contents:
             contents.add(entry)
         elif options:
             why = "Left out: they name no model, and llama-server applies them to no other. Move them under [*]."
-            contents.changes.append(Difference("keys before the first section", why))
+            contents.note("keys before the first section", why)
     return contents
