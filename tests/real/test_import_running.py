@@ -60,7 +60,7 @@ def test_a_router_is_pointed_to_its_preset_which_gives_the_routers_names(engine,
         status, report = call("import", "--pid", pid)
         (listed,) = httpx.get(f"http://127.0.0.1:{port}/v1/models", trust_env=False).json()["data"]
     assert (status, report["models"][0]["commands"]) == (2, [f"onebit import {preset}"])
-    assert succeeds("import", preset)["models"][0]["name"] == listed["id"]
+    assert listed["id"] in succeeds("import", preset)["models"][0]["settings"]["alias"]
 
 
 def test_a_process_that_cannot_be_imported_is_refused_with_the_reason(engine, monkeypatch):

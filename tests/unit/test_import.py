@@ -237,6 +237,8 @@ def test_a_model_stays_on_the_back_end_that_its_binary_was_built_for(run, tmp_pa
     (model,) = run("a.yaml", swap(f"{start} -m {tiny}"))["models"]
     assert saved("m0").device == device
     assert ("device" in changed(model)) == ("philip" not in start)
+    if device != "auto" and not saved("m0").llama_server:
+        assert f"`onebit build --device {device}`" in changed(model)["engine"]
 
 
 @pytest.mark.parametrize("layers", ["n-gpu-layers = -1", "ngl = auto", ""])
@@ -280,9 +282,9 @@ def test_a_later_filter_replaces_a_whole_map_and_a_dotted_one_adds_to_it(run):
 @pytest.mark.parametrize(
     ("section", "names"),
     [
-        ("acme/Tiny-GGUF:UD-Q4_K_XL", ("acme/Tiny-GGUF:Q4_K_XL", "acme/Tiny-GGUF:UD-Q4_K_XL")),
-        ("qwen:3.5-think", ("qwen:THINK", "qwen:3.5-think")),
-        ("tiny:q8_0", ("tiny:Q8_0",)),
+        ("acme/Tiny-GGUF:UD-Q4_K_XL", ("acme/Tiny-GGUF:UD-Q4_K_XL", "acme/Tiny-GGUF:Q4_K_XL")),
+        ("qwen:3.5-think", ("qwen:3.5-think", "qwen:THINK")),
+        ("tiny:q8_0", ("tiny:q8_0",)),
         ("tiny-q8_0", ("tiny-q8_0",)),
     ],
 )
@@ -460,6 +462,10 @@ def test_a_straight_line_script_moves_and_lists_what_it_took_to_be_empty(run, ti
         ("C=$(nproc)", "`$(`"),
         ("C=$((C * 2))", "`$(`"),
         ("C=$OTHER", "$OTHER is not known"),
+        ("export C={1,2}", "`{`"),
+        ("V=C=1; $V llama-server -m a.gguf", "`$V`"),
+        ("echo 1)", "`)`"),
+        ("export L=(a b)", "`(`"),
         ("cd nowhere", "not there"),
         ("sudo sysctl vm.swappiness=1", "`sudo`"),
         ("llama-server -m *.gguf", "`*`"),

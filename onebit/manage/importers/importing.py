@@ -131,23 +131,23 @@ def _share_engines(models: list[tuple[ImportOutcome, Converted]]) -> None:
             outcome.detail = f"Only its sampling differs, so it shares the engine of {first.name}."
 
 
-def _layer(values: dict[str, Any]) -> Layer:
+def _layer(outcome: ImportOutcome, values: dict[str, Any]) -> Layer:
     """Reads the values as the saved profile will be read."""
-    return from_entries(
-        yamlfile.parse(yamlfile.dump(values), _UNSAVED), _UNSAVED, Source(Origin.PROFILE, "import")
-    )
+    source = Source(Origin.PROFILE, str(outcome.profile))
+    return from_entries(yamlfile.parse(yamlfile.dump(values), _UNSAVED), _UNSAVED, source)
 
 
 def _plan(outcome: ImportOutcome, converted: Converted) -> None:
     """A binary that a file names is never run, so its profile is planned on onebit's engine."""
     entry = converted.entry
     values = converted.profile(with_own_binary=entry.flag_table is not None)
+    stack = profiles.stack(None, _layer(outcome, values))
     try:
-        plan = make_plan(profiles.stack(None, _layer(values)), strict=False)
+        plan = make_plan(stack, strict=False)
     except RefusedError:
         if "gpu_layers" in values:
             raise
-        plan = make_plan(profiles.stack(None, _layer(values | {"gpu_layers": "auto"})), strict=False)
+        plan = make_plan(stack.over(stack.source("model"), gpu_layers="auto"), strict=False)
         converted.values["gpu_layers"] = "auto"  # As llama-server does when not all layers fit.
     limits, outcome.can_serve = plan.limits, True
     pool = f" of a shared {limits.ctx_size}" if limits.shares_a_pool else ""
@@ -158,8 +158,9 @@ def _plan(outcome: ImportOutcome, converted: Converted) -> None:
         if key.startswith("-") and reason.source.origin != Origin.PROFILE and not is_plumbing:
             entry.note(f"{reason.target} {reason.value or ''}".strip(), f"onebit adds it. {reason.why}")
     for notice in plan.warnings:
-        if notice.id == "engine-config-file":
-            entry.note("config.ini", f"{notice.message} {notice.hint}")
+        lacks_its_engine = notice.id == "engine-not-built" and "device" in values and not converted.own_binary
+        if lacks_its_engine or notice.id == "engine-config-file":
+            entry.note("engine", f"{notice.message} {notice.hint}")
 
 
 class _Import:
@@ -198,7 +199,7 @@ class _Import:
 
     def _save(self, outcome: ImportOutcome, settings: dict[str, Any]) -> None:
         outcome.settings, name = settings, str(outcome.profile)
-        _layer(settings)  # Raises for what could not be read back.
+        _layer(outcome, settings)  # Raises for what could not be read back.
         existing = next((file for own, file in profiles.own().items() if own.lower() == name.lower()), None)
         if existing and existing.read_bytes() == yamlfile.dump({"format": FORMAT, **settings}).encode():
             outcome.result = "unchanged"
@@ -245,8 +246,8 @@ class _Import:
         if outcome.can_serve and not self._dry_run and engine not in store.names():
             add_engine("openai", EngineToAdd(engine, command=whisper.command))
 
-    def run(self, contents: Contents, engine: FlagTable | None) -> Report:
-        outcomes = [ImportOutcome(next(iter(entry.names), "model")) for entry in contents.entries]
+    def run(self, contents: Contents, engine: FlagTable | None, unnamed: str) -> Report:
+        outcomes = [ImportOutcome(next(iter(entry.names), unnamed)) for entry in contents.entries]
         models = []
         for outcome, entry in zip(outcomes, contents.entries, strict=True):
             try:
@@ -289,4 +290,4 @@ def import_from(source: Path | int, dry_run: bool, force: bool) -> Report:
             contents = _read(Path(os.path.abspath(source.expanduser())), engine)
         if not contents.entries:
             raise UsageError(f"{source} was read as {contents.format}, and has no model.", "Check the path.")
-        return _Import(dry_run, force).run(contents, engine)
+        return _Import(dry_run, force).run(contents, engine, Path(str(source)).stem)

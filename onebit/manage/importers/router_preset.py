@@ -67,8 +67,8 @@ def _names(section: str) -> list[str]:
     """The router serves `repo:UD-Q4_K_XL` as `repo:Q4_K_XL`: it keeps a tag's last part, in capitals."""
     repo, colon, tag = section.rpartition(":")
     last_part = re.search(r"[-.](\w+)$", tag, re.ASCII)
-    served = f"{repo}:{(last_part[1] if last_part else tag).upper()}" if colon else section
-    return [served] if served.lower() == section.lower() else [served, section]
+    served = f"{repo}:{last_part[1].upper()}" if colon and last_part else section
+    return [section, served]
 
 
 def _entry(name: str, options: list[tuple[str, str]], folder: Path, engine: FlagTable | None) -> ImportEntry:

@@ -112,8 +112,6 @@ class _Shell:
 
     def _words(self, typed: list[str]) -> Iterator[str]:
         for word in typed:
-            if word == ")" or word.endswith("=("):
-                raise _not_followed("(")
             if word in ("$@", '"$@"'):
                 self._entry.note("$@", "Taken to be empty, as when the script is given nothing.")
             elif (array := re.fullmatch(r'"\$\{(\w+)\[@\]\}"', word)) and array[1] in self._arrays:
@@ -124,7 +122,7 @@ class _Shell:
     def _assigned(self, typed: str) -> dict[str, str]:
         """Reads NAME=VALUE or NAME+=VALUE."""
         found = ASSIGNMENT.fullmatch(typed)
-        if not found or typed.endswith("=(") or _BASHS_OWN.fullmatch(found[1]) or found[1] in self._arrays:
+        if not found or _BASHS_OWN.fullmatch(found[1]) or found[1] in self._arrays:
             raise _not_followed(typed)
         before = self._counted(self._variables.get(found[1], "")) if found[2] else ""
         return {found[1]: before + "".join(self._expand(found[3], split=False))}
@@ -133,8 +131,8 @@ class _Shell:
         """Carries out an assignment, `export`, `cd` or `set`. False for any other command."""
         program, *rest = words
         name, entry = program.rstrip("+=("), self._entry
-        if program.endswith("=(") and rest[-1:] == [")"]:
-            if name in self._variables or _BASHS_OWN.fullmatch(name):
+        if program.endswith("=("):
+            if rest[-1:] != [")"] or name in self._variables or _BASHS_OWN.fullmatch(name):
                 raise _not_followed(name)
             before = map(self._counted, self._arrays.get(name, ()) if "+" in program else ())
             self._arrays[name] = [*before, *self._words(rest[:-1])]
@@ -177,16 +175,18 @@ def _next_command(text: str, at: int) -> tuple[list[str], str, int]:
         in_array = bool(words) and words[0].endswith("=(") and words[-1] != ")"
         if in_array and token.lastgroup in ("redirect", "operator") and token[0] != "\n":
             break
+        if (token[0] == ")" and not in_array) or (token[0].endswith("=(") and words):
+            break
         at = token.end()
         if token.lastgroup == "word":
             words.append(token[0])
         elif token.lastgroup == "operator" and not in_array:
             return words, token[0], at
-    if words[:1] and words[0] in _CONTROL_FLOW:
+    if words and words[0] in _CONTROL_FLOW:
         raise _not_followed(words[0])
     if text[at : at + 1] in "'\"":
         raise UnreadableError("a quote or bracket is not closed, or holds a `$` that onebit does not follow")
-    raise _not_followed(text[at : at + 2])
+    raise _not_followed(token[0][-1] if token else text[at : at + 2])
 
 
 def follow(
@@ -202,7 +202,7 @@ def follow(
                 raise UnreadableError("onebit reads one launch, and more follows it")
             if has_effect and not shell.changes_state(words):
                 command = [] if words[0] in _CONTROL_FLOW else shell.launch(words)
-                if not (command and is_launch(command)):
+                if not command or ASSIGNMENT.match(command[0]) or not is_launch(command):
                     raise _not_followed(words[0])
             # Only a change of state is sure to succeed, and it would be lost in the background or in a pipe.
             is_unsure = not command and (operator in ("&", "|") or (operator == "&&" and not has_effect))
