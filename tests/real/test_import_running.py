@@ -54,6 +54,13 @@ def test_a_running_server_becomes_a_profile_with_its_settings_and_without_its_ke
     assert (planned["slots"], planned["longest_context"]) == (was["total_slots"], context)
 
 
+def test_a_server_with_vulkans_libraries_and_no_gpu_in_use_stays_on_the_cpu(old_engine, tmp_path):
+    hidden = {"VK_DRIVER_FILES": os.devnull, "VK_ICD_FILENAMES": os.devnull}
+    with running(old_engine, "-m", tiny_models.model(), "-a", "old", cwd=tmp_path, **hidden) as (pid, _):
+        succeeds("import", "--pid", pid)
+    assert plan("--profile", "old")["device"] == "cpu"
+
+
 def test_a_router_is_pointed_to_its_preset_which_gives_the_routers_names(engine, tmp_path):
     (preset := tmp_path / "my.ini").write_text(f"[acme/Tiny:UD-Q4_K_XL]\nmodel = {tiny_models.model()}\n")
     with running(engine, "--models-preset", "my.ini", cwd=tmp_path) as (pid, port):

@@ -230,7 +230,10 @@ def test_a_script_behind_llama_swap_gets_an_engine_line_that_works_from_any_fold
         ("/opt/rocm-or-vulkan/llama-server", "auto"),
     ],
 )
-def test_a_model_stays_on_the_back_end_that_its_binary_was_built_for(run, tmp_path, tiny, start, device):
+def test_a_model_stays_on_the_back_end_that_its_binary_was_built_for(
+    run, tmp_path, tiny, sysroot, start, device
+):
+    machines.strix_halo(sysroot)
     (tmp_path / "vulkan").mkdir()
     for name in ("llama-server", "libggml-hip.so"):
         (tmp_path / "vulkan" / name).touch(0o755)

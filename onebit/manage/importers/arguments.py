@@ -190,12 +190,13 @@ class Converted:
     def _choose_device(self, binary: str | None) -> None:
         """Left to itself onebit takes Vulkan, whatever the command's own binary was built for."""
         entry = self.entry
-        libraries = " ".join(probe.backends_beside(Path(binary)) or ()) if binary else ""
-        clues = (entry.build_clues or libraries or entry.command[0]).lower()
+        # Some packages have a GPU's libraries in every build.
+        libraries = probe.backends_beside(Path(binary)) if binary and read_machine().gpus else None
+        clues = (entry.build_clues or " ".join(libraries or ()) or entry.command[0]).lower()
         devices = {_DEVICE_OF.get(each, each) for each in _BACK_END.findall(clues)}
         if len(devices) == 1:
             self.values["device"] = device = devices.pop()
-            self.entry.note("device", f"Set to {device}, which its llama-server seems to be built for.")
+            self.entry.note("device", f"Set to {device}, which its llama-server seems to use.")
         elif devices or any(name.startswith(("HSA_", "HIP_", "ROC")) for name in entry.env):
             entry.note("device", "Its back end is unclear, and onebit tries Vulkan first. ROCm is `hip`.")
 
@@ -214,7 +215,8 @@ class Converted:
         else:
             lacking = ", ".join(each.spelling for each in self.foreign)[:200]
             why = lacking and f"onebit's engine lacks {lacking}. Its flags are unchecked"
-        if why and binary and not store.engine_with_binary(Path(binary)):
+        record = store.engine_with_binary(Path(binary)) if binary else None
+        if why and binary and not (record and store.current_for(record.name)):
             self.own_binary = os.path.abspath(binary)
             entry.note("llama_server", f"Set to {self.own_binary}, since {why}.")
             return

@@ -23,6 +23,15 @@ def _is_same_file(one: str, other: str) -> bool:
     return os.path.exists(one) and os.path.exists(other) and os.path.samefile(one, other)
 
 
+def _back_ends(process: psutil.Process) -> str:
+    """A binary that was built for a GPU runs on the CPU where it opens none."""
+    opened = map(os.path.realpath, Path(f"/proc/{process.pid}/fd").iterdir())
+    if not any(path.startswith(("/dev/dri/", "/dev/kfd", "/dev/nvidia", "/dev/dxg")) for path in opened):
+        return "cpu-only"
+    libraries = " ".join(each.path for each in process.memory_maps())
+    return " ".join(re.findall(r"/lib(?:ggml-|amd)?(vulkan|hip|hrx)", libraries))
+
+
 def _entry(process: psutil.Process) -> ImportEntry:
     pid = process.pid
     # Root is refused too, since the import and the profile would run that user's binary.
@@ -49,8 +58,9 @@ def _entry(process: psutil.Process) -> ImportEntry:
     env = {name: value for name, value in environment.items() if _BEARS_ON_THE_ENGINE.fullmatch(name)}
     entry = ImportEntry([], [binary, *arguments], Path(process.cwd()), env, to_host=to_host)
     entry.folder_is_a_guess, entry.binary_is_here = False, _is_same_file(binary, f"/proc/{pid}/exe")
-    libraries = " ".join(os.path.basename(each.path) for each in process.memory_maps())
-    entry.build_clues = " ".join(re.findall(r"lib(?:ggml-|amd)?(vulkan|hip|hrx)", libraries)) or "cpu-only"
+    entry.build_clues = _back_ends(process)
+    if router_port := environment.get("LLAMA_SERVER_ROUTER_PORT"):
+        entry.command += ["--port", router_port]  # That is where its clients go.
     if not entry.binary_is_here:
         entry.note("llama_server", "Not kept: the binary has been replaced, or lies in a container.")
         return entry
@@ -68,7 +78,7 @@ def _entry(process: psutil.Process) -> ImportEntry:
 def read(pid: int) -> Contents:
     try:
         entry = _entry(psutil.Process(pid))
-    except (psutil.NoSuchProcess, OverflowError):
+    except (psutil.NoSuchProcess, FileNotFoundError, OverflowError):
         raise UsageError(f"There is no process {pid}.", _FIND_IT) from None
     except psutil.AccessDenied:
         raise UsageError(
