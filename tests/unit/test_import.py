@@ -502,12 +502,13 @@ def test_a_systemd_unit_is_read_by_systemds_rules(run, tiny):
         ("a.sh", "echo hello", "no line that starts"),
         ("a.sh", "A=1\nllama-server -m 'a.gguf", "line 2"),
         ("a.sh", "A=aa\n" + "A=$A$A\n" * 40, "limit"),
+        ("a.sh", "cat > a.service <<E\n[Service]\nExecStart=llama-server -m a.gguf\nE", "line 1"),
         ("a.sh", "#!/bin/zsh\nllama-server -m a.gguf", "not for bash"),
         ("a.service", "[Service]\nEnvironmentFile=/a\nExecStart=llama-server -m a.gguf", "line 2"),
         ("a.service", "[Service]\nExecStart=llama-server -m %i.gguf", "`%i`"),
         ("a.yaml", "models:\n" + "".join(f" m{at}: x\n" for at in range(501)), "limit"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_reason(run, name, text, said):
     assert said in run(name, text, code=2)["error"]["message"]

@@ -8,7 +8,7 @@ from onebit.manage.importers import containers, shell
 from onebit.manage.importers.entries import ASSIGNMENT, MOST_WORDS, USE_PID, ImportEntry, UnreadableError
 from onebit.manage.importers.other_servers import LUCEBOX, other_way
 
-LLAMA_SERVER = re.compile(r"[\w.-]*llama[-_]server[\w.-]*(?<!\.sh)(?<!\.py)")
+LLAMA_SERVER = re.compile(r"[\w.-]{0,80}llama[-_]server[\w.-]{0,80}(?<!\.sh)(?<!\.py)")
 _ELSEWHERE = ("ssh", "kubectl", "pct", "lxc", "incus")
 _BOXES = ("toolbox", "distrobox", "distrobox-enter")
 _WRAPPERS = {

@@ -43,7 +43,7 @@ def _follow_unit(text: str, entry: ImportEntry) -> None:
 def read(text: str, path: Path) -> Contents:
     entry = ImportEntry([], [], path.parent)
     try:
-        if re.search(r"^\[Service\]", text, re.MULTILINE):
+        if re.match(r"(\s|[#;].*)*+\[(Unit|Service|Install)\]", text):
             if Path(f"{path}.d").exists():
                 raise UnreadableError(f"the files in {path.name}.d may change it")
             _follow_unit(text, entry)
@@ -52,5 +52,5 @@ def read(text: str, path: Path) -> Contents:
         else:
             shell.follow(text, entry, starts_a_server, path)
     except UnreadableError as error:
-        raise UsageError(f"{path} cannot be imported exactly: {error}.", USE_PID) from None
+        raise UsageError(f"{path} cannot be imported exactly: {str(error).rstrip('.')}.", USE_PID) from None
     return Contents("a launch script", [entry], has_the_public_address=True)
