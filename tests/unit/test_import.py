@@ -467,6 +467,7 @@ def test_a_straight_line_script_moves_and_lists_what_it_took_to_be_empty(run, ti
         ("C=$OTHER", "$OTHER is not known"),
         ("export C={1,2}", "`{`"),
         ("V=C=1; $V llama-server -m a.gguf", "`$V`"),
+        ("L=(a) b)", "`)`"),
         ("echo 1)", "`)`"),
         ("export L=(a b)", "`(`"),
         ("cd nowhere", "not there"),

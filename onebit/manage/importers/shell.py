@@ -170,14 +170,13 @@ class _Shell:
 
 def _next_command(text: str, at: int) -> tuple[list[str], str, int]:
     """Gives its words as they are typed, the operator that ends it, and where the next one starts."""
-    words: list[str] = []
+    words, in_array = list[str](), False
     while token := _TOKEN.match(text, at):
-        in_array = bool(words) and words[0].endswith("=(") and words[-1] != ")"
-        if in_array and token.lastgroup in ("redirect", "operator") and token[0] != "\n":
+        opens, closes = token.lastgroup == "word" and token[0].endswith("=("), token[0] == ")"
+        is_syntax = token.lastgroup in ("redirect", "operator") and token[0] != "\n"
+        if (opens and words) or (closes and not in_array) or (is_syntax and in_array):
             break
-        if (token[0] == ")" and not in_array) or (token[0].endswith("=(") and words):
-            break
-        at = token.end()
+        at, in_array = token.end(), opens or (in_array and not closes)
         if token.lastgroup == "word":
             words.append(token[0])
         elif token.lastgroup == "operator" and not in_array:
