@@ -215,8 +215,8 @@ class _Import:
         try:
             _plan(outcome, converted)
         except NotDownloadedError as error:
-            outcome.detail = f"{error.hub_reference} is not on this machine yet."
-            outcome.commands.append(shlex.join(["onebit", "pull", str(error.hub_reference)]))
+            outcome.detail = f"{error.wanted} is not on this machine yet."
+            outcome.commands.append(shlex.join(["onebit", "pull", str(error.wanted)]))
         except OnebitError as error:
             outcome.detail = f"{error.message} {error.hint}".strip()
         try:
