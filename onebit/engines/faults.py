@@ -80,7 +80,9 @@ def how_it_ended(status: int) -> str:
 
 def worker_lost(endpoints: list[str]) -> Failure:
     return Failure(
-        "worker-lost", f"Worker {' and '.join(endpoints)} is gone", "Start `onebit worker` there again."
+        "worker-lost",
+        f"The connection to worker {' and '.join(endpoints)} is lost",
+        "Check the network, and that `onebit worker` runs there.",
     )
 
 

@@ -168,7 +168,7 @@ class Child:
         """What it and its descendants have read or mapped: the only sign of progress during a silent load."""
         return sum(map(_bytes_taken_in, self._family()))
 
-    def _connections(self) -> list[Any]:
+    def connections(self) -> list[Any]:
         try:
             return psutil.Process(self.pid).net_connections("tcp4")
         except psutil.Error:
@@ -176,11 +176,11 @@ class Child:
 
     def peers(self) -> set[tuple[str, int]]:
         """The TCP peers to which it has an open connection."""
-        return {tuple(each.raddr) for each in self._connections() if each.status == psutil.CONN_ESTABLISHED}
+        return {tuple(each.raddr) for each in self.connections() if each.status == psutil.CONN_ESTABLISHED}
 
     def listens_on(self, port: int) -> bool:
         return any(
-            each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in self._connections()
+            each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in self.connections()
         )
 
 

@@ -17,7 +17,7 @@ from onebit.plan.values import Notice
 from onebit.runtime.engine import Engine
 from onebit.runtime.tasks import first_of
 from onebit.runtime.watchdog import Watch, excusing_shortage, watch_for_freeze
-from onebit.runtime.worker_links import find_workers
+from onebit.runtime.worker_links import find_workers, set_keepalive
 from onebit.wire import dig, error_message
 
 T = TypeVar("T")
@@ -106,6 +106,9 @@ async def warm_up(engine: Engine) -> list[Notice]:
     # Before the first request, so that a lost worker either is being watched or fails that request.
     with excusing_shortage(engine):
         engine.workers = await find_workers(engine.child, engine.plan.settings.rpc)
+    if engine.workers:
+        with suppress(OSError):  # A silent loss is then noticed at the next request.
+            set_keepalive(engine.child, engine.plan.settings.stall_timeout)
     status, answer = await _ask_patiently(engine, _first_answer)
     if status != 200:
         text = error_message(answer)

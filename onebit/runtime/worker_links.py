@@ -4,6 +4,9 @@ A worker cannot be asked while an engine is attached to it, but the engine's con
 """
 
 import asyncio
+import ctypes
+import math
+import os
 import socket
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +18,31 @@ Peer = tuple[str, int]
 # The kernel's list of sockets skips entries while others come and go, so one look proves no absence.
 _LOOKS = 3
 _SECONDS_BETWEEN_LOOKS = 0.1
+_SYS_PIDFD_GETFD = 438
+_PROBES, _LONGEST_PROBE_SECONDS = 20, 3600
+
+
+def set_keepalive(child: Child, seconds: float) -> None:
+    """Has the kernel close the child's TCP connections, and those it will accept, when a peer is silent that long.
+
+    llama.cpp's RPC sets no keepalive, so a peer that loses power or its network would stay connected for ever.
+    A parent may borrow its child's sockets. Raises OSError where a container's rules or the kernel forbid that.
+    """
+    interval = min(math.ceil(seconds / _PROBES), _LONGEST_PROBE_SECONDS)
+    libc, process = ctypes.CDLL(None, use_errno=True), os.pidfd_open(child.pid)
+    try:
+        for connection in child.connections():
+            if (borrowed := libc.syscall(_SYS_PIDFD_GETFD, process, connection.fd, 0)) < 0:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            with socket.socket(fileno=borrowed) as link:
+                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
+                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+                link.setsockopt(
+                    socket.IPPROTO_TCP, socket.TCP_KEEPCNT, min(math.ceil(seconds / interval), _PROBES)
+                )
+                link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    finally:
+        os.close(process)
 
 
 async def _addresses(endpoint: str) -> set[Peer]:

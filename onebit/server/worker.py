@@ -26,6 +26,7 @@ from onebit.plan.environment import applied
 from onebit.plan.values import Notice
 from onebit.runtime.child import Child, Restarts
 from onebit.runtime.log import Log
+from onebit.runtime.worker_links import set_keepalive
 from onebit.server import start, start_checks
 from onebit.server.systemd import Notifier
 
@@ -42,11 +43,20 @@ class WorkerLaunch:
     stall_timeout: float
 
 
-async def _watch(child: Child, launch: WorkerLaunch, on_ready: Callable[[], None]) -> tuple[Failure, bool]:
+async def _watch(
+    child: Child, launch: WorkerLaunch, log: Log, on_ready: Callable[[], None]
+) -> tuple[Failure, bool]:
     """Gives the failure that ended it, and whether it had begun to listen."""
     listening, well_at = False, time.monotonic()
     while not child.exited.done():
         if not listening and (listening := child.listens_on(launch.port)):
+            try:
+                set_keepalive(child, launch.stall_timeout)
+            except OSError as error:
+                log.warning(
+                    f"TCP keepalive cannot be turned on: {error.strerror}. "
+                    "If the serving machine loses power, restart this worker."
+                )
             on_ready()
         if listening and not child.is_stopped():
             well_at = time.monotonic()
@@ -65,7 +75,7 @@ async def supervise_worker(launch: WorkerLaunch, log: Log, on_ready: Callable[[]
         hide = partial(hide_known, secrets=secrets_in(launch.argv, launch.env))
         child = Child(launch.argv, launch.env, lambda line: log.detail(f"| {line}"), log_filter=hide)
         try:
-            failure, listened = await _watch(child, launch, on_ready)
+            failure, listened = await _watch(child, launch, log, on_ready)
         finally:
             await child.stop(grace=2)
         failure = failure.at_restart() if served else failure

@@ -7,6 +7,7 @@ import struct
 import subprocess
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -69,6 +70,13 @@ def workers(engine, count=2):
     finally:
         for worker in started:
             worker.stop()
+
+
+def keepalive_timers(port):
+    """Counts the ends of open connections to a port whose next probe is less than a minute away."""
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+    timers = [row[5].split(":") for row in rows if f":{port:04X}" in row[1] + row[2] and row[3] == "01"]
+    return sum(kind == "02" and int(hundredths, 16) < 6000 for kind, hundredths in timers)
 
 
 def test_a_hang_up_ends_a_worker_unless_it_runs_under_nohup(engine):
@@ -145,6 +153,14 @@ def test_a_worker_that_is_lost_as_soon_as_the_model_is_ready_is_noticed_without_
         worker.stop(signal.SIGKILL)
         failure = until(lambda: server.model()["last_failure"], what=server.output)
         assert (failure["cause"], worker.endpoint in failure["message"]) == ("worker-lost", True)
+
+
+def test_both_ends_probe_an_idle_link_so_that_a_silent_loss_frees_them(model, engine):
+    with (
+        workers(engine, 1) as (worker,),
+        serving(model, "--llama-server", engine, "--device", "cpu", "-np", 1, "--rpc", worker.endpoint),
+    ):
+        until(lambda: keepalive_timers(worker.port) == 2)
 
 
 def test_a_worker_replaces_its_dead_server(engine):
