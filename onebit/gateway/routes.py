@@ -114,6 +114,8 @@ ROUTES = (
     Route("POST", "/models/unload", partial(own.as_router, own.unload), Role.ADMIN),
     Route(_ANY, "/models/*", own.no_such_route, Role.ADMIN),
     Route("POST OTHER", "/models /v1/models /v1/models/*", own.no_such_route, Role.ADMIN),
+    # The router smg polls these for as long as it gets anything but a 404, and each refusal would be a record.
+    Route("GET", "/loads /v1/loads", own.no_such_route, Role.USER),
     # Whatever else the engine may have.
     Route(_ANY, "*", relay, Role.ADMIN, loads_model=True),
 )

@@ -25,7 +25,7 @@ FOR_ORDINARY_KEYS = """
 /v1/rerank /rerank /v1/reranking /reranking /v1/systemone /systemone
 /v1/audio/transcriptions /audio/transcriptions /v1/audio/speech /audio/speech /v1/tts /tts
 /v1/chat/completions/input_tokens /chat/completions/input_tokens /v1/responses/input_tokens /responses/input_tokens
-/v1/messages/count_tokens /v1/models /models /v1/models/* /onebit/requests /onebit/usage
+/v1/messages/count_tokens /v1/models /models /v1/models/* /onebit/requests /onebit/usage /loads /v1/loads
 /api/chat /api/generate /api/embed /api/embeddings /api/version /api/tags /api/ps /api/show /api/pull /api/*
 """
 
