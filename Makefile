@@ -8,7 +8,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test quick bench soak docs agents check-memory check-architectures check-patches check-other-engine check-hip check-bare check-systemd
+.PHONY: run test quick bench soak docs agents check-memory check-architectures check-patches check-other-engine check-hip check-bare check-systemd check-workers check-replicas
 
 run: $(VENV)/.has-run
 	@$(BIN)/python -m scripts.starter $(ARGS)
@@ -53,6 +53,12 @@ check-bare: $(VENV)/.has-dev
 
 check-systemd: $(VENV)/.has-dev
 	$(BIN)/python -m scripts.machines.booted $(ARGS)
+
+check-workers: $(VENV)/.has-dev
+	$(BIN)/python -m scripts.machines.workers
+
+check-replicas: $(VENV)/.has-dev
+	$(BIN)/python -m scripts.machines.replicas
 
 check-other-engine: $(VENV)/.has-dev
 	$(BIN)/python -m tests.support.real_ollama_engine $(ARGS)
