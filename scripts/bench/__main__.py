@@ -23,7 +23,6 @@ PARTS = {
     "agents": agents.wall_time,
     "sharing": sharing.on_the_cpu,
     "turns": turns.run,
-    "rpc": throughput.over_workers,
 }
 
 

@@ -1,15 +1,12 @@
-"""Tokens a second: through onebit against the bare engine with the same flags, and over workers."""
+"""Tokens a second: through onebit against the bare engine with the same flags."""
 
 import os
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from statistics import median
 
 from scripts.bench.rig import Client, Front, Rig, onebit, planned_argv, report, running
-from tests.support.serving import free_port
 
 
 def tokens_per_second(front: Front, streams: int, tokens: int, seed: int) -> float:
@@ -58,23 +55,6 @@ def against_bare(rig: Rig) -> None:
     for threads in sorted({cores, max(cores - 1, 1)}):
         print(f"With {threads} of {cores} cores for the engine:")
         with_same_flags([*options, "--threads", threads], (1, 4), 64, 11)
-
-
-def over_workers(rig: Rig) -> None:
-    shared = ["--llama-server", rig.engine, "--device", "cpu", "--threads", 1]
-    with ExitStack() as stack:
-        ports = [free_port(), free_port()]
-        for port in ports:
-            worker = stack.enter_context(
-                subprocess.Popen(onebit("worker", *shared, "-p", port), stderr=subprocess.DEVNULL)
-            )
-            stack.callback(worker.terminate)
-        serve = onebit("serve", rig.model, *shared, "-c", 4096)
-        local = stack.enter_context(running(serve))
-        spread = stack.enter_context(
-            running([*serve, "--rpc", ",".join(f"127.0.0.1:{port}" for port in ports)])
-        )
-        report("two workers on loopback against a local run", compare(local, spread, 1, 64, 7)[0])
 
 
 if __name__ == "__main__":

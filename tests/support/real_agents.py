@@ -81,9 +81,12 @@ ARGUMENTS = {
 def install(folder, agents):
     missing = [name for name in agents if not (folder / "node_modules" / ".bin" / name).exists()]
     if packages := [NPM_PACKAGES[name] for name in missing if name in NPM_PACKAGES]:
-        subprocess.run(
-            ["npm", "install", "--no-audit", "--save-exact", "--prefix", folder, *packages], check=True
-        )
+        # A package's install script may start its program, which must not meet the user's own files.
+        env = os.environ | {
+            f"XDG_{each}_HOME": str(folder / "xdg") for each in ("CACHE", "CONFIG", "DATA", "STATE")
+        }
+        command = ["npm", "install", "--no-audit", "--save-exact", "--prefix", folder, *packages]
+        subprocess.run(command, env=env, check=True)
     if "aider" in agents and not (folder / "aider" / "bin" / "aider").exists():
         subprocess.run([sys.executable, "-m", "venv", folder / "aider"], check=True)
         subprocess.run([folder / "aider" / "bin" / "pip", "install", "--quiet", AIDER], check=True)
