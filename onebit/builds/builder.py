@@ -232,6 +232,7 @@ def build(recipe: Recipe, watcher: Watcher) -> Outcome:
         else:
             # Another build may have taken the plain name in the meantime.
             engine = replace(_make(recipe, name, watcher), name=recipe.engine_name())
+        engine = replace(engine, follows_pin=recipe.follows_pin)
         store.save_engine(engine, make_current=recipe.request.name is None)
     trees.sweep()
     return Outcome(engine, compiled=identical is None)

@@ -92,6 +92,13 @@ class Recipe:
     def backends(self) -> tuple[str, ...]:
         return backends_of(self.options, self.device)
 
+    @property
+    def follows_pin(self) -> bool:
+        """Whether the source is what onebit would choose for the device."""
+        asked, usual = self.request, get_pin(device_profile(self.device).build.pin)
+        as_pinned = not (asked.patches or asked.no_patches or asked.runtime_commit)
+        return self.pin == usual and self.family == usual.family and as_pinned
+
     @cached_property
     def digest(self) -> str:
         """Equal for two builds that would give the same engine."""

@@ -54,6 +54,8 @@ class EngineRecord:
     created: str | None = None
     recipe: str | None = None
     """A digest of all that went into the build. None for an engine that onebit did not build."""
+    follows_pin: bool | None = None
+    """Whether `onebit upgrade` may replace it: it was its device's default build. None in a record of 0.2."""
     kind: str = LLAMA
     command: tuple[str, ...] = ()
     """For an engine that is started from a command line: its words, with their placeholders."""
@@ -275,6 +277,15 @@ def use_engine(name: str, device: str | None = None) -> EngineRecord:
         cpu_too = ["cpu"] if "cpu" in engine.devices and not read_machine().gpus else []
         _switch(selection, engine, [device] if device else _devices_to_switch(selection, engine) + cpu_too)
     return engine
+
+
+def use_engines(by_device: Mapping[str, str]) -> None:
+    """Makes one switch of several, so that one rollback undoes it."""
+    with _editing_selection() as selection:
+        selection.history.append(
+            {each: name for each, name in selection.current.items() if each in by_device}
+        )
+        selection.current.update(by_device)
 
 
 def rollback_names() -> set[str]:

@@ -1,6 +1,8 @@
 """`onebit engine`."""
 
 import shlex
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -83,6 +85,18 @@ def _report_current(as_json: bool, before: dict[str, str]) -> None:
         output.note(_RELOAD)
 
 
+def _keep_if_old(names: Iterable[str]) -> None:
+    """Whoever switches to an old engine has chosen it."""
+    from onebit.builds.moved_pins import is_old
+
+    for engine in map(store.get_engine, set(names)):
+        if is_old(engine):
+            store.save_engine(replace(engine, follows_pin=False))
+            output.note(
+                f"`onebit upgrade` now leaves {engine.name} alone. `onebit build` follows the pin again."
+            )
+
+
 @app.command("list")
 def list_engines(as_json: output.JsonFlag = False) -> None:
     """List the engines, and the devices that each is current for."""
@@ -163,6 +177,7 @@ def use(name: EngineName, device: DeviceOption = None, as_json: output.JsonFlag 
     """Make an engine current for the device that it was made for."""
     before = store.current_names()
     engine = store.use_engine(name, parse_device(device))
+    _keep_if_old([name])
     if before == store.current_names() and not as_json:
         output.say(f"{name} already is current for {', '.join(store.current_for(name))}.")
     _report_current(as_json, before)
@@ -177,7 +192,7 @@ def use(name: EngineName, device: DeviceOption = None, as_json: output.JsonFlag 
 def rollback(device: DeviceOption = None, as_json: output.JsonFlag = False) -> None:
     """Undo the last switch of engines. Repeat it to go further back."""
     before = store.current_names()
-    store.rollback(parse_device(device))
+    _keep_if_old(store.rollback(parse_device(device)).values())
     _report_current(as_json, before)
 
 

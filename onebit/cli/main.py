@@ -48,6 +48,7 @@ COMMANDS = {
     "key": ("key", "app", "Set up", "Give each person or program an API key, and see its usage."),
     "service": ("service", "app", "Set up", "Run as a systemd unit."),
     "launcher": ("launcher", "app", "Set up", "Add a profile to the desktop's menu."),
+    "upgrade": ("upgrade", "upgrade", "Set up", "Bring engines, units and the server up to this onebit."),
     "doctor": ("doctor", "doctor", "Prove", "Find what is wrong with this machine's set-up."),
     "verify": ("verify", "verify", "Prove", "Check that a setup answers correctly."),
     "bench": ("bench", "bench", "Prove", "Measure a setup's speed."),

@@ -88,7 +88,11 @@ def status(
     as_json: JsonFlag = False,
 ) -> None:
     """Show each model's state, slots, queue, speed, failures and warnings."""
+    from onebit.manage.upgrade import outdated
+
     show = output.print_json if as_json else _render
+    if old := outdated.find().lines():
+        output.warn(" ".join(old), "Run `onebit upgrade`.")
     instance = instances.find(port, profile)
     if not watch:
         show(instance.status())

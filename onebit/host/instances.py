@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from glob import glob
 from itertools import pairwise
 from pathlib import Path
@@ -42,6 +43,19 @@ def start_mark(pid: int) -> str | None:
     return start_time
 
 
+@cache
+def installed_code() -> str:
+    """A digest of this onebit's files, since two commits may have the same version number."""
+    import hashlib
+
+    digest = hashlib.sha256()
+    for folder in (Path(__file__).parents[1], folders.shipped("profiles")):
+        for name in sorted(glob("**/*.*", root_dir=folder, recursive=True)):
+            if name.endswith((".py", ".yaml", ".js", ".css", ".html")):
+                digest.update((folder / name).read_bytes())
+    return digest.hexdigest()[:12]
+
+
 def log_path(port: int) -> Path:
     return folders.state_dir() / "logs" / f"{port}.log"
 
@@ -64,6 +78,8 @@ class Instance:
     """The memory of the workers that it is attached to, which cannot be asked meanwhile."""
     log_file: str | None = None
     """Set so that another user, whose folders differ, finds the log."""
+    code: str | None = None
+    """What `installed_code` gave when it started."""
 
     @property
     def log(self) -> Path:

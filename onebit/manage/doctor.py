@@ -32,6 +32,7 @@ from onebit.host.machine import (
     read_machine,
     sysroot,
 )
+from onebit.manage.upgrade import outdated
 from onebit.plan.environment import applied
 from onebit.server import start
 
@@ -252,6 +253,14 @@ def _port(settings: Settings) -> Iterator[Finding]:
         yield Finding("port", "warn", error.message, error.hint)
 
 
+def _upgrade() -> Iterator[Finding]:
+    found = outdated.find().lines()
+    for line in found:
+        yield Finding("upgrade", "warn", line, "Run `onebit upgrade`.")
+    if not found:
+        yield Finding("upgrade", "pass", "No engine, unit, launcher or server is older than this onebit.")
+
+
 def examine(port: int | None) -> list[Finding]:
     machine, findings = read_machine(), list(_settings())
     stack = profiles.stack() if findings[-1].result == "pass" else Stack(())
@@ -263,6 +272,7 @@ def examine(port: int | None) -> list[Finding]:
         _environment(),
         _foreign_engines(),
         _port(settings),
+        _upgrade(),
     )
     for part in parts:
         try:

@@ -22,7 +22,7 @@ class Registration:
         self.socket_file = SocketFile()
         pid = os.getpid()
         record = instances.Instance(pid, instances.start_mark(pid), port, url, str(self.socket_file.path))
-        record = replace(record, trial=trial)
+        record = replace(record, trial=trial, code=instances.installed_code())
         self.record = replace(record, log_file=str(record.log))
         self._written: instances.Instance | None = None
 

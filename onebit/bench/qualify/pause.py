@@ -32,7 +32,7 @@ def require_answer(client: Client, mode: str) -> None:
 
 
 @contextmanager
-def _signals(handler: Any) -> Iterator[None]:
+def on_ending_signals(handler: Any) -> Iterator[None]:
     with ExitStack() as undo:
         for number in ENDING_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
@@ -41,7 +41,7 @@ def _signals(handler: Any) -> Iterator[None]:
 
 
 def _restore(instance: Instance, models: list[dict[str, Any]], progress: Progress) -> None:
-    with _signals(signal.SIG_IGN):
+    with on_ending_signals(signal.SIG_IGN):
         try:
             instance.post("/onebit/resume")
             with instance.client() as http:
@@ -71,16 +71,16 @@ def other_servers_paused(plan: Plan, confirm: Confirm, progress: Progress) -> It
         if not models:
             continue
         serves = f"onebit on port {instance.port} serves {', '.join(model['name'] for model in models)}"
-        if confirm(f"{serves}. Pause it until qualify ends?"):
+        if confirm(f"{serves}. Pause it while the engine is checked?"):
             chosen.append((instance, models))
         elif _conflicts(models, plan):
             raise NotNowError(
-                f"{serves}, and qualify never runs beside another big model.",
+                f"{serves}, and an engine is never checked beside another big model.",
                 "Add --yes to pause it and have it restored afterwards, or stop it first.",
             )
         else:
             progress(f"{serves}, and is left running: there is room for both")
-    with _signals(signal.default_int_handler), ExitStack() as restores:
+    with on_ending_signals(signal.default_int_handler), ExitStack() as restores:
         for instance, models in chosen:
             progress(f"Pausing the server on port {instance.port}")
             restores.callback(_restore, instance, models, progress)

@@ -82,12 +82,33 @@ def render(entry: DesktopEntry) -> str:
     return sealed("\n".join([*lines, ""]))
 
 
+def parse(text: str) -> DesktopEntry:
+    """Undoes `render`. An entry that was edited beyond recognition raises ValueError."""
+    escaped = {escape: chr(character) for character, escape in _ESCAPES.items()}
+
+    def value(key: str) -> str:
+        line = "".join(re.findall(rf"^{key}=(.*)", text, re.MULTILINE)[:1])
+        return re.sub(r"\\.", lambda found: escaped.get(found[0], found[0]), line)
+
+    found = re.findall(r'"((?:\\.|[^"\\])*)"|(\S+)', value("Exec").replace("%%", "%"))
+    *words, profile = (re.sub(r"\\(.)", r"\1", quoted or plain) for quoted, plain in found)
+    python, verb = words.index("-P") - 1, words.index("open")
+    variables = dict(word.split("=", 1) for word in words[1:python])
+    return DesktopEntry(
+        value("Name"), value("Comment"), value("Icon"), words[python:verb], profile, variables
+    )
+
+
 def _data_home() -> Path:
     return owned.xdg_folder("XDG_DATA_HOME", ".local/share")
 
 
 def entry_path(profile: str) -> Path:
     return _data_home() / "applications" / f"onebit-{owned.slug(short_name(profile))}.desktop"
+
+
+def entry_paths() -> list[Path]:
+    return sorted((_data_home() / "applications").glob("onebit-*.desktop"))
 
 
 def _icon_path() -> Path:
@@ -145,7 +166,7 @@ def uninstall(profile: str, force: bool = False) -> list[Path]:
         owned.check_is_ours(path, "Remove it yourself, or add --force.")
     path.unlink()
     with suppress(UsageError):
-        if not any(path.parent.glob("onebit-*.desktop")) and owned.state(_icon_path()) == "ours":
+        if not entry_paths() and owned.state(_icon_path()) == "ours":
             _icon_path().unlink()
             return [path, _icon_path()]
     return [path]

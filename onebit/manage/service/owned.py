@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -37,6 +38,13 @@ def state(path: Path) -> State:
     return (
         "ours" if _digest(content[: seal.start()] + content[seal.end() :]) == seal[2].decode() else "edited"
     )
+
+
+def has_seal(path: Path) -> bool:
+    """Whether onebit wrote it, in a format that this onebit knows. It may have been edited since."""
+    with suppress(OSError, UsageError):
+        return state(path) in ("ours", "edited")
+    return False
 
 
 def check_is_ours(path: Path, hint: str) -> None:

@@ -90,7 +90,7 @@ def _user(options: UnitOptions) -> pwd.struct_passwd | None:
     )
 
 
-def _gpu_groups() -> dict[str, int]:
+def gpu_groups() -> dict[str, int]:
     """Those that exist, since a unit that names a missing group does not start."""
     found = []
     for name in ("render", "video"):
@@ -156,7 +156,7 @@ def _summary(
     selection: Selection, plan: bool, variables: dict[str, str], user: pwd.struct_passwd | None
 ) -> Summary:
     """Reads the settings as the unit will, and with `plan` plans them. A trouble that may pass is only a caution."""
-    groups = tuple(_gpu_groups().values()) if user else ()
+    groups = tuple(gpu_groups().values()) if user else ()
     try:
         summary = rehearse(selection, variables, user, groups)
     except CannotRunError as error:
@@ -174,12 +174,26 @@ def _summary(
         return replace(summary, cautions=[retries])
 
 
+def check_can_run(unit: unit_files.Unit) -> None:
+    """Raises if the user of a system unit cannot run this onebit. Its settings are not the question."""
+    try:
+        if unit.account:
+            rehearse(
+                Selection(),
+                unit.environment,
+                _user(UnitOptions(Selection(), system=True, run_as=unit.account.user)),
+            )
+    except OnebitError as error:
+        if isinstance(error, CannotRunError):
+            raise
+
+
 def _account(user: pwd.struct_passwd, summary: Summary, selection: Selection) -> unit_files.Account:
     read_only = [each for each in summary.written_folders if any(map(Path(each).is_relative_to, _READ_ONLY))]
     return unit_files.Account(
         user=user.pw_name if re.fullmatch(r"[a-z_][\w-]*", user.pw_name, re.ASCII) else str(user.pw_uid),
         root=user.pw_uid == 0,
-        groups=tuple(_gpu_groups()),
+        groups=tuple(gpu_groups()),
         key_file=_credential(summary, selection),
         writable=tuple(dict.fromkeys(os.path.dirname(each) for each in read_only)),
     )
@@ -249,6 +263,12 @@ class Manager:
         if problem:
             raise OnebitError(f"`{shlex.join(words)}` failed: {problem}", "Mend that, and run this again.")
 
+    def is_active(self, name: str) -> bool:
+        with suppress(OnebitError):
+            self.run("is-active", name)
+            return self.running
+        return False
+
     def links_to(self, unit: Path) -> list[Path]:
         """What `systemctl enable` made."""
         links = self.folder.glob(f"*.wants/{unit.name}")
@@ -311,7 +331,7 @@ def uninstall(options: UnitOptions, manager: Manager, force: bool = False) -> li
     name = _unit_name(options)
     paths = [path for path in _paths(name, manager) if os.path.lexists(path)]
     if not paths:
-        ours = [each.stem for each in sorted(manager.folder.glob("*.service")) if _is_ours(each)]
+        ours = [each.stem for each in sorted(manager.folder.glob("*.service")) if owned.has_seal(each)]
         raise UsageError(
             f"There is no {name}.service in {manager.folder}.",
             f"Give --name with one of: {', '.join(ours)}." if ours else "onebit has installed no unit there.",
@@ -322,9 +342,3 @@ def uninstall(options: UnitOptions, manager: Manager, force: bool = False) -> li
     _remove(paths, manager)
     manager.run("daemon-reload")
     return paths
-
-
-def _is_ours(path: Path) -> bool:
-    with suppress(OSError, UsageError):
-        return owned.state(path) in ("ours", "edited")
-    return False

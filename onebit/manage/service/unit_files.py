@@ -74,6 +74,16 @@ def _quote(word: str) -> str:
     return f'"{"".join(escaped)}"'
 
 
+def _words(line: str) -> list[str]:
+    """Undoes `_quote` for each word of a list."""
+    words = re.findall(rb'"((?:\\.|[^"\\])*)"|(\S+)', os.fsencode(line.replace("%%", "%")))
+    escape = re.compile(rb"\\x([0-9a-f]{2})|\\(.)")
+    return [
+        os.fsdecode(escape.sub(lambda found: found[2] or bytes([int(found[1], 16)]), quoted or plain))
+        for quoted, plain in words
+    ]
+
+
 def _command_line(command: Sequence[str]) -> str:
     """systemd refuses quotes and backslashes in a program's path, and reads `$` there in two ways."""
     if not command[0].isprintable() or re.search(r"""["'\\$]""", command[0]):
@@ -210,3 +220,42 @@ def render(unit: Unit) -> dict[str, str]:
     """The text of each file, by its name."""
     files = {f"{unit.name}.service": _service_text(unit)}
     return files | {f"{unit.name}.socket": _socket_text(unit)} if unit.socket else files
+
+
+def parse(name: str, text: str) -> Unit:
+    """Undoes `render`, also that of an earlier release, given the service's text and its socket's.
+
+    A unit that was edited beyond recognition raises ValueError.
+    """
+
+    def values(key: str) -> list[str]:
+        return re.findall(rf"^{key}=(.*)", text, re.MULTILINE)
+
+    def words(key: str) -> list[str]:
+        return [word for value in values(key) for word in _words(value)]
+
+    def free_text(key: str) -> str:
+        return "".join(values(key)[:1]).replace("%%", "%")
+
+    command, listen = [word.replace("$$", "$") for word in words("ExecStart")], free_text("ListenStream")
+    address, percent, scope = listen.partition("%")
+    host, _, port = address.rpartition(":")
+    account = Account(
+        user=free_text("User"),
+        root=not values("CapabilityBoundingSet"),
+        groups=tuple(words("SupplementaryGroups")),
+        key_file=free_text("LoadCredential").partition(":")[2] or None,
+        writable=tuple(folder.removeprefix("-") for folder in words("ReadWritePaths")),
+    )
+    return Unit(
+        name=name,
+        description=free_text("Description"),
+        command=command[1:] if command[:1] == ["/usr/bin/env"] else command,
+        environment=dict(word.split("=", 1) for word in words("Environment")),
+        host=host.strip("[]") + percent + scope,
+        # Without a socket, all that shows of the port is whether it needs a privilege.
+        port=int(port or bool(values("AmbientCapabilities"))),
+        drain_seconds=int(free_text("TimeoutStopSec")) - _STOP_MARGIN,
+        socket=bool(listen),
+        account=account if account.user else None,
+    )
