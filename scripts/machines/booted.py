@@ -1,8 +1,8 @@
 """Boot Debian under emulation, and run onebit's units on its real systemd.
 
 A user unit, a socket unit and a system unit each start, reload, fail to reload, come back after a kill and
-after a hang, and survive a logout and a reboot. The machine has no network. It runs conda-forge's engine,
-because the emulated processor may lack instructions that this machine's own build uses.
+after a hang, are upgraded, and survive a logout and a reboot. The machine has no network. It runs conda-forge's
+engine, because the emulated processor may lack instructions that this machine's own build uses.
 """
 
 import subprocess

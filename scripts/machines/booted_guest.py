@@ -1,5 +1,6 @@
 """What `booted.py` runs inside the emulated machine, as root, at each boot. It has only the standard library."""
 
+import hashlib
 import json
 import os
 import shlex
@@ -141,6 +142,29 @@ def check_comeback(number: signal.Signals, what: str) -> None:
         )
 
 
+def check_upgrade() -> None:
+    """The code changes under the servers, and each unit is made to look as another release wrote it."""
+    with next(Path("/opt/onebit/lib").glob("*/site-packages/onebit/__init__.py")).open("a") as file:
+        file.write("# A later commit.\n")
+    before = {unit: unit.status()["pid"] for unit in UNITS}
+    for unit in UNITS:
+        path = Path(unit.show("FragmentPath"))
+        text = path.read_text().partition("\n")[2].replace("RestartSec=10", "RestartSec=11")
+        seal = hashlib.sha256(text.encode()).hexdigest()[:16]
+        path.write_text(f"# Written by onebit, format 1, seal {seal}.\n{text}")
+        unit.systemctl("daemon-reload")
+    as_root, as_user = run(_ONEBIT, "upgrade"), run(_ONEBIT, "upgrade", login=USER)
+    for unit, pid in before.items():
+        said = (as_root if unit.system else as_user).stderr
+        unit.expect(unit.show("RestartUSec") == "10s", "is rewritten by an upgrade", said)
+        now = unit.status().get("pid")
+        unit.expect(
+            now != pid and str(now) == unit.show("MainPID") and unit.answers(), "is restarted by it", said
+        )
+    done = run(_ONEBIT, "upgrade")
+    UNITS[-1].expect("up to date" in done.stdout, "is left alone by a second upgrade", done.stderr)
+
+
 def check_bad_start(unit: Unit) -> None:
     unit.write_profile(model="/nowhere/a.gguf")
     unit.expect(unit.systemctl("restart", unit.name).returncode, "fails a start with a bad profile")
@@ -172,6 +196,7 @@ def first_boot() -> None:
             check(unit)
     check_comeback(signal.SIGKILL, "a kill")
     check_comeback(signal.SIGSTOP, "a hang")
+    check_upgrade()
     check_logout()
     for unit in UNITS:
         check_bad_start(unit)

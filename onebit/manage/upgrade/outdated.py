@@ -21,6 +21,7 @@ class OldFile:
     """A unit or a launcher entry."""
 
     path: Path
+    stored: str
     text: str
     """What this onebit writes for the same options and variables."""
     edited: bool
@@ -54,9 +55,9 @@ def _with_this_onebit(command: Sequence[str]) -> list[str]:
 def _if_old(path: Path, text: str, manager: systemd.Manager | None) -> Iterator[OldFile]:
     """An edited file keeps its seal, which tells what it was. An edit of an option is in `text` too."""
     seal, *lines = text.split("\n")
-    stored, edited = path.read_text().split("\n"), owned.state(path) == "edited"
-    if seal not in stored and not (edited and set(lines) <= set(stored)):
-        yield OldFile(path, text, edited, manager)
+    stored, edited = path.read_text(), owned.state(path) == "edited"
+    if seal not in stored and not (edited and set(lines) <= set(stored.split("\n"))):
+        yield OldFile(path, stored, text, edited, manager)
 
 
 def _is_mine(unit: unit_files.Unit) -> bool:
@@ -84,7 +85,7 @@ def installed_units() -> Iterator[tuple[systemd.Manager, unit_files.Unit]]:
 
 def _files() -> Iterator[OldFile]:
     for manager, unit in installed_units():
-        with suppress(OnebitError):
+        with suppress(OnebitError, OSError):
             for name, text in unit_files.render(unit).items():
                 yield from _if_old(manager.folder / name, text, manager)
     for path in filter(owned.has_seal, launcher.entry_paths()):

@@ -1,6 +1,7 @@
 """Starting a running server again, the way it was started. Its process tells how that was."""
 
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -52,7 +53,7 @@ class Server:
 
         `serve` plans and reads the keys before it takes its port, so on a taken port it does all that and no more.
         """
-        env = {name: value for name, value in self.process["env"].items() if name != "NOTIFY_SOCKET"}
+        process = {**self.process, "env": self.process["env"] | {"NOTIFY_SOCKET": ""}}
         family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
         with socket.socket(family) as taken:
             if family == socket.AF_INET6:
@@ -65,7 +66,7 @@ class Server:
                 capture_output=True,
                 errors="replace",
                 timeout=_PLAN_SECONDS,
-                **self.process | {"env": env},
+                **process,
             )
         if done.returncode != NotNowError.exit_code or str(port) not in done.stderr:
             cause = " ".join(done.stderr.rpartition("error: ")[2].split())
@@ -145,11 +146,11 @@ def inspect(instance: instances.Instance) -> Server | str:
     if unit:
         restart = f"Restart it from a login: `{unit[0].as_typed('restart', unit[1])}`."
         return Server(instance, arguments, options, unit) if unit[0].running else restart
-    supervised = env.get("SYSTEMD_EXEC_PID") == str(instance.pid)
+    supervised = str(instance.pid) in ("1", env.get("SYSTEMD_EXEC_PID"))
     with suppress(psutil.Error):
         supervised |= bool(parent and parent.name() in _SUPERVISORS)
         above = parent.cmdline() if parent else []
-        if above[1:3] == ["-P", "-m"] and "launcher" in above[3] and above[3].startswith("onebit."):
+        if re.fullmatch(r"-P -m onebit\.\S*launcher\S*", " ".join(above[1:4])):
             return Server(instance, arguments, options, keeper=above[4:])
     if unwatched and not supervised:
         return Server(instance, arguments, options, output=output if os.path.exists(output) else os.devnull)

@@ -108,31 +108,36 @@ class Upgrade:
             if file.manager:
                 file.manager.run("daemon-reload")
 
-        self._undo_changes.append(partial(write, file.path.read_text()))
+        if file.path.read_text() != file.stored:
+            raise OnebitError(f"{file.path} has been changed meanwhile.", "Run `onebit upgrade` again.")
+        self._undo_changes.append(partial(write, file.stored))
         write(file.text)
 
     def _server_steps(self) -> Iterator[Step]:
         for server in self._restarts:
             yield f"Check the settings of the server on port {server.instance.port}", server.rehearse
-        starts: dict[str, Callable[[], object]] = {}
         for instance in self._reloads:
-            starts[f"Reload the server on port {instance.port}"] = partial(instance.post, "/onebit/reload")
+            reload = partial(instance.post, "/onebit/reload")
+            yield self._starting(f"Reload the server on port {instance.port}", reload, instance)
         for manager, unit in outdated.installed_units():
             name, allowed = f"{unit.name}.service", not manager.system or os.geteuid() == 0
             changed = self._replacements or self._is_rewritten(manager, name)
             # A worker leaves no record, so systemd is asked whether it runs.
             if unit.command[4:5] == ["worker"] and changed and allowed and manager.is_active(name):
-                starts[f"Restart {name}"] = partial(manager.run, "restart", name)
+                yield self._starting(f"Restart {name}", partial(manager.run, "restart", name))
         for server in self._restarts:
             what = server.unit[1] if server.unit else f"the server on port {server.instance.port}"
-            starts[f"Restart {what}"] = server.restart
-        for text, start in starts.items():
-            yield text, partial(self._start, text, start)
+            yield self._starting(f"Restart {what}", server.restart, server.instance)
 
-    def _start(self, text: str, start: Callable[[], object]) -> None:
-        """Once the engines and files are back, doing it again undoes it."""
-        self._undo_starts[text] = start
-        start()
+    def _starting(self, text: str, start: Callable[[], object], of: instances.Instance | None = None) -> Step:
+        """Once the engines and files are back, the same step undoes it."""
+
+        def step() -> None:
+            if of is None or of.alive:  # It may have been stopped during the build.
+                self._undo_starts[text] = start
+                start()
+
+        return text, step
 
     def _put_back(self) -> str:
         """Says what stands afterwards."""
