@@ -31,6 +31,8 @@ STARTS = "#include <unistd.h>\nint main(int count, char **words) { return execv(
 def _isolated(home, tmp_path, monkeypatch):
     projects.isolate(tmp_path, monkeypatch)
     monkeypatch.delenv("ONEBIT_ENGINE_SOURCE")
+    of_system, real = systemd.Manager(system=True, folder=tmp_path, running=False), systemd.find_manager
+    monkeypatch.setattr(systemd, "find_manager", lambda system: of_system if system else real(False))
     yield
     for instance in instances.running():
         instance.stop(force=True)
@@ -108,7 +110,7 @@ def test_engine_and_server_are_noticed_replaced_and_then_up_to_date(tmp_path, se
         "--alias", "mine", "--", "--seed", "7", port=0, env={"MINE": "1"}, cwd=tmp_path
     ) as server:
         status = command("status")
-        assert all(each in status for each in ("engine old", f"port {server.port}", "`onebit upgrade`"))
+        assert all(each in status for each in ("Engine old", f"port {server.port}", "`onebit upgrade`"))
         steps = command("upgrade", "--dry-run")
         assert "Verify chat" in steps and store.names() == ["old"] and server.instance.alive
 
@@ -261,12 +263,6 @@ def test_a_system_unit_names_sudo(command, tmp_path, monkeypatch):
     text = onebit("service", "print", "--system", "--run-as", os.getuid()).stdout
     (path := tmp_path / "onebit.service").write_text(text)
     from_another_python(path)
-    real = systemd.find_manager
-    monkeypatch.setattr(
-        systemd,
-        "find_manager",
-        lambda system: systemd.Manager(True, tmp_path, False) if system else real(False),
-    )
     with monkeypatch.context() as ordinary:
         ordinary.setattr(os, "access", lambda *_: False)
         assert f"`sudo {sys.executable} -P -m onebit upgrade`" in command("upgrade", code=1)

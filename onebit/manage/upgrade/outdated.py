@@ -36,9 +36,12 @@ class Outdated:
 
     def lines(self) -> list[str]:
         return [
-            *(f"The pin or the patches of engine {each.name} have moved." for each in self.engines),
-            *(f"{each.path} is from another onebit." for each in self.files),
-            *(f"The server on port {each.port} runs another onebit than this." for each in self.servers),
+            *(f"Engine {each.name} is behind its pin or its patches." for each in self.engines),
+            *(f"{each.path} is not as the installed onebit writes it." for each in self.files),
+            *(
+                f"The server on port {each.port} is not running the installed onebit."
+                for each in self.servers
+            ),
         ]
 
 
