@@ -117,7 +117,7 @@ def test_engine_and_server_are_noticed_replaced_and_then_up_to_date(tmp_path, se
         assert "Pausing" in command("upgrade", "--yes")
         new, now = store.current_engine("cpu"), instances.find(server.port)
         assert (new.cmake, engine_served(), server.process.wait(30)) == ({"EXTRA": "ON"}, new.name, 0)
-        assert now.status()["models"][0]["name"] == "mine"
+        assert new.follows_pin and now.status()["models"][0]["name"] == "mine"
         process = psutil.Process(now.pid)
         assert process.cmdline()[-3:] == ["--", "--seed", "7"]
         assert (process.environ()["MINE"], process.cwd()) == ("1", str(tmp_path))
@@ -268,3 +268,16 @@ def test_a_system_unit_names_sudo(command, tmp_path, monkeypatch):
         assert f"`sudo {sys.executable} -P -m onebit upgrade`" in command("upgrade", code=1)
     assert "can run this onebit" in command("upgrade")
     assert path.read_text() == text
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="It is what root does.")
+def test_root_checks_a_system_units_server_with_that_servers_groups(chat, tmp_path):
+    (tmp_path / "llm.service").write_text(owned.sealed("[Service]\n"))
+    with serving("--profile", "chat", env={"RUNTIME_DIRECTORY": "/run/llm.run"}, extra_groups=[7]) as server:
+        found = servers.inspect(server.instance)
+        assert (found.unit[0].system, found.unit[1], found.process["extra_groups"]) == (
+            True,
+            "llm.service",
+            [7],
+        )
+        found.rehearse()

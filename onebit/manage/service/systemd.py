@@ -90,7 +90,7 @@ def _user(options: UnitOptions) -> pwd.struct_passwd | None:
     )
 
 
-def gpu_groups() -> dict[str, int]:
+def _gpu_groups() -> dict[str, int]:
     """Those that exist, since a unit that names a missing group does not start."""
     found = []
     for name in ("render", "video"):
@@ -156,7 +156,7 @@ def _summary(
     selection: Selection, plan: bool, variables: dict[str, str], user: pwd.struct_passwd | None
 ) -> Summary:
     """Reads the settings as the unit will, and with `plan` plans them. A trouble that may pass is only a caution."""
-    groups = tuple(gpu_groups().values()) if user else ()
+    groups = tuple(_gpu_groups().values()) if user else ()
     try:
         summary = rehearse(selection, variables, user, groups)
     except CannotRunError as error:
@@ -193,7 +193,7 @@ def _account(user: pwd.struct_passwd, summary: Summary, selection: Selection) ->
     return unit_files.Account(
         user=user.pw_name if re.fullmatch(r"[a-z_][\w-]*", user.pw_name, re.ASCII) else str(user.pw_uid),
         root=user.pw_uid == 0,
-        groups=tuple(gpu_groups()),
+        groups=tuple(_gpu_groups()),
         key_file=_credential(summary, selection),
         writable=tuple(dict.fromkeys(os.path.dirname(each) for each in read_only)),
     )

@@ -17,7 +17,7 @@ import psutil
 from onebit.config.secrets import hide_secrets
 from onebit.errors import NotNowError, OnebitError, error_for_exit
 from onebit.host import instances
-from onebit.manage.service import launcher_clicks, systemd
+from onebit.manage.service import launcher_clicks, owned, systemd
 from onebit.server.background import onebit_command, read_failure, wait_for
 
 _SUPERVISORS = ("runsv", "s6-supervise", "supervise-daemon", "supervisord")
@@ -116,16 +116,22 @@ class Server:
 def _unit_of(env: dict[str, str]) -> tuple[systemd.Manager, str] | None:
     """onebit's units have a runtime folder of their own name."""
     folder = Path(env.get("RUNTIME_DIRECTORY", ""))
-    if folder.suffix != ".run":
-        return None
-    return systemd.find_manager(system=folder.parent == Path("/run")), f"{folder.stem}.service"
+    manager, name = systemd.find_manager(system=folder.parent == Path("/run")), f"{folder.stem}.service"
+    return (manager, name) if folder.suffix == ".run" and owned.has_seal(manager.folder / name) else None
+
+
+def _account(process: psutil.Process) -> dict[str, Any]:
+    """Its variables are its user's word, so root runs nothing with them that has more rights than it has."""
+    status = Path(f"/proc/{process.pid}/status").read_text(errors="replace")
+    groups = [int(each) for each in re.findall(r"^Groups:(.*)", status, re.MULTILINE)[-1].split()]
+    return {"user": process.uids().real, "group": process.gids().real, "extra_groups": groups}
 
 
 def inspect(instance: instances.Instance) -> Server | str:
     """Gives what the user must do, if onebit cannot restart it."""
     try:
         process = psutil.Process(instance.pid)
-        words, env, uid = process.cmdline(), process.environ(), process.uids().effective
+        words, env, account = process.cmdline(), process.environ(), _account(process)
         arguments, parent = _with_option(words[words.index("serve") :], "--failure-file"), process.parent()
         options: dict[str, Any] = {"env": env, "cwd": process.cwd() if os.path.isdir(process.cwd()) else "/"}
         output = f"/proc/{instance.pid}/fd/2"
@@ -134,14 +140,8 @@ def inspect(instance: instances.Instance) -> Server | str:
     except (psutil.Error, OSError, ValueError):
         return "Restart it the way you started it."
     if (unit := _unit_of(env)) and unit[0].system:
-        if os.geteuid() != 0:
-            return needs_root()
-        groups = os.getgrouplist(process.username(), gid := process.gids().effective)
-        groups += systemd.gpu_groups().values()
-        return Server(
-            instance, arguments, options | {"user": uid, "group": gid, "extra_groups": groups}, unit
-        )
-    if uid != os.geteuid():
+        return needs_root() if os.geteuid() else Server(instance, arguments, options | account, unit)
+    if account["user"] != os.geteuid():
         return f"Run `onebit upgrade` as {process.username()}."
     if unit:
         restart = f"Restart it from a login: `{unit[0].as_typed('restart', unit[1])}`."
