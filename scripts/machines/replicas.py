@@ -53,7 +53,7 @@ class Routed(Client):
 
 def install(folder: Path) -> tuple[Path, ...]:
     """Gives the folders of the router's program and of Claude Code's."""
-    claude = next(each for each in real_agents.NPM_PACKAGES if "claude-code" in each)
+    claude = real_agents.NPM_PACKAGES["claude"]
     router, agent = folder / ROUTER_PACKAGE.replace("==", "-"), folder / claude.partition("/")[2]
     if not (router / "bin" / "smg").exists():
         subprocess.run([sys.executable, "-m", "venv", router], check=True)
