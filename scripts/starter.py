@@ -9,13 +9,12 @@ import typer
 from typer._click.exceptions import ClickException
 
 from onebit.builds import store
-from onebit.builds.pins import get_pin
+from onebit.builds.moved_pins import is_old
 from onebit.builds.recipe import best_buildable_device
 from onebit.cli import output
 from onebit.cli.fetching import fetch
 from onebit.cli.options import AllFlag, Given, YesFlag, with_settings
 from onebit.config import folders, profiles
-from onebit.config.devices import device_profile
 from onebit.config.schema import Settings
 from onebit.errors import OnebitError
 from onebit.models import library, names, shortlist
@@ -26,13 +25,8 @@ def device_to_build(settings: Settings) -> str | None:
     """Builds again only when the pin has moved. An engine that the user chose stays."""
     if settings.engine or settings.llama_server:
         return None
-    device = best_buildable_device() if settings.device == "auto" else settings.device
-    pin, current = get_pin(device_profile(device).build.pin), store.current_engine(device)
-    if current and current.binary.exists():
-        built = [engine.commit or "" for engine in store.list_engines() if device in engine.devices]
-        if current.pin != pin.name or any(commit.startswith(pin.repository.commit) for commit in built):
-            return None
-    return settings.device
+    current = store.current_engine(best_buildable_device() if settings.device == "auto" else settings.device)
+    return None if current and current.binary.exists() and not is_old(current) else settings.device
 
 
 def lacks_a_model(settings: Settings) -> bool:

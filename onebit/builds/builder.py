@@ -14,7 +14,6 @@ from pathlib import Path
 import psutil
 
 from onebit.builds import packages, probe, sources, store, trees
-from onebit.builds.packages import Missing
 from onebit.builds.recipe import RUNTIME_FOLDER, Recipe
 from onebit.builds.steps import Runner, Watcher
 from onebit.builds.store import SERVER, EngineRecord
@@ -209,20 +208,19 @@ def _make(recipe: Recipe, name: str, watcher: Watcher) -> EngineRecord:
     )
 
 
-def _how_to_get(missing: tuple[Missing, ...]) -> str:
+def check_tools(recipe: Recipe) -> None:
+    if not (missing := recipe.missing):
+        return
     lines = [f"  {each.name}: {each.fix}" for each in missing]
     if len([each for each in missing if each.packages]) > 1:
         lines.append(f"All the packages at once: {packages.fixes(missing)[0]}")
-    return "\n".join(lines)
+    names = ", ".join(each.name for each in missing)
+    raise EngineError(f"A build for {recipe.device} needs {names}.", "\n".join(lines))
 
 
 def build(recipe: Recipe, watcher: Watcher) -> Outcome:
     """Without --name the engine becomes current for its device. With one, only where none is."""
-    if recipe.missing:
-        raise EngineError(
-            f"A build for {recipe.device} needs {', '.join(each.name for each in recipe.missing)}.",
-            _how_to_get(recipe.missing),
-        )
+    check_tools(recipe)
     with trees.lock(recipe.digest):
         name = recipe.engine_name()
         store.check_name_is_free(name, recipe.digest)

@@ -1,6 +1,7 @@
 """The engines on this machine: a record for each, and which one is current for each device."""
 
 import os
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -209,12 +210,12 @@ def check_name_is_free(name: str, recipe: str | None) -> None:
     if recipe is None or holder.recipe is None:
         raise UsageError(
             f"There already is an engine named {name}.",
-            f"Choose another name, or run `onebit engine remove {name}` first.",
+            f"Choose another name, or run `onebit engine remove {shlex.quote(name)}` first.",
         )
     if holder.recipe != recipe and (devices := current_for(name)):
         raise UsageError(
             f"{name} is the current engine for {', '.join(devices)}, and this build differs from it.",
-            "Choose another --name, and switch with `onebit engine use` once it has proved itself.",
+            "Choose another --name, and switch with `onebit engine use NAME` once it has proved itself.",
         )
 
 
@@ -245,7 +246,7 @@ def _usable(name: str) -> EngineRecord:
     if not os.access(engine.binary, os.X_OK):
         raise EngineError(
             f"The binary of engine {name} is gone: {engine.binary}.",
-            f"Build it again, or forget it with `onebit engine remove {name}`.",
+            f"Build it again, or forget it with `onebit engine remove {shlex.quote(name)}`.",
         )
     return engine
 

@@ -54,7 +54,6 @@ def shown(value: Any) -> str:
 
 
 def _report(file: "SettingsFile", changed: bool, needs_restart: bool = False) -> None:
-    from onebit.host import instances
     from onebit.manage.settings import servers_using
 
     if not changed:
@@ -64,8 +63,8 @@ def _report(file: "SettingsFile", changed: bool, needs_restart: bool = False) ->
         back = shlex.join(["onebit", "profile", "remove", file.source.name])
         output.note(f"Your copy, {file.path}, now hides the shipped profile. `{back}` undoes that.")
     for each in servers_using(file):
-        which = f" --port {each.port}" if len(instances.running()) > 1 else ""
-        how = f"`onebit stop{which}` and start it again" if needs_restart else f"`onebit reload{which}`"
+        stop = f"`onebit stop --port {each.port}` and start it again"
+        how = stop if needs_restart else f"`onebit reload --port {each.port}`"
         output.note(f"The server on port {each.port} uses this file. To apply the change, run {how}.")
 
 

@@ -161,13 +161,15 @@ def add(
         output.print_json(describe(engine))
         return
     if not engine.can_be_current:
-        output.say(f"Added {name}. Serve a model on it with `onebit serve MODEL --engine {name}`.")
+        output.say(
+            f"Added {name}. Serve a model on it with `onebit serve MODEL --engine {shlex.quote(name)}`."
+        )
         return
     current = store.current_for(name)
     state = (
         f"It is current for {', '.join(current)}."
         if current
-        else f"`onebit engine use {name}` switches to it."
+        else f"`onebit engine use {shlex.quote(name)}` switches to it."
     )
     output.say(f"Added {name}, which serves {', '.join(engine.devices)}. {state}")
 
@@ -184,7 +186,8 @@ def use(name: EngineName, device: DeviceOption = None, as_json: output.JsonFlag 
     for other in engine.devices:
         if not device and other not in store.current_for(name):
             output.note(
-                f"{other} keeps {before[other]}. `onebit engine use {name} --device {other}` switches it too."
+                f"{other} keeps {before[other]}. "
+                f"`onebit engine use {shlex.quote(name)} --device {shlex.quote(other)}` switches it too."
             )
 
 
@@ -209,7 +212,7 @@ def remove(
     if devices and not output.confirm(f"{name} is current for {devices}. Remove it?", yes):
         raise UsageError(
             f"{name} is the current engine for {devices}.",
-            "Switch to another with `onebit engine use`, or give --yes.",
+            "Switch to another with `onebit engine use NAME`, or give --yes.",
         )
     remove_engine(name)
     if not as_json:
@@ -226,7 +229,7 @@ def path(device: DeviceOption = None, as_json: output.JsonFlag = False) -> None:
     if name is None:
         raise EngineError(
             f"There is no current engine{f' for {wanted}' if wanted else ''}.",
-            f"Run `onebit build{f' --device {wanted}' if wanted else ''}`.",
+            f"Run `onebit build --device {shlex.quote(wanted)}`." if wanted else "Run `onebit build`.",
         )
     store.mend_links(name)
     if as_json:

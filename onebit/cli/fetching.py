@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 
+from onebit.builds.builder import check_tools
 from onebit.builds.recipe import BuildOptions, recipe_for
 from onebit.cli import output, progress
 from onebit.cli.build import build_with_progress
@@ -25,8 +26,8 @@ def fetch(stack: Stack, device: str | None, models: Sequence[str], yes: bool) ->
     """
     jobs, downloads = [], []
     if device:
-        if (recipe := recipe_for(BuildOptions(device), lambda _: None)).missing:
-            build_with_progress(device)
+        recipe = recipe_for(BuildOptions(device), warn=lambda _: None)  # The build itself warns.
+        check_tools(recipe)
         jobs.append(f"build the engine for {recipe.device} (some minutes, once)")
     with ExitStack() as repositories:
         for reference in (reference_for(each, stack) for each in models):

@@ -1,6 +1,5 @@
 """`onebit key`."""
 
-import time
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -75,7 +74,7 @@ def _sums(usage: list[dict[str, Any]]) -> list[str]:
 def list_(as_json: JsonFlag = False) -> None:
     """List the keys, with their roles and usage. The JSON has it for each model and day."""
     from onebit.config import keys
-    from onebit.host.usage_log import read_usage
+    from onebit.host.usage_log import day_of, read_usage
 
     _ask_servers("/onebit/usage")  # They then save what they have counted.
     usage, found = read_usage().rows_by_key(), dict[str, keys.Key]()
@@ -95,7 +94,7 @@ def list_(as_json: JsonFlag = False) -> None:
     elif not rows:
         output.say("There are no keys. `onebit key add NAME` makes one.")
     else:
-        today = time.strftime("%Y-%m-%d")
+        today = day_of()
         output.table(
             ("Name", "Role", "Models", "Requests today", "Tokens today", "Requests", "Tokens", "From"),
             (

@@ -3,7 +3,8 @@
 import inspect
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -14,7 +15,7 @@ import typer
 from onebit.cli import completion
 from onebit.config import types
 from onebit.config.schema import OPTIONS, Option, Scope, Settings, option_name
-from onebit.errors import UsageError
+from onebit.errors import OnebitError, UsageError
 
 if TYPE_CHECKING:
     from onebit.config.layers import Layer, Stack
@@ -41,6 +42,7 @@ ProfileOption = Annotated[
 PANELS = {"model": "Model options", "server": "Server options"}
 _COMMON = "profile everything device ctx_per_slot parallel alias idle_unload host port yes".split()
 """The parameters of `serve` that most people need."""
+_ABOUT_A_SETUP = re.compile(r"`onebit\s(serve|plan|verify|bench|tune)`")
 _SHORT_METAVARS = {"device": "DEVICE", "spec": "KIND", "cache_type": "TYPE"}
 
 
@@ -58,6 +60,33 @@ class Given:
         if len(self.profiles) > 1:
             raise UsageError("This command takes one --profile.", "Run it once for each profile.")
         return profiles.stack(self.profiles[0] if self.profiles else None, self.layer)
+
+
+@contextmanager
+def hints_about(setup: Sequence[str]) -> Iterator[None]:
+    """Completes a command such as `onebit plan` in an error's hint, so that it is about the setup that failed."""
+    try:
+        yield
+    except OnebitError as error:
+        from onebit.config.secrets import hide_secrets
+
+        error.hint = _ABOUT_A_SETUP.sub(
+            lambda found: f"`{shlex.join(['onebit', found[1], *hide_secrets(setup)])}`", error.hint
+        )
+        raise
+
+
+def _setup_words(texts: Mapping[str, Any], profiles: Sequence[str]) -> Iterator[str]:
+    """What was typed of a model's settings, as options again."""
+    yield from (f"--profile={each}" for each in profiles)
+    for key, typed in texts.items():
+        name, option = option_name(key), OPTIONS[key]
+        if option.scope == "model" and option.type is types.SWITCH:
+            yield name if typed == "True" else f"--no-{name[2:]}"
+        elif option.scope == "model":
+            yield from (f"{name}={each}" for each in (typed if option.type.repeats else [typed]))
+    if "args" in texts:
+        yield from ("--", *texts["args"])
 
 
 def _parameter(name: str, annotation: Any, info: Any) -> inspect.Parameter:
@@ -134,7 +163,9 @@ def with_settings(
             texts = {key: str(value) if isinstance(value, bool) else value for key, value in raw.items()}
             profiles = tuple(dict.fromkeys(typed.pop("profile") or ()))
             typed.pop("help", None)
-            command(given=Given(from_command_line(texts), profiles), **typed)
+            is_one_setup = len(profiles) <= 1 and not typed.get("everything")
+            with hints_about(list(_setup_words(texts, profiles)) if is_one_setup else ()):
+                command(given=Given(from_command_line(texts), profiles), **typed)
 
         own = [
             each.replace(kind=inspect.Parameter.KEYWORD_ONLY)

@@ -80,7 +80,8 @@ def _values_to_save(name: str, path: Path, given: Given, description: str | None
     settings.check(Stack((*bases, given.layer)))
     if path.exists() and any(layer.source == Source(Origin.PROFILE, name) for layer in bases):
         raise UsageError(
-            f"{name} cannot extend itself.", f"Use `onebit profile edit {name}`, or save under another name."
+            f"{name} cannot extend itself.",
+            f"Use `onebit profile edit {shlex.quote(name)}`, or save under another name.",
         )
     named = {"description": description, "extends": given.profiles}
     return settings.with_absolute_paths({**{k: v for k, v in named.items() if v}, **given.layer.values})
@@ -102,7 +103,7 @@ def save(
     path = profiles.path_to_save(name, force)
     before = profiles.keys_in(path)
     path = profiles.save(name, _values_to_save(name, path, given, description), force)
-    output.say(f"Saved {path}. Run it with `onebit serve --profile {name}`.")
+    output.say(f"Saved {path}. Run it with `onebit serve --profile {shlex.quote(name)}`.")
     if kept := [
         key for key in profiles.kept_when_replaced(path) if not (key == "description" and description)
     ]:
@@ -132,7 +133,8 @@ def set_(
     """Store a setting in a profile. The file's other lines and comments stay as they are."""
     if not (words := [*(values or ()), *(context.obj or ())]):  # What follows `--` is in the context.
         raise UsageError(
-            "No value is given.", f"Give one, or run `onebit profile unset {shlex.join([name, key])}`."
+            "No value is given.",
+            f"Give one, or run `onebit profile unset {shlex.quote(name)} {shlex.quote(key)}`.",
         )
     config.change_key(_file(name), key, words)
 

@@ -8,7 +8,7 @@ import typer
 
 from onebit.cli import completion, output
 from onebit.cli.chat import read_question, talk
-from onebit.cli.options import Given, YesFlag, with_settings
+from onebit.cli.options import Given, YesFlag, hints_about, with_settings
 from onebit.cli.serve import plan_or_fetch
 from onebit.cli.served_models import pick_chat_model, serves_everything
 from onebit.errors import NotNowError, OnebitError, UsageError
@@ -63,8 +63,9 @@ def _plan_chat(stack: "Stack", yes: bool) -> None:
 def _start(stack: "Stack", options: list[str], yes: bool) -> instances.Instance:
     from onebit.server.background import start_server
 
-    _plan_chat(stack, yes)
-    instance = start_server(["serve", *options], lambda detail: output.note(detail, "dim"))
+    with hints_about([each for each in options if not each.startswith("--port=")]):
+        _plan_chat(stack, yes)
+        instance = start_server(["serve", *options], lambda detail: output.note(detail, "dim"))
     output.note(f"The server runs at {instance.url} until `onebit stop --port {instance.port}`.")
     return instance
 

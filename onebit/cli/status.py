@@ -29,7 +29,7 @@ def _row(model: dict[str, Any]) -> tuple[object, ...]:
     progress = "" if model["load_progress"] is None else f" {model['load_progress']:.0%}"
     return (
         model["name"],
-        model["state"] + progress,
+        "stalled" if model.get("stalled") else model["state"] + progress,
         model["device"],
         f"{model['busy']}/{model['slots']}",
         model["queued"],

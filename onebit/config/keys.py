@@ -3,6 +3,7 @@
 import hashlib
 import os
 import secrets
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -105,7 +106,7 @@ def add(name: str, admin: bool, models: Sequence[str]) -> str:
         if any(each.name.lower() == name.lower() for each in keys):
             raise UsageError(
                 f"There is a key named {name} already.",
-                f"To replace it, run `onebit key remove {name}` first.",
+                f"To replace it, run `onebit key remove {shlex.quote(name)}` first.",
             )
         if len(keys) >= MOST_KEYS:
             raise UsageError(f"There are {MOST_KEYS} keys, which is the limit.", "Remove one first.")

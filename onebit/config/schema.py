@@ -149,7 +149,7 @@ class Settings:
     host: str = _server("127.0.0.1", types.word("ADDRESS"), "Address to listen on.")
     port: int = _server(8000, types.count(0, 65535), "Port to listen on; 0 takes a free one.", "-p")
     api_key_file: str | None = _server(
-        None, types.PATH, "A file of further API keys, one a line. See `onebit key`."
+        None, types.PATH, "A file of further API keys, one a line. See `onebit key --help`."
     )
     allow_unauthenticated: bool = _server(False, types.SWITCH, "Listen beyond loopback without a key.")
     allow_host: tuple[str, ...] = _server(

@@ -1,7 +1,6 @@
 """/metrics: onebit's own figures, and each resident engine's, labelled by model."""
 
 import asyncio
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,7 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from onebit.engines.usage import Usage
-from onebit.host.usage_log import FIGURES, Ledger
+from onebit.host.usage_log import FIGURES, Ledger, day_of
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.supervisor import ModelState
 
@@ -79,7 +78,7 @@ class KeyUsage:
     names: Mapping[str, str]
 
     def collect(self) -> Iterator[Any]:
-        today = time.strftime("%Y-%m-%d")
+        today = day_of()
         for figure in FIGURES:
             text, labels = f"A key's {figure.replace('_', ' ')}", ["key", "model"]
             in_all = CounterMetricFamily(f"onebit_key_{figure}", f"{text}, over all restarts.", labels=labels)

@@ -22,6 +22,7 @@ from onebit.gateway.model_names import find_model
 from onebit.gateway.proxy import Proxy
 from onebit.gateway.reply import json_response
 from onebit.gateway.request_log import KEPT_REQUESTS, RequestLog
+from onebit.host.usage_log import day_of
 from onebit.runtime.fleet import Fleet
 from onebit.runtime.log import Log
 from onebit.runtime.served_model import ServedModel
@@ -150,7 +151,7 @@ async def usage(context: Context, call: Call) -> Json:
     caller, names = call.caller, _key_names(context)
     if caller.role is Role.OWNER:
         await context.request_log.save_usage()
-    first_day = time.strftime("%Y-%m-%d", time.localtime(time.time() - (_DAYS_OF_USAGE - 1) * 86400))
+    first_day = day_of(time.time() - (_DAYS_OF_USAGE - 1) * 86400)
     rows = [
         {"key": names[key_id]} | row
         for key_id, of_key in context.request_log.usage.rows_by_key(since=first_day).items()
@@ -161,7 +162,7 @@ async def usage(context: Context, call: Call) -> Json:
         "key": caller.key and caller.key.name,
         "admin": caller.role >= Role.ADMIN,
         "started": status.STARTED,
-        "today": time.strftime("%Y-%m-%d"),
+        "today": day_of(),
         "usage": rows,
     }
 

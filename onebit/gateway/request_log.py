@@ -184,7 +184,7 @@ class RequestLog:
             return
         history.requests += 1
         tokens = (usage.prompt_tokens, record.reused_tokens, usage.completion_tokens)
-        account = usage_log.Account(time.strftime("%Y-%m-%d"), record.caller.key_id, model.name)
+        account = usage_log.Account(usage_log.day_of(), record.caller.key_id, model.name)
         for ledger in (self._usage, self._unsaved):
             ledger[account].update(dict(zip(usage_log.FIGURES, (1, *tokens), strict=True)))
         if usage.succeeded and usage.prompt_tokens:

@@ -51,7 +51,7 @@ def installed_code() -> str:
     digest = hashlib.sha256()
     for folder in (Path(__file__).parents[1], folders.shipped("profiles")):
         for name in sorted(glob("**/*.*", root_dir=folder, recursive=True)):
-            if name.endswith((".py", ".yaml", ".js", ".css", ".html")):
+            if name.endswith((".py", ".yaml", ".toml", ".js", ".css", ".html")):
                 digest.update((folder / name).read_bytes())
     return digest.hexdigest()[:12]
 

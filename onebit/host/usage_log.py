@@ -1,5 +1,6 @@
 """Requests and tokens for each key, model and day. Each day has a file, which all of a user's servers add to."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -15,9 +16,13 @@ from onebit.wire import Json
 FIGURES = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
 
 
+def day_of(seconds: float | None = None) -> str:
+    """In the server's time zone, as 2026-12-31. By default, today."""
+    return time.strftime("%Y-%m-%d", time.localtime(seconds))
+
+
 class Account(NamedTuple):
     day: str
-    """In the server's time zone, as 2026-12-31."""
     key_id: str
     model: str
 

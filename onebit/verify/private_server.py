@@ -115,7 +115,7 @@ def without_draft(stack: Stack, plan: Plan) -> Stack:
 def need_chat(mode: str, command: str) -> None:
     if mode != "chat":
         raise UsageError(
-            f"`onebit {command}` measures text generation, and this model is for {mode}.",
+            f"onebit {command} measures text generation, and this model is for {mode}.",
             "`onebit verify` can check it.",
         )
 

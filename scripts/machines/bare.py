@@ -1,7 +1,8 @@
 """Follow the README on a minimal Debian that holds only what it asks for, as a user who is not root.
 
-`make run` must serve. With the packages that `doctor` names, a Vulkan build must get through its nested
-project. `make test` must set itself up, with no conda and no way to install packages.
+`make run` must serve, and so must `onebit run` after pipx has installed it. With the packages that `doctor`
+names, a Vulkan build must get through its nested project. `make test` must set itself up, with no conda and
+no way to install packages.
 """
 
 import json
@@ -14,7 +15,7 @@ from scripts import testbed
 from scripts.machines.debian import CHECKOUT, Root, arguments, demand, first_answer, make_root, step
 from tests.support.serving import free_port
 
-_README_ASKS_FOR = ("python3", "python3-venv", "git", "make", "g++")
+_README_ASKS_FOR = ("python3", "python3-venv", "git", "make", "g++", "pipx")
 _ONEBIT = "onebit/.venv/bin/onebit"
 # Tests on the real engine, and tests that need a system package.
 _TESTS = ("tests/real/test_load_failures.py", "tests/process/test_unit_text.py")
@@ -54,6 +55,16 @@ def check_make_run(user: Root) -> None:
     with user.running("make", "-C", "onebit", "run", f"ARGS=--port {port}") as server:
         answer = first_answer(server, port, "What is the capital of France?", minutes=90)
     demand(answer, f"make run serves, and answers {answer!r}")
+
+
+def check_pipx(user: Root) -> None:
+    step("pipx install, and onebit run")
+    user.run("env", "--chdir=onebit", "pipx", "install", ".[run]")
+    onebit, port = f"{user.home}/.local/bin/onebit", str(free_port())
+    demand("Coding agent" in user.capture(onebit, "pull").stdout, "pull lists models")
+    done = user.capture(onebit, "run", "--port", port, "What is the capital of France?")
+    user.run(onebit, "stop", "--port", port)
+    demand("Paris" in done.stdout, f"onebit run answers {done.stdout[:80]!r}")
 
 
 def _nested_project_is_built(logs: Path) -> bool:
@@ -100,6 +111,7 @@ def main() -> None:
     user = newcomer(root)
     variables = borrow_engine(user) if given.quick else {}
     check_make_run(user)
+    check_pipx(user)
     check_vulkan(root, user, whole=not given.quick)
     step("make test")
     if given.quick:

@@ -53,14 +53,12 @@ class Routed(Client):
 
 def install(folder: Path) -> tuple[Path, ...]:
     """Gives the folders of the router's program and of Claude Code's."""
-    claude = real_agents.NPM_PACKAGES["claude"]
-    router, agent = folder / ROUTER_PACKAGE.replace("==", "-"), folder / claude.partition("/")[2]
+    router, agents = folder / ROUTER_PACKAGE.replace("==", "-"), folder / "agents"
     if not (router / "bin" / "smg").exists():
         subprocess.run([sys.executable, "-m", "venv", router], check=True)
         subprocess.run([router / "bin" / "pip", "install", "--quiet", ROUTER_PACKAGE], check=True)
-    if not (agent / "node_modules" / ".bin" / "claude").exists():
-        subprocess.run(["npm", "install", "--no-audit", "--prefix", agent, claude], check=True)
-    return router / "bin", agent / "node_modules" / ".bin"
+    real_agents.install(agents, ["claude"])
+    return router / "bin", agents / "node_modules" / ".bin"
 
 
 def _routes_to_both() -> bool:

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.suggestions import check_suggestions
+
 ONEBIT = str(Path(sys.executable).with_name("onebit"))
 
 
@@ -22,6 +24,7 @@ def onebit(*args, env=None, code=0, timeout=300, **options):
     )
     assert code is None or done.returncode == code, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     assert "Traceback" not in done.stderr
+    check_suggestions(done.stderr)
     return done
 
 

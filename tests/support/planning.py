@@ -11,6 +11,7 @@ from onebit.config.layers import Layer, Stack, derived
 from onebit.engines.llama.planning import planner
 from onebit.engines.llama.planning.facts import EngineFacts, Facts
 from onebit.host.machine import Machine
+from tests.support.suggestions import check_suggestions
 
 
 def facts_for(model, gpus=(), ram=64, args=(), draft=None, projector=None, **settings):
@@ -62,6 +63,7 @@ def refusal(expected, *args, command="plan"):
     code, found = call(command, *args)
     assert code == expected, found
     assert found["error"]["hint"]
+    check_suggestions(found["error"]["hint"])
     return f"{found['error']['message']} {found['error']['hint']}"
 
 

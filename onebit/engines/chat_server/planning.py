@@ -1,6 +1,7 @@
 """The parts of a plan that do not depend on which chat server runs: sizes, memory and the environment."""
 
 import os
+import shlex
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -59,7 +60,7 @@ class PlanBuilder:
             return True
         name = self.record.name
         message = f"The program of engine {name} is gone: {self.record.binary}."
-        hint = f"Run `onebit engine remove {name}`, and add it again."
+        hint = f"Run `onebit engine remove {shlex.quote(name)}`, and add it again."
         if strict:
             raise EngineError(message, hint)
         self.warn("engine-not-built", message, hint)

@@ -1,6 +1,7 @@
 """Finding the llama-server, the GPUs and the RPC workers that one value of `--device` stands for."""
 
 import os
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,7 +107,8 @@ def find_devices(stack: Stack, profile: DeviceProfile, machine: Machine, strict:
         message = (
             f"This setup needs an engine of the {settings.family} family, and this one's family is unknown."
         )
-        notices.append(Notice("engine-family", message, "Register it with `onebit engine add --family`."))
+        add = ["engine", "add", "NAME", "--binary", str(binary), "--family", settings.family]
+        notices.append(Notice("engine-family", message, f"Register it with `onebit {shlex.join(add)}`."))
 
     libhsa = find_libhsa(record.rocm_path if record else None) if device == "hrx" else None
     environment = Environment(stack, os.environ, None)

@@ -1,6 +1,7 @@
 """The engines that replace old ones: their recipes, and verifying them on the user's own setups."""
 
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -98,8 +99,9 @@ def _verify(plan: Plan, replacement: Replacement, watcher: Watcher) -> None:
     if lost := results.regressions(_checks(plan.stack, watcher, doubts), after):
         raise OnebitError(
             " ".join([f"{setup} does worse on {new}.", *(f"{each.name}: {each.detail}" for each in lost)]),
-            f"`onebit engine use {old}` keeps the old engine, and `onebit engine use {new}` takes the new one "
-            "all the same. After either, `onebit upgrade` does the rest.",
+            f"`onebit engine use {shlex.quote(old)}` keeps the old engine, and "
+            f"`onebit engine use {shlex.quote(new)}` takes the new one all the same. "
+            "After either, `onebit upgrade` does the rest.",
         )
     if not results.passed(after):
         watcher.warn(f"{setup} cannot show that {new} is right. It does no better on {old}.")

@@ -1,5 +1,6 @@
 """What to tell a user whose model does not fit, or fits only a short context. Only ways that fit are named."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -188,7 +189,7 @@ class WaysOut:
 
         if percent := largest(range(1, 100), fits):
             size = ((model.size - weights.lookup_table) * percent / 100 + weights.lookup_table) / GIB
-            quant = f"quant (`onebit pull {repository_name(model.path) or 'REPO'} --list`)"
+            quant = f"quant (`onebit pull {shlex.quote(repository_name(model.path) or 'OWNER/REPO')} --list`)"
             smaller = quant if percent >= _SMALLEST_QUANT_PERCENT else "model"
             gib = int(size * 10) / 10
             yield f"Weights of up to {gib} GiB would fit with {self._total} tokens: take a smaller {smaller}."
