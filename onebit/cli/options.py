@@ -15,6 +15,7 @@ import typer
 from onebit.cli import completion
 from onebit.config import types
 from onebit.config.schema import OPTIONS, Option, Scope, Settings, option_name
+from onebit.config.secrets import hide_secret, hide_secrets
 from onebit.errors import OnebitError, UsageError
 
 if TYPE_CHECKING:
@@ -68,8 +69,6 @@ def hints_about(setup: Sequence[str]) -> Iterator[None]:
     try:
         yield
     except OnebitError as error:
-        from onebit.config.secrets import hide_secrets
-
         error.hint = _ABOUT_A_SETUP.sub(
             lambda found: f"`{shlex.join(['onebit', found[1], *hide_secrets(setup)])}`", error.hint
         )
@@ -83,6 +82,9 @@ def _setup_words(texts: Mapping[str, Any], profiles: Sequence[str]) -> Iterator[
         name, option = option_name(key), OPTIONS[key]
         if option.scope == "model" and option.type is types.SWITCH:
             yield name if typed == "True" else f"--no-{name[2:]}"
+        elif key == "env":
+            pairs = (each.partition("=") for each in typed)
+            yield from (f"{name}={variable}={hide_secret(variable, value)}" for variable, _, value in pairs)
         elif option.scope == "model":
             yield from (f"{name}={each}" for each in (typed if option.type.repeats else [typed]))
     if "args" in texts:

@@ -155,12 +155,12 @@ def _show_offers(stack: "Stack", as_json: bool) -> None:
         output.say("\n".join([_PURPOSE_TITLES[purpose], *(lines or ["  none fits"])]))
     if too_large := [each.entry.name for each in everything if not each.quant.fits]:
         output.say(f"\nToo large for this machine: {', '.join(too_large)}.")
-    first = by_purpose["chat"][0].entry.name
-    output.say(
-        "\nSampling is the publisher's temperature/top-p/top-k, which serving then uses."
-        f"\nTake the first for your purpose: `onebit pull {shlex.quote(first)}` downloads it,"
-        f"\nand `onebit run {shlex.quote(first)}` also chats with it."
-    )
+    output.say("\nSampling is the publisher's temperature/top-p/top-k, which serving then uses.")
+    if (first := by_purpose["chat"][0]).quant.fits:
+        output.say(
+            f"Take the first for your purpose: `onebit pull {shlex.quote(first.entry.name)}` downloads it,"
+            f"\nand `onebit run {shlex.quote(first.entry.name)}` also chats with it."
+        )
 
 
 def _list(reference: "HubReference", stack: "Stack", as_json: bool) -> None:

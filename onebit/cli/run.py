@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -35,20 +36,31 @@ def run(
     from onebit.config.layers import COMMAND_LINE, from_command_line
 
     first, *rest = words or [""]
-    is_prompt = len(first.split()) > 1 and not os.path.exists(first)
-    model, prompt = ("", words or []) if is_prompt else (first, rest)
+    is_file = first.lower().endswith(".gguf") or os.path.exists(first)
+    model, prompt = ("", words or []) if len(first.split()) > 1 and not is_file else (first, rest)
     question = read_question(prompt)
     typed = {**given.layer.values, **from_command_line({"model": model} if model else {}).values}
     stack = given.stack().over(COMMAND_LINE, **typed)
-    try:
-        instance = instances.find(typed.get("port"))
-    except instances.NotRunningError:
+    if instance := _running_for(stack):
+        name = _among_running(instance, stack, model, yes)
+        if "device" in typed:
+            output.warn(f"--device does not apply to the server that runs on port {instance.port}.")
+    else:
         options = [f"--{key}={value}" for key, value in typed.items()]
         instance = _start(stack, [*options, *(f"--profile={each}" for each in given.profiles)], yes)
         name = pick_chat_model(instance.status(), None)
-    else:
-        name = _among_running(instance, stack, model, yes)
     talk(instance, name, question)
+
+
+def _running_for(stack: "Stack") -> instances.Instance | None:
+    """The server that has the profile; else the one on the port that was asked for; else the only one."""
+    from onebit.config.layers import Origin
+
+    is_asked = stack.source("port").origin in (Origin.PROFILE, Origin.COMMAND_LINE)
+    for profile in dict.fromkeys((stack.profile, None)):
+        with suppress(instances.NotRunningError):
+            return instances.find(stack.settings.port if is_asked else None, profile)
+    return None
 
 
 def _plan_chat(stack: "Stack", yes: bool) -> None:
@@ -61,10 +73,14 @@ def _plan_chat(stack: "Stack", yes: bool) -> None:
 
 
 def _start(stack: "Stack", options: list[str], yes: bool) -> instances.Instance:
+    from onebit.models.library import only_model
     from onebit.server.background import start_server
 
     with hints_about([each for each in options if not each.startswith("--port=")]):
         _plan_chat(stack, yes)
+        if not (stack.settings.model or stack.settings.default_model):
+            # Named, so that a reload still finds it once the library has grown.
+            options = [*options, f"--model={only_model(stack.settings.model_dirs).name}"]
         instance = start_server(["serve", *options], lambda detail: output.note(detail, "dim"))
     output.note(f"The server runs at {instance.url} until `onebit stop --port {instance.port}`.")
     return instance
@@ -81,9 +97,13 @@ def _served_as(instance: instances.Instance, stack: "Stack", model: str) -> str 
         if not (model or stack.profile):
             raise
     try:
-        path = model and library.locate(str(stack.settings.model), stack.settings.model_dirs)[1].resolve()
+        path = model and library.locate(str(stack.settings.model), stack.settings.model_dirs)[1].resolve(
+            strict=True
+        )
     except library.NotDownloadedError:
         return None
+    except FileNotFoundError:
+        raise UsageError(f"There is no file {model}.", "See `onebit models`.") from None
     chatting = (each for each in status["models"] if each["plan"]["mode"] == "chat")
     same = (each for each in chatting if os.path.realpath(each["plan"]["model"]["path"]) == str(path))
     return next((str(each["name"]) for each in same), None)

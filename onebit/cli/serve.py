@@ -25,6 +25,7 @@ def plan_or_fetch(stack: "Stack", yes: bool) -> "Plan":
     """Offers to build and download what is missing."""
     from onebit.engines.llama.devices import NotBuiltError
     from onebit.engines.llama.gather import device_to_build
+    from onebit.engines.llama.planning.request import lift
     from onebit.engines.registry import make_plan
     from onebit.models.chosen import absent_models
     from onebit.models.library import NotDownloadedError
@@ -39,7 +40,7 @@ def plan_or_fetch(stack: "Stack", yes: bool) -> "Plan":
 
         output.note(error.message)
         device = error.device if isinstance(error, NotBuiltError) else device_to_build(stack)
-        if not fetch(stack, device, absent_models(stack.settings), yes):
+        if not fetch(stack, device, absent_models(lift(stack).settings), yes):
             raise
     return make_plan(stack)
 

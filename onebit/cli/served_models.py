@@ -25,7 +25,12 @@ def _normalised(name: str) -> str:
 
 def _main_names(models: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     """Maps every name to which a model answers to its main one."""
-    return {
+    by_file = {
+        _normalised(name): model["name"]
+        for model in reversed(models)
+        for name in model["plan"].get("file_names", ())
+    }
+    return by_file | {
         _normalised(name): model["name"]
         for model in models
         for name in (model["profile"], *model["presets"], *model["aliases"], model["name"])

@@ -43,7 +43,7 @@ class Offer:
 
 
 def _best_quant(stack: Stack, entry: Entry) -> Quant:
-    """One that is already here is kept, so that a short name goes on meaning the same file."""
+    """One that is already here comes first."""
     here, quants = {each.name.lower() for each in library.scan(stack.settings.model_dirs)}, []
     for label in entry.quants:
         reference, model = str(HubReference(entry.repo, label)), entry.model_outline(label)
@@ -51,6 +51,8 @@ def _best_quant(stack: Stack, entry: Entry) -> Quant:
         chosen = Chosen(entry.name, model, projector=entry.projector_outline())
         quants.append(judge(stack.under(entry.layer), quant, chosen))
     quants = [each for each in quants if each.downloaded] or quants
+    if quants[0].fits is None:
+        return quants[0]
     return recommend(quants) or min(quants, key=lambda each: each.size_bytes or 0)
 
 
@@ -71,6 +73,10 @@ def _drawback(purpose: str, entry: Entry, quant: Quant) -> str | None:
 def offers(stack: Stack) -> dict[str, list[Offer]]:
     """By purpose, with the one to take first."""
     quants = {name: _best_quant(stack, entry) for name, entry in shortlist.entries().items()}
+    if problem := next((each.problem for each in quants.values() if each.fits is None), None):
+        raise UsageError(
+            f"onebit cannot tell what fits. {problem}", "Leave out --device, or run `onebit build`."
+        )
     found = {}
     for purpose, entries in shortlist.by_purpose().items():
         listed = [
@@ -93,4 +99,6 @@ def reference_for(typed: str, stack: Stack) -> HubReference:
         )
     entry, quant = listed
     with shared_listings():
+        if here := library.pulled_as(typed, stack.settings.model_dirs):
+            quant = names.quant_in(here[1].name)
         return HubReference(entry.repo, quant or _best_quant(stack, entry).label)

@@ -116,6 +116,8 @@ def judge(stack: Stack, quant: Quant, read: Chosen) -> Quant:
         plan = _plan(stack, read)
     except RefusedError as error:
         return replace(quant, fits=False, problem=error.message)
+    if unknown := [each.description for each in plan.accelerators if each.capacity is None]:
+        return replace(quant, problem=f"The memory of {unknown[0]} is unknown.")
     assert plan.placement
     return replace(
         quant,

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from onebit import __version__
 from onebit.config.files import read_cache, stamp_of, write_cache
 from onebit.config.folders import cache_dir
-from onebit.config.listings import listing
+from onebit.config.listings import listing, shared_listings
 from onebit.errors import UsageError, did_you_mean
 from onebit.models import folders, names, ollama, shortlist
 from onebit.models.facts import SERVABLE, ModelFacts, layer_of, read_model
@@ -185,6 +185,28 @@ def _in_hub_cache(hub: names.HubReference, model_dirs: Sequence[str], companion:
     return next((name for name, each in _named_files(model_dirs) if each == path), str(hub)), path
 
 
+def pulled_as(short_name: str, model_dirs: Sequence[str]) -> tuple[str, Path] | None:
+    """The downloaded model that a short name means: of the listed quants the first, or else any other."""
+    if not (listed := shortlist.find(short_name)):
+        return None
+    entry, asked = listed
+    for quant in [asked] if asked else [*entry.quants, None]:
+        with suppress(NotDownloadedError):
+            return _in_hub_cache(names.HubReference(entry.repo, quant), model_dirs, companion=False)
+    return None
+
+
+@shared_listings()
+def short_names(entry: shortlist.Entry, path: Path, typed: str, model_dirs: Sequence[str]) -> list[str]:
+    """Those that mean this very file, so that a request by one of them reaches it."""
+    meant = []
+    for name in dict.fromkeys((entry.name, entry.family, f"{entry.name}-{names.quant_in(path.name)}", typed)):
+        with suppress(UsageError):  # It could mean several.
+            if (found := pulled_as(name, model_dirs)) and found[1] == path:
+                meant.append(name)
+    return meant
+
+
 def locate(reference: str, model_dirs: Sequence[str], companion: bool = False) -> tuple[str, Path]:
     """The name and file that a path, a library name, `owner/repo[:quant]` or a short name stands for.
 
@@ -195,16 +217,14 @@ def locate(reference: str, model_dirs: Sequence[str], companion: bool = False) -
     if found := _by_name(reference, model_dirs):
         return found
     in_ollama, hub = ollama.named(reference), names.hub_reference(reference)
-    problem = in_ollama and _ollama_entries([in_ollama])[0].problem
-    if in_ollama and not problem and not hub:
-        return in_ollama.name, in_ollama.path
-    listed = shortlist.find(reference)
-    on_hub = [hub] if hub else shortlist.references(*listed) if listed else []
-    for each in on_hub:
+    if hub:
         with suppress(NotDownloadedError):
-            return _in_hub_cache(each, model_dirs, companion)
+            return _in_hub_cache(hub, model_dirs, companion)
+    problem, listed = in_ollama and _ollama_entries([in_ollama])[0].problem, shortlist.find(reference)
+    if (problem or not in_ollama) and (found := pulled_as(reference, model_dirs)):
+        return found
     if not in_ollama:
-        raise NotDownloadedError(str(hub or reference)) if on_hub else _unknown(reference, model_dirs)
+        raise NotDownloadedError(str(hub or reference)) if hub or listed else _unknown(reference, model_dirs)
     if problem:
         hint = "Get the same model from Hugging Face: `onebit pull OWNER/REPO --list` shows what fits."
         error = NotDownloadedError(reference) if listed else UsageError("", hint)
@@ -214,7 +234,7 @@ def locate(reference: str, model_dirs: Sequence[str], companion: bool = False) -
 
 
 def exactly(reference: str, model_dirs: Sequence[str]) -> tuple[str, Path]:
-    """Like `locate`, but only for what the library lists, and with no guess at a quant."""
+    """Like `locate`, but only for what the library lists, and with no guess at a repository's quant."""
     if os.path.isabs(reference):
         listed = [*_named_files(model_dirs), *((each.name, each.path) for each in ollama.models())]
         folder, first = os.path.realpath(Path(reference).parent), names.shard_names(Path(reference).name)[0]
@@ -230,6 +250,8 @@ def exactly(reference: str, model_dirs: Sequence[str]) -> tuple[str, Path]:
         return found
     elif in_ollama := ollama.named(reference):
         return in_ollama.name, in_ollama.path
+    elif found := pulled_as(reference, model_dirs):
+        return found
     raise _unknown(reference, model_dirs)
 
 

@@ -15,7 +15,6 @@ from onebit.config.layers import Layer, derived
 from onebit.models import folders, names
 from onebit.models.facts import ModelFacts
 from onebit.models.gguf import Tensor
-from onebit.models.names import HubReference
 
 _GB = 10**9
 
@@ -118,11 +117,6 @@ def find(typed: str) -> tuple[Entry, str | None] | None:
         if required <= words <= _words(entry.name) | _words(entry.repo.partition("/")[2]):
             return entry, quant
     return None
-
-
-def references(entry: Entry, quant: str | None) -> list[HubReference]:
-    """What a short name may mean on disk: the listed quants first, then any other of the repository."""
-    return [HubReference(entry.repo, each) for each in ([quant] if quant else [*entry.quants, None])]
 
 
 def _billions(name: str) -> float:

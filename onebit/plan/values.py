@@ -141,7 +141,7 @@ class Plan:
     parking: Parking = field(default_factory=Parking)
     kept_cache_dir: Path | None = None
     file_names: tuple[str, ...] = ()
-    """What it would be called without a profile or an alias."""
+    """What it would be called without a profile or an alias, and its short names."""
     own_choices: frozenset[str] = frozenset()
     """The settings that onebit chose, and may lower so that models fit together."""
     more_context: str = ""
@@ -197,6 +197,7 @@ class Plan:
         return {
             "name": self.name,
             "aliases": self.aliases,
+            "file_names": self.file_names,
             "argv": self.shown_argv,
             "device": self.device,
             "mode": self.mode,

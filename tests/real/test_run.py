@@ -59,7 +59,28 @@ def test_one_question_then_a_download_during_the_build_and_an_answer(hub, engine
 
     assert "Paris" in onebit("run", "qwen3:4b", input=QUESTION).stdout and len(hub.downloads) == 1
     assert f"`onebit stop --port {port}`" in onebit("run", "qwen3:8b", "Hi", "--yes", code=5).stderr
+    assert "no file" in onebit("run", "./no such.gguf", "Hi", code=2).stderr
     assert instances.find().is_ready() and len(hub.downloads) == 1
+
+    onebit("pull", "qwen3:8b")
+    assert "No engine needed a restart" in onebit("reload").stdout
+    assert "Paris" in onebit("chat", "--model", "qwen3:4b", QUESTION).stdout
+
+
+@pytest.mark.usefixtures("_built")
+def test_a_profile_with_a_port_of_its_own_gets_its_own_server(hub, home, model):
+    write_profile(home, "mine", f"model: {model}\nport: {free_port()}")
+    with serving(model):
+        for _ in range(2):
+            assert "Paris" in onebit("run", "--profile", "mine", QUESTION).stdout
+            assert len(instances.running()) == 2
+
+
+def test_a_model_that_is_passed_through_is_not_replaced_by_the_starter(hub, model, monkeypatch):
+    fetched = []
+    monkeypatch.setattr(fetching, "fetch", lambda *args: fetched.append(args[1:3]))
+    assert run(["serve", "--yes", "--", "-m", str(model)]) == 4
+    assert fetched == [("cpu", [])]
 
 
 def test_nothing_is_fetched_unasked(hub):

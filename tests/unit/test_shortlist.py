@@ -4,6 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from onebit.config import profiles
+from onebit.manage.offers import reference_for
 from onebit.models import folders, names, shortlist
 from scripts import hollow_model, shapes
 from tests.support import headers, machines, ollama_store
@@ -158,3 +160,24 @@ def test_ollamas_own_copy_comes_first_unless_only_ollama_can_load_it(tmp_path):
     assert "only Ollama" in said and "`onebit pull gpt-oss:20b`" in said
     pulled = cached("ggml-org/gpt-oss-20b-GGUF", "gpt-oss-20b-MXFP4.gguf")
     assert plan("gpt-oss:20b")["model"]["path"] == str(pulled)
+
+
+def test_a_short_name_means_one_file_everywhere(sysroot):
+    def names_of(*args):
+        return {name for name in plan(*args)["file_names"] if name.startswith("qwen3")}
+
+    machines.no_gpu(sysroot)
+    small = cached("Qwen/Qwen3-8B-GGUF", "Qwen3-8B-Q2_K.gguf")
+    assert reference_for("qwen3:8b", profiles.stack()).quant == "Q2_K"
+    usual = cached("Qwen/Qwen3-8B-GGUF", "Qwen3-8B-Q4_K_M.gguf")
+    assert names_of(small) == {"qwen3:8b-Q2_K"}
+    assert names_of(usual) == {"qwen3", "qwen3:8b", "qwen3:8b-Q4_K_M"}
+    assert "qwen3-8b" in names_of("qwen3-8b")
+    succeeds("models", "remove", "qwen3:8b-q2_k", "--yes")
+    assert usual.exists() and not small.exists()
+
+
+def test_nothing_is_advised_that_may_not_fit(sysroot):
+    machines.no_gpu(sysroot)
+    assert "cannot tell what fits" in refusal(2, "--device", "vulkan", command="pull")
+    assert "onebit pull" not in onebit("pull", "--ctx-per-slot", "1000000").stdout

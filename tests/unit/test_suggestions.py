@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from onebit.cli.options import hints_about
 from onebit.errors import EngineError
 from tests.support import headers
 from tests.support.planning import call, refusal, value, write_profile
@@ -95,10 +94,7 @@ def test_a_suggested_plan_is_of_the_setup_that_failed(home, tmp_path, monkeypatc
     assert (planned["slots"], value(planned, "--temp")) == (2, "0.3")
 
 
-def test_a_secret_is_not_repeated_in_a_suggestion():
-    with (
-        pytest.raises(EngineError) as raised,
-        hints_about(["--env=HF_TOKEN=hunter2", "--", "--hf-token", "hunter2"]),
-    ):
-        raise EngineError("It failed.", "See `onebit plan`.")
-    assert "hunter2" not in raised.value.hint
+def test_a_secret_is_not_repeated_in_a_suggestion(tiny):
+    variables = ("--env", "DB_PASSWORD=correct horse&battery", "--env", "secret_value=horse")
+    said = refusal(2, tiny, "--ignore-rule", "nope", *variables, "--", "--api-token", "horse")
+    assert "DB_PASSWORD=***" in said and "horse" not in said

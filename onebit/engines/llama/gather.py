@@ -22,7 +22,7 @@ from onebit.engines.llama.planning.planner import plan
 from onebit.engines.llama.planning.request import lift, requested_flags
 from onebit.errors import EngineError, NotNowError, OnebitError, UsageError
 from onebit.host.machine import Machine, read_machine, sysroot
-from onebit.models import shortlist
+from onebit.models import library, shortlist
 from onebit.models.chosen import Chooser, Chosen, choose_models
 from onebit.models.facts import ModelFacts
 from onebit.models.gguf import TEMPLATE_KEYS, read_header
@@ -86,7 +86,9 @@ def plan_model(stack: Stack, strict: bool = True, choose: Chooser = choose_model
     made = first_that_works(stack, machine, strict, on)
     made = replace(made, chat_template=_template_source(made))
     if listed:
-        made = replace(made, file_names=(*made.file_names, listed.name))
+        typed = settings.model or settings.default_model or ""
+        short_names = library.short_names(listed, model.path, typed, settings.model_dirs)
+        made = replace(made, file_names=(*made.file_names, *short_names))
     return _with_modelfile(made, chosen.modelfile) if chosen.modelfile else made
 
 

@@ -60,14 +60,17 @@ class Server:
                 taken.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
             taken.bind(("", 0))
             port = taken.getsockname()[1]
-            done = subprocess.run(
-                onebit_command(*_with_option(self.arguments, "--port", port)),
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                errors="replace",
-                timeout=_PLAN_SECONDS,
-                **process,
-            )
+            try:
+                done = subprocess.run(
+                    onebit_command(*_with_option(self.arguments, "--port", port)),
+                    stdin=subprocess.DEVNULL,
+                    capture_output=True,
+                    errors="replace",
+                    timeout=_PLAN_SECONDS,
+                    **process,
+                )
+            except subprocess.TimeoutExpired:
+                raise NotNowError(f"Planning took over {_PLAN_SECONDS} s.", "See `onebit doctor`.") from None
         if done.returncode != NotNowError.exit_code or str(port) not in done.stderr:
             cause = " ".join(done.stderr.rpartition("error: ")[2].split())
             raise error_for_exit(done.returncode)(
