@@ -33,12 +33,12 @@ class Quant:
     placement: str | None = None
     ram_share: float = 0.0
     """Of the weights that each new token reads, the share that the CPU reads from RAM."""
-    integrated: bool = False
     ctx_per_slot: int | None = None
-    speculation: str | None = None
     problem: str | None = None
     downloaded: bool = False
     recommended: bool = False
+    integrated: bool = False
+    speculation: str | None = None
 
     @property
     def label(self) -> str:

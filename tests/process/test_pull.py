@@ -83,7 +83,7 @@ def test_nothing_is_ever_substituted(hub, cache):
         ("maker/odd", "no GGUF"),
         ("maker/absent", "does not have"),
         ("maker/a--b", "cannot be the name"),
-        ("Model", "owner/repo"),
+        ("Model", "OWNER/REPO"),
     ]:
         assert said in refusal(2, reference, command="pull")
     assert not hub.downloads and not list(cache.glob("models--*"))

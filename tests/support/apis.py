@@ -51,7 +51,7 @@ class ScriptedEngine:
             aliases=("m", "other"),
             profile=None,
             modelfile=None,
-            argv=(),
+            chat_template="",
             model=SimpleNamespace(metadata={}),
             settings=Settings(**settings),
             limits=limits,

@@ -204,9 +204,9 @@ def test_a_reload_is_named_only_for_a_server_that_uses_the_file(mine, run):
     run("profile save unused")
     pid = os.getpid()
     instances.Instance(pid, instances.start_mark(pid), 8001, "", "", profiles=["child"]).register()
-    assert "`onebit reload`" in run("profile set mine threads 2")
-    assert "`onebit reload`" in run("config set threads 2")
-    assert "`onebit stop`" in run("profile set child port 2")
+    assert "`onebit reload --port 8001`" in run("profile set mine threads 2")
+    assert "`onebit reload --port 8001`" in run("config set threads 2")
+    assert "`onebit stop --port 8001`" in run("profile set child port 2")
     assert "onebit reload" not in run("profile set mine threads 2") + run("profile set unused threads 2")
 
 
