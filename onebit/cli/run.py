@@ -96,10 +96,11 @@ def _served_as(instance: instances.Instance, stack: "Stack", model: str) -> str 
     except UsageError:
         if not (model or stack.profile):
             raise
+    if not model:
+        return None
     try:
-        path = model and library.locate(str(stack.settings.model), stack.settings.model_dirs)[1].resolve(
-            strict=True
-        )
+        _, path = library.locate(str(stack.settings.model), stack.settings.model_dirs)
+        path = path.resolve(strict=True)
     except library.NotDownloadedError:
         return None
     except FileNotFoundError:

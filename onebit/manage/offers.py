@@ -42,9 +42,13 @@ class Offer:
         }
 
 
-def _best_quant(stack: Stack, entry: Entry) -> Quant:
-    """One that is already here comes first."""
-    here, quants = {each.name.lower() for each in library.scan(stack.settings.model_dirs)}, []
+def _library_names(stack: Stack) -> set[str]:
+    return {each.name.lower() for each in library.scan(stack.settings.model_dirs)}
+
+
+def _best_quant(stack: Stack, entry: Entry, here: set[str]) -> Quant:
+    """One that is already `here` comes first."""
+    quants = []
     for label in entry.quants:
         reference, model = str(HubReference(entry.repo, label)), entry.model_outline(label)
         quant = Quant(reference, model.path.name, downloaded=reference.lower() in here)
@@ -72,7 +76,8 @@ def _drawback(purpose: str, entry: Entry, quant: Quant) -> str | None:
 @shared_listings()
 def offers(stack: Stack) -> dict[str, list[Offer]]:
     """By purpose, with the one to take first."""
-    quants = {name: _best_quant(stack, entry) for name, entry in shortlist.entries().items()}
+    here = _library_names(stack)
+    quants = {name: _best_quant(stack, entry, here) for name, entry in shortlist.entries().items()}
     if problem := next((each.problem for each in quants.values() if each.fits is None), None):
         raise UsageError(
             f"onebit cannot tell what fits. {problem}", "Leave out --device, or run `onebit build`."
@@ -101,4 +106,4 @@ def reference_for(typed: str, stack: Stack) -> HubReference:
     with shared_listings():
         if here := library.pulled_as(typed, stack.settings.model_dirs):
             quant = names.quant_in(here[1].name)
-        return HubReference(entry.repo, quant or _best_quant(stack, entry).label)
+        return HubReference(entry.repo, quant or _best_quant(stack, entry, _library_names(stack)).label)
